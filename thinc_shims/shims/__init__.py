@@ -1,0 +1,1 @@
+"""The Backend contract, the one shim, and a backend for each framework."""

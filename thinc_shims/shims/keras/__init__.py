@@ -1,0 +1,1 @@
+"""Keras 3 models, on any of the backends of Keras."""
