@@ -1,0 +1,57 @@
+"""Streams that the standard library lacks."""
+
+import io
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Give a new file that takes the place of `path` only once it is whole and on the disk."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise OSError(f"Can't save to {os.fspath(path)!r}: it is a device, pipe or socket.")
+    # `tempfile` would make the file private to its owner, whatever the umask.
+    temporary = target.parent / f".thinc-shims-{secrets.token_hex(8)}.tmp"
+    try:
+        with temporary.open("xb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        temporary.replace(target)
+    except OSError as error:
+        if error.filename == str(temporary):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise
+    finally:
+        if os.path.exists(temporary):
+            temporary.unlink()
+
+
+class ViewReader(io.RawIOBase):
+    """A file over a buffer. `BytesIO` would copy any buffer that is not `bytes`."""
+
+    def __init__(self, view: memoryview) -> None:
+        self._view = view
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, len(self._view))[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        source = self._view[self._position : self._position + len(target)]
+        target[: len(source)] = source
+        self._position += len(source)
+        return len(source)
