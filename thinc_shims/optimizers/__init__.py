@@ -1,0 +1,1 @@
+"""Flat buffers, and the optimizer step over them."""

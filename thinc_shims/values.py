@@ -1,0 +1,70 @@
+"""Plain Python values as JSON, so that they come back with their types and without pickle."""
+
+import base64
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+
+from .errors import LoadError, ShimError
+
+TAG = "$"
+MAX_DEPTH = 50
+
+_COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+def encode(value: Any, name: str, other: Callable[[Any], dict | None] = lambda _: None) -> Any:
+    """`other` gives a tagged dict for each further kind of value that the caller can store."""
+
+    def visit(item: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise ShimError(f"Can't store {name}: it holds itself, or over {MAX_DEPTH} levels.")
+        kind = type(item)
+        if item is None or kind in (bool, int, str):
+            return item
+        if kind is float:
+            return item if math.isfinite(item) else {TAG: "float", "value": repr(item)}
+        if (tagged := other(item)) is not None:
+            return tagged
+        if isinstance(item, numpy.number | numpy.bool_) and item.dtype.kind in "biuf":
+            return {TAG: "scalar", "dtype": item.dtype.name, "value": visit(item.item(), depth)}
+        if kind is bytes:
+            return {TAG: "bytes", "value": base64.b64encode(item).decode("ascii")}
+        if isinstance(item, list):
+            return [visit(element, depth + 1) for element in item]
+        if kind in _COLLECTIONS.values():
+            items = [visit(element, depth + 1) for element in item]
+            return {TAG: kind.__name__, "value": items if kind is tuple else sorted(items, key=str)}
+        if isinstance(item, dict):
+            if TAG not in item and all(type(key) is str for key in item):
+                return {key: visit(element, depth + 1) for key, element in item.items()}
+            return {TAG: "dict", "value": [visit(list(pair), depth) for pair in item.items()]}
+        raise ShimError(
+            f"Can't store {name}: a {kind.__name__} is not plain data. Use numbers, strings, "
+            "bytes, None, and lists, tuples, sets and dicts of these."
+        )
+
+    return visit(value, 0)
+
+
+def decode(data: Any, other: Callable[[dict], Any] | None = None) -> Any:
+    if isinstance(data, list):
+        return [decode(element, other) for element in data]
+    if not isinstance(data, dict):
+        return data
+    if TAG not in data:
+        return {key: decode(element, other) for key, element in data.items()}
+    tag = data[TAG]
+    if tag == "float":
+        return float(data["value"])
+    if tag == "scalar":
+        return numpy.dtype(data["dtype"]).type(decode(data["value"]))
+    if tag == "bytes":
+        return base64.b64decode(data["value"])
+    if tag == "dict" or tag in _COLLECTIONS:
+        return _COLLECTIONS.get(tag, dict)(decode(data["value"], other))
+    if other is None:
+        raise LoadError(f"The data holds a value of the unknown kind {tag!r}.")
+    return other(data)
