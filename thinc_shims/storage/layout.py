@@ -16,7 +16,6 @@ from thinc_shims.storage import header
 from thinc_shims.storage.dtypes import DTYPES, hdf5_type
 from thinc_shims.storage.manifest import TENSOR_GROUP
 
-ALIGNMENT = 64
 _PAGE = 4096
 
 
@@ -36,11 +35,10 @@ class Layout:
             libver="earliest",
             track_order=False,
             userblock_size=header.SIZE,
-            alignment_threshold=1,
-            alignment_interval=ALIGNMENT,
         ) as file:
             file.create_group(TENSOR_GROUP, track_order=False)
-            for path, array in arrays.items():
+            # Widest first leaves every array aligned; HDF5's own alignment takes quadratic time.
+            for path, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):
                 datatype, space = hdf5_type(array.dtype.name), h5s.create_simple(array.shape)
                 dataset = h5d.create(file.id, path.encode(), datatype, space, dcpl=settings)
                 if array.size:
