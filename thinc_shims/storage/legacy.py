@@ -1,0 +1,92 @@
+"""Recognise what Thinc's own shims wrote, without a framework and without unpickling."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from srsly import msgpack
+
+from thinc_shims.errors import LoadError
+
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+@dataclass(frozen=True)
+class TorchState:
+    """From `PyTorchShim`: the output of `torch.save`, or of the user's `serialize_model`."""
+
+    config: dict
+    state: bytes
+
+
+@dataclass(frozen=True)
+class TorchScript:
+    """From `TorchScriptShim`: the output of `torch.jit.save`."""
+
+    config: dict
+    program: bytes
+
+
+@dataclass(frozen=True)
+class KerasH5:
+    """From `TensorFlowShim`: a Keras 2 `.h5` file, still to be opened with `open_checked`."""
+
+    data: bytes
+
+
+@dataclass(frozen=True)
+class KerasWeights:
+    """From `TensorFlowShim`: a `keras_subclass` name and the result of `get_weights()`."""
+
+    name: str
+    weights: list[np.ndarray]
+
+
+def read_legacy(data: object) -> TorchState | TorchScript | KerasH5 | KerasWeights:
+    """Say which of Thinc's shims wrote `data`, and take it apart."""
+    match data:
+        case bytes() | bytearray() | memoryview():
+            return _read_bytes(bytes(data))
+        case [str(name), [*weights]] if all(map(_is_weight, weights)):
+            return KerasWeights(name, [np.asarray(weight) for weight in weights])
+    raise _unknown(f"a {type(data).__name__} that is neither bytes nor a name with its weights")
+
+
+def unpack(data: bytes) -> Any:
+    """Decode Thinc's msgpack, or raise `LoadError`.
+
+    srsly builds arrays with `np.frombuffer`, which refuses object types, and never unpickles.
+    """
+    try:
+        # `srsly.msgpack_loads` leaves the garbage collector switched off when it fails.
+        return msgpack.loads(data, raw=False)
+    except (ValueError, TypeError, LookupError, OverflowError, SyntaxError) as error:
+        raise _unknown(f"{len(data):,} bytes that start with {data[:16]!r}") from error
+
+
+def _read_bytes(data: bytes) -> TorchState | TorchScript | KerasH5:
+    # Only at offset 0: HDF5 itself would also accept a container whose magic is damaged.
+    if data.startswith(HDF5_SIGNATURE):
+        return KerasH5(data)
+    match unpack(data):
+        case {"config": dict(config), "state": bytes(state)}:
+            return TorchState(config, state)
+        case {"config": dict(config), "model": bytes(program)}:
+            return TorchScript(config, program)
+        case {"nodes": _, "shims": _}:
+            raise LoadError(
+                "The data is a whole Thinc model, not one shim. "
+                "Load it with the model's from_bytes or from_disk."
+            )
+    raise _unknown("msgpack data that none of Thinc's shims writes")
+
+
+def _is_weight(value: object) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
+
+
+def _unknown(found: str) -> LoadError:
+    return LoadError(
+        f"The data is not in a format of thinc-shims or Thinc, or is damaged: found {found}. "
+        "Check that this is the right file, and an intact copy."
+    )
