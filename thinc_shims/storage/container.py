@@ -87,7 +87,7 @@ class Container:
     ) -> None:
         self._stream = stream
         self._view = view
-        datasets = hdf5.list_datasets(stream)
+        datasets = hdf5.list_datasets(stream, allow_text=False)
         try:
             contents = self._read_manifest(datasets)
             self._offsets = _match(contents.tensors, datasets)

@@ -11,6 +11,7 @@ import numpy as np
 from h5py import h5d, h5g, h5l, h5o, h5s, h5t
 
 from thinc_shims.errors import LoadError
+from thinc_shims.storage.heaps import heaps_are_sound
 
 MAX_OBJECTS = 200_000
 MAX_DEPTH = 64
@@ -33,14 +34,14 @@ def open_checked(source: bytes | BinaryIO) -> Iterator[h5py.File]:
     """Open HDF5 data for reading, or raise `LoadError` if it is unsafe to read."""
     stream = io.BytesIO(source) if isinstance(source, bytes | bytearray | memoryview) else source
     with _open(stream) as file:
-        _check(file, stream)
+        _check(file, stream, allow_text=True)
         yield file
 
 
-def list_datasets(stream: BinaryIO) -> dict[str, Stored]:
-    """Check HDF5 data as `open_checked` does, and say where each dataset lies."""
+def list_datasets(stream: BinaryIO, *, allow_text: bool) -> dict[str, Stored]:
+    """Check HDF5 data and say where each dataset lies. Allowing text costs a pass over it."""
     with _open(stream) as file:
-        return _check(file, stream)
+        return _check(file, stream, allow_text=allow_text)
 
 
 def _open(stream: BinaryIO) -> h5py.File:
@@ -55,22 +56,27 @@ def _parsing() -> Iterator[None]:
     except LoadError:
         raise
     except _PARSER_ERRORS as error:
-        raise LoadError(f"The data is not HDF5, or is damaged: {error}. {_REMEDY}") from error
+        raise LoadError(
+            f"The data is not HDF5, or is damaged: {str(error)!r}. {_REMEDY}"
+        ) from error
 
 
 def _refusal(path: str, problem: str) -> LoadError:
     return LoadError(f"Can't read {path!r} in the HDF5 data: {problem}. {_REMEDY}")
 
 
-def _check(file: h5py.File, stream: BinaryIO) -> dict[str, Stored]:
+def _check(file: h5py.File, stream: BinaryIO, *, allow_text: bool) -> dict[str, Stored]:
     size = stream.seek(0, io.SEEK_END)
     datasets = {}
     declared = 0
     with _parsing():
+        _, length_size = file.id.get_create_plist().get_sizes()
+        if allow_text and not heaps_are_sound(stream, size, length_size):
+            raise LoadError(f"The table of strings in the HDF5 data is damaged. {_REMEDY}")
         for path, item in _walk(file):
             if not isinstance(item, h5d.DatasetID):
                 continue
-            stored, nbytes = _locate(path, item, size)
+            stored, nbytes = _locate(path, item, size, allow_text)
             if _is_text(stored.type):
                 nbytes += _text_size(file, stream, stored.offset, nbytes)
             declared += nbytes
@@ -118,8 +124,14 @@ def _links(group: h5g.GroupID) -> list[tuple[bytes, int, int]]:
     return links
 
 
-def _locate(path: str, dataset: h5d.DatasetID, file_size: int) -> tuple[Stored, int]:
-    # The layout comes first: even asking for a virtual dataset's shape opens its sources.
+def _locate(
+    path: str, dataset: h5d.DatasetID, file_size: int, allow_text: bool
+) -> tuple[Stored, int]:
+    # The type comes before the settings, whose fill value may lie in an unchecked heap.
+    datatype = dataset.get_type()
+    if not (_is_flat(datatype) or (allow_text and _is_text(datatype))):
+        raise _refusal(path, "it holds references or sequences, where numbers belong")
+    # The layout comes before the shape: a virtual dataset opens its sources to work that out.
     settings = dataset.get_create_plist()
     if settings.get_external_count():
         raise _refusal(path, "its data is stored in another file")
@@ -127,9 +139,9 @@ def _locate(path: str, dataset: h5d.DatasetID, file_size: int) -> tuple[Stored, 
         raise _refusal(path, "it is a virtual dataset, whose data lies elsewhere")
     if settings.get_layout() != h5d.CONTIGUOUS or settings.get_nfilters():
         raise _refusal(path, "it is chunked, compact or compressed, not stored as one plain block")
-    datatype = dataset.get_type()
-    if not (_is_flat(datatype) or _is_text(datatype)):
-        raise _refusal(path, "it holds references or sequences, not numbers or text")
+    if datatype.committed():
+        # A named type would be closed along with the file.
+        datatype = datatype.copy()
     space = dataset.get_space()
     if space.get_simple_extent_type() == h5s.NULL:
         return Stored(0, None, datatype), 0
@@ -147,7 +159,7 @@ def _locate(path: str, dataset: h5d.DatasetID, file_size: int) -> tuple[Stored, 
 
 
 def _is_flat(datatype: h5t.TypeID) -> bool:
-    return datatype.get_class() in (h5t.FLOAT, h5t.INTEGER) or not datatype.dtype.hasobject
+    return not datatype.dtype.hasobject
 
 
 def _is_text(datatype: h5t.TypeID) -> bool:
