@@ -1,0 +1,93 @@
+"""Show the layers, recipes, tensors and checksum state of a saved shim or Thinc model."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from thinc_shims.storage.report import Report, describe_file, is_intact
+
+_TITLES = {
+    "thinc-model": "Thinc model",
+    "thinc-shims": "thinc-shims container",
+    "thinc-pytorch": "older format, from Thinc's PyTorchShim",
+    "thinc-torchscript": "older format, from Thinc's TorchScriptShim",
+    "keras-h5": "older format, Keras h5 as from Thinc's TensorFlowShim",
+    "thinc-keras-weights": "older format, name and weights from Thinc's TensorFlowShim",
+    "unknown": "unknown format",
+}
+_FIELDS = ("checksum", "error", "version", "kind", "framework", "class")
+_INDENT = "  "
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="a file that to_disk wrote")
+    parser.add_argument("--json", action="store_true", help="print the same as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    report = describe_file(args.file)
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        for line in _describe(f"{args.file}: ", report):
+            print(_printable(line))
+    return 0 if is_intact(report) else 1
+
+
+def _describe(prefix: str, report: Report) -> Iterator[str]:
+    size = "" if report["bytes"] is None else f", {_size(report['bytes'])}"
+    yield f"{prefix}{_TITLES[report['format']]}{size}"
+    for line in _model(report) if "layers" in report else _shim(report):
+        yield _INDENT + line
+
+
+def _model(report: Report) -> Iterator[str]:
+    for index, layer in enumerate(report["layers"]):
+        dims = ", ".join(f"{dim}={'?' if n is None else n}" for dim, n in layer["dims"].items())
+        yield f"layer {index}: {layer['name']}" + (f" ({dims})" if dims else "")
+        yield from _table(layer["tensors"])
+        for shim in layer["shims"]:
+            yield from (_INDENT + line for line in _describe("shim: ", shim))
+
+
+def _shim(report: Report) -> Iterator[str]:
+    for field in _FIELDS:
+        if report.get(field) is not None:
+            yield f"{field}: {report[field]}"
+    match report.get("architecture"):
+        case {"kind": "recipe", "name": name, **rest}:
+            arguments = (f"{key}={json.dumps(value)}" for key, value in rest.items() if value)
+            yield " ".join([f"recipe: {name}", *arguments])
+        case {"kind": kind}:
+            yield f"architecture: {kind}"
+    if frozen := report.get("frozen"):
+        yield f"frozen: {json.dumps(frozen)}"
+    if (tensors := report.get("tensors")) is not None:
+        yield f"tensors: {len(tensors):,}, {_size(sum(tensor['bytes'] for tensor in tensors))}"
+        yield from _table(tensors)
+    for alias, target in report.get("aliases", {}).items():
+        yield f"tied: {alias} = {target}"
+
+
+def _table(tensors: list[Report]) -> Iterator[str]:
+    rows = [
+        (_printable(t["name"]), t["dtype"], str(tuple(t["shape"])), _size(t["bytes"]))
+        for t in tensors
+    ]
+    # One very long name must not pad every other row.
+    widths = [min(max(map(len, column)), 80) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield _INDENT + "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _size(nbytes: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def _printable(text: str) -> str:
+    """Escape whatever a terminal would obey instead of show."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
