@@ -183,7 +183,7 @@ def test_weights_that_do_not_fit_are_named():
     "name, old, new, message",
     [
         ("recurrent.h5", '"time_major": false', '"time_major": true', "layer '.*time_major"),
-        ("convolutions.h5", '"axis": [3]', '"axis": [2, 3]', "'batch_normalization.*one axis"),
+        ("convolutions.h5", '"axis": [3]', '"axis": [2, 3]', "'block/norm.*one axis"),
         ("convolutions.h5", '"LeakyReLU"', '"Lambda"', "'leaky_re_lu.*run code"),
         ("operations.h5", '"nn.gelu"', '"io.read_file"', "'tf.nn.gelu.*no conversion"),
         ("operations.h5", '"layers"', "", "saved architecture"),

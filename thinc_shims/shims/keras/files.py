@@ -17,7 +17,7 @@ from keras.src.saving import saving_lib
 from ...errors import LoadError
 from ...storage.hdf5 import open_checked
 from .config import Spec, blame, from_config, label
-from .keras2_config import convert, parse, specs_in
+from .keras2_config import convert, legal_name, parse, specs_in
 from .keras2_weights import read_weights
 
 # Keras stores its archives uncompressed, and weights hardly shrink when one is zipped again.
@@ -156,9 +156,10 @@ def _saved_order(model: keras.Model, saved: Spec) -> Iterator[None]:
     graphs = [spec["config"] for spec in specs_in(saved) if spec["class_name"] == "Functional"]
     with ExitStack() as restore:
         for part in model._flatten_layers():
+            names = {layer.name for layer in getattr(part, "layers", ())}
             for graph in graphs if isinstance(part, keras.Function) else ():
-                places = {layer["name"]: i for i, layer in enumerate(graph["layers"])}
-                if graph["name"] == part.name and all(x.name in places for x in part.layers):
+                places = {legal_name(x["name"]): i for i, x in enumerate(graph["layers"])}
+                if legal_name(graph["name"]) == part.name and names <= places.keys():
                     restore.callback(vars(part).update, _operations=part._operations)
                     vars(part)["_operations"] = sorted(part.layers, key=lambda x: places[x.name])
                     break

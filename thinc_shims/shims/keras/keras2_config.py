@@ -58,6 +58,11 @@ def parse(text: str | bytes) -> Spec:
         return json.loads(text, object_hook=respell)
 
 
+def legal_name(name: str) -> str:
+    """Keras 2's own applications have slashes in their layers' names. Keras 3 allows none."""
+    return name.replace("/", "_")
+
+
 def specs_in(value: Any) -> Iterator[Spec]:
     if isinstance(value, dict) and "class_name" in value:
         yield value
@@ -172,7 +177,8 @@ class _Converter:
                 dtype = first.get("dtype") if isinstance(first.get("dtype"), str) else None
                 options = {"batch_shape": shape, "dtype": dtype}
                 layers = [{"class_name": "InputLayer", "config": options}, *layers]
-        return {"trainable": True, **config, "layers": self.value(layers)}
+        name = legal_name(config.get("name", "sequential"))
+        return {**config, "name": name, "layers": self.value(layers)}
 
     def graph(self, config: Spec) -> Spec:
         layers = config["layers"]
@@ -217,7 +223,7 @@ class _Converter:
             return link(value[0] if single else value, offsets)
 
         return {
-            "name": config.get("name"),
+            "name": legal_name(config["name"]),
             "trainable": config.get("trainable", True),
             "layers": [self.node(layer) for layer in layers],
             "calls": [link(calls[key], skipped) for key in order],
@@ -229,7 +235,9 @@ class _Converter:
         spec = {key: value for key, value in layer.items() if key != "inbound_nodes"}
         kind = spec["class_name"]
         # Keras 3's h5 files give no module, and "Add" is both a layer and an op.
-        is_layer = kind in _GRAPHS or (hasattr(keras.layers, kind) and "dtype" in spec["config"])
+        is_op = hasattr(keras.ops, kind.lower()) or kind == "ReLU"
+        is_layer = hasattr(keras.layers, kind) and ("dtype" in spec["config"] or not is_op)
+        is_layer = is_layer or kind in (*_GRAPHS, "Sequential")
         if not (self.keras2 or "module" in spec or is_layer or self.is_custom(kind)):
             spec["module"] = "keras.src.ops."
         return self.value(spec)
@@ -238,6 +246,8 @@ class _Converter:
         """Say in Keras 3's options what a Keras 2 object meant."""
         kind, config = spec["class_name"], spec["config"]
         shape = config.pop("batch_input_shape", None)
+        if "name" in config:
+            config["name"] = legal_name(config["name"])
         if self.is_custom(spec.get("registered_name") or kind):
             return spec
         if kind == "Policy":
@@ -255,6 +265,12 @@ class _Converter:
         for option, harmless in gone.items():
             if (found := config.pop(option, harmless)) != harmless:
                 raise ValueError(f"Keras 3 has no {option}={found}. Save the model without it.")
+
+        if kind == "RandomCrop":
+            raise ValueError("Keras 3's doesn't crop at inference. Save the model with CenterCrop.")
+        exact = config.get("interpolation") in (None, "nearest", "bilinear")
+        if not exact and keras.backend.backend() != "tensorflow":
+            raise ValueError("its interpolation differs by backend. Set KERAS_BACKEND=tensorflow.")
 
         if kind == "InputLayer":
             config.setdefault("batch_shape", shape)

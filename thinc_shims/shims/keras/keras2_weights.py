@@ -8,6 +8,7 @@ import numpy as np
 
 from ...errors import LoadError
 from .config import Spec
+from .keras2_config import legal_name
 
 _ADVICE = "Build the model as it was when it was saved. Nothing was changed."
 
@@ -24,7 +25,7 @@ def read_weights(group: h5py.Group, saved: Spec, model: keras.Layer, keras2: boo
     specs = {_name(spec): spec for spec in _layer_specs(saved)}
     values: dict[int, Any] = {}
     for name, layer in zip(names, _in_order(layers, names), strict=True):
-        trainable, rest = _variables(layer, specs.get(name), True, keras2)
+        trainable, rest = _variables(layer, specs.get(legal_name(name)), True, keras2)
         values.update(_read_group(group[name], trainable + rest, name))
     own = model._trainable_variables + model._non_trainable_variables
     if "top_level_model_weights" in group:
@@ -53,7 +54,7 @@ def _config(spec: Spec | None) -> Spec:
 
 
 def _name(spec: Spec) -> str:
-    return spec.get("name") or _config(spec).get("name", "")
+    return legal_name(spec.get("name") or _config(spec).get("name", ""))
 
 
 def _layer_specs(spec: Spec | None) -> list[Spec]:
@@ -69,6 +70,7 @@ def _children(layer: keras.Layer) -> list[keras.Layer]:
 def _in_order(layers: list[keras.Layer], names: list[str]) -> list[keras.Layer]:
     """Follow the names if they are the saved ones: Keras 2 and 3 sort some graphs differently."""
     by_name = {layer.name: layer for layer in layers}
+    names = [legal_name(name) for name in names]
     return [by_name[name] for name in names] if sorted(by_name) == sorted(names) else layers
 
 
@@ -146,4 +148,7 @@ def _read_group(group: h5py.Group, variables: list[keras.Variable], layer: str) 
                 f"Can't load '{name}' of layer '{layer}': saved as {group[name].shape}, but the "
                 f"model has {tuple(variable.shape)}. {_ADVICE}"
             )
-    return {id(v): np.asarray(group[name]) for name, v in zip(names, variables, strict=True)}
+    arrays = [np.asarray(group[name]) for name in names]
+    # HDF5 has no bfloat16, and returns its values as opaque bytes.
+    arrays = [x.view("bfloat16") if x.dtype == "V2" else x for x in arrays]
+    return dict(zip(map(id, variables), arrays, strict=True))
