@@ -1,0 +1,33 @@
+import pytest
+from hypothesis import settings
+
+from tests import kits
+from thinc_shims import fix_random_seed
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--frameworks",
+        default=",".join(kits.NAMES),
+        help="the frameworks that the conformance suite runs on; a missing one fails the run",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "kit" in metafunc.fixturenames:
+        metafunc.parametrize(
+            "kit", metafunc.config.getoption("frameworks").split(","), indirect=True
+        )
+
+
+@pytest.fixture
+def kit(request):
+    return kits.load(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    fix_random_seed(0)

@@ -1,0 +1,27 @@
+"""What the conformance suite needs from each framework, written without the package's help.
+
+A kit is a module with:
+
+custom(function, dtype="float32", **weights)
+    A model that returns `function(F, w, *args, **kwargs)`. `F` is the kit, with the operations
+    of `tests.reference`, and `w` has the weights as attributes. A weight is given as an array,
+    or as `variable(other, name)` to tie it. `weight`, `assign` and `freeze` reach it by name.
+dense(layers)
+    The framework's own dense layers with ReLU between them, from pairs of Thinc's `W` and `b`.
+Net(width=6, rate=0.0, squash=False), Unregistered(...)
+    Dense from 4 to `width`, BatchNorm, dropout, tanh if `squash`, then dense to 3. `statistics`
+    gives the BatchNorm's running mean, and `hold_statistics` stops it as a user would.
+lazy()
+    A Net that has no weights until it is called, or None where the framework has no such thing.
+embedding(table)
+    The framework's own embedding layer, with sparse gradients where it has them.
+SURVIVES_FORK
+"""
+
+import importlib
+
+NAMES = ("torch", "keras")
+
+
+def load(name):
+    return importlib.import_module(f"{__name__}.{name}_kit")

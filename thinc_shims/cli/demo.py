@@ -1,0 +1,28 @@
+"""Train a PyTorch network, a Keras network and a Thinc softmax together on handwritten digits."""
+
+import argparse
+import os
+
+from ..errors import MissingFrameworkError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--epochs", type=_positive, default=30, help="passes over the data (30)")
+    parser.add_argument("--seed", type=int, default=0, help="for the weights and the batches (0)")
+
+
+def run(args: argparse.Namespace) -> int:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    try:
+        from . import digits
+    except ModuleNotFoundError as error:
+        raise MissingFrameworkError(
+            f'The demo needs {error.name}. Run: pip install "thinc-shims[demo]"'
+        ) from error
+    return digits.run(args.epochs, args.seed)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)

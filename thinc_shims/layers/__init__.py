@@ -1,0 +1,1 @@
+"""Thinc layers around a shim."""

@@ -1,0 +1,168 @@
+"""The Thinc layer around a shim."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from thinc.model import Model
+from thinc.types import Padded, Ragged
+from thinc.util import is_xp_array
+
+from .. import structures
+from ..arrays import is_float
+from ..errors import ShimError
+from ..shims.named import shim_for
+from ..shims.shim import FrameworkShim
+from ..shims.tensors import input_spec
+from . import converters
+
+# The names that Thinc gives its own wrappers.
+_NAMES = {"torch": "pytorch", "keras": "tensorflow"}
+
+
+def wrap(
+    model: Any,
+    *,
+    convert_inputs: Callable | None = None,
+    convert_outputs: Callable | None = None,
+    nI: int | None = None,
+    nO: int | None = None,
+    dropout: float | None = None,
+    retain_graph: bool = False,
+    strict: bool = True,
+) -> Model[Any, Any]:
+    """Make a Thinc layer of any framework's model, or with None an empty slot to load into.
+
+    nI, nO: The widths, for code that reads them before `initialize` infers them.
+    dropout: A rate for all dropout in the model, which `set_dropout_rate` then changes.
+    retain_graph: Allow each backprop to be called more than once.
+    strict: If False, loading skips tensors that only the data or only the model has, and warns.
+    """
+    shim = shim_for(model)
+    shim.retain_graph, shim.strict = retain_graph, strict
+    name = "wrap" if model is None else _NAMES.get(shim.backend.name, shim.backend.name)
+    return layer(name, shim, convert_inputs, convert_outputs, nI=nI, nO=nO, dropout=dropout)
+
+
+def layer(
+    name: str,
+    shim: FrameworkShim,
+    convert_inputs: Callable | None,
+    convert_outputs: Callable | None,
+    *,
+    nI: int | None = None,
+    nO: int | None = None,
+    dropout: float | None = None,
+    model_class: type[Model] = Model,
+) -> Model[Any, Any]:
+    shim.layer_name = name
+    dims = {"nI": nI, "nO": nO}
+    attrs: dict[str, Any] = {
+        "convert_inputs": convert_inputs or converters.convert_inputs,
+        "convert_outputs": convert_outputs or converters.convert_outputs,
+    }
+    with shim.blame():
+        for key, width in dims.items():
+            if width is not None and (not isinstance(width, numbers.Integral) or width < 1):
+                raise ShimError(f"{key} must be a positive integer or None, not {width!r}.")
+        for key, function in attrs.items():
+            if not callable(function):
+                raise ShimError(f"{key} must be a function or None, not {function!r}.")
+        if dropout is not None:
+            attrs["dropout_rate"] = _rate(dropout)
+    dims = {key: None if width is None else int(width) for key, width in dims.items()}
+    return model_class(name, forward, init=init, shims=[shim], attrs=attrs, dims=dims)
+
+
+def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
+    shim = _shim(model)
+    backend = shim.backend
+    with shim.blame():
+        inputs, get_dX = model.attrs["convert_inputs"](model, X, is_train)
+        if not is_train:
+            outputs, shim_backprop = shim.predict(inputs), None
+        else:
+            if (rate := model.attrs.get("dropout_rate")) is not None:
+                shim.set_dropout(_rate(rate), inputs)
+            outputs, shim_backprop = shim.begin_update(inputs)
+        given = (X, outputs) if backend.outputs_with_inputs else outputs
+        Y, get_dY = model.attrs["convert_outputs"](model, given, is_train)
+    if shim_backprop is None:
+        return Y, shim.no_backprop
+
+    def backprop(dY: Any) -> Any:
+        with shim.blame():
+            return get_dX(shim_backprop(get_dY(dY)))
+
+    return Y, backprop
+
+
+def init(model: Model, X: Any = None, Y: Any = None) -> None:
+    """Y is not used: `chain` hands its final output to every layer whose width is unset."""
+    shim = _shim(model)
+    if shim.module is None:
+        return
+    with shim.blame():
+        if X is None:
+            X = _example(model)
+        if X is None:
+            return
+        nI = _width(X)
+        if nI is not None and len(_array(X).shape) == 2:
+            _check_dim(model, "nI", nI, "X")
+        statistics = shim.weights.statistics()
+        nO = _width(model.predict(X))
+        shim.weights.restore(statistics)
+        if nO is not None:
+            _check_dim(model, "nO", nO, "the model's output")
+        if shim.input_spec is None:
+            inputs, _ = model.attrs["convert_inputs"](model, X, False)
+            shim.input_spec = input_spec(shim.backend, inputs)
+    for name, width in (("nI", nI), ("nO", nO)):
+        if width is not None and model.has_dim(name) is None:
+            model.set_dim(name, width)
+
+
+def _shim(model: Model) -> FrameworkShim:
+    shim: Any = model.shims[0]
+    shim.layer_name = model.name
+    return shim
+
+
+def _rate(rate: Any) -> float:
+    if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 <= float(rate) < 1:
+        raise ShimError(f"The dropout rate must be a number from 0 up to 1, not {rate!r}.")
+    return float(rate)
+
+
+def _example(model: Model) -> Any:
+    """An input for `initialize()` without data, where the model or `nI` tells what it takes."""
+    backend = _shim(model).backend
+    if model.attrs["convert_inputs"] is not converters.convert_inputs:
+        return None
+    if (example := backend.example()) is not None:
+        return example
+    if backend.is_lazy() and model.has_dim("nI"):
+        return model.ops.alloc2f(2, model.get_dim("nI"))
+    return None
+
+
+def _array(batch: Any) -> Any:
+    """The first array in a batch."""
+    found = structures.leaves(batch, lambda x: is_xp_array(x) or isinstance(x, Ragged | Padded))
+    return next((x if is_xp_array(x) else x.data for x in found), None)
+
+
+def _width(batch: Any) -> int | None:
+    array = _array(batch)
+    # The last axis of an array of ids is its length.
+    has_width = array is not None and array.ndim >= 2 and is_float(array.dtype)
+    return array.shape[-1] if has_width else None
+
+
+def _check_dim(model: Model, name: str, width: int, what: str) -> None:
+    if model.has_dim(name) and model.get_dim(name) != width:
+        raise ShimError(
+            f"{name} is {model.get_dim(name)}, but {what} has width {width}. "
+            f"Set {name} to {width}, or leave it to be inferred."
+        )

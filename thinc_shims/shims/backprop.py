@@ -1,0 +1,72 @@
+"""The callback that a training pass returns."""
+
+from typing import Any
+
+from thinc.types import ArgsKwargs
+
+from .. import structures
+from ..errors import ShimError
+from .backend import Pullback
+from .slots import Tape
+from .tensors import full
+from .weights import Weights
+
+
+class Backprop:
+    """Checks the gradient of the outputs, adds the weights' gradients and returns the inputs'."""
+
+    def __init__(
+        self, weights: Weights, inputs: ArgsKwargs, outputs: Any, pullback: Pullback | None
+    ) -> None:
+        self.weights = weights
+        self.inputs = inputs
+        self.outputs = outputs
+        self.pullback = pullback  # None for an empty batch.
+        self.tape: Tape | None = Tape(weights.slots)
+
+    def __call__(self, d_outputs: Any) -> ArgsKwargs:
+        backend = self.weights.backend
+        if self.tape is None:
+            raise ShimError(
+                "This backprop has been called already, and its graph is freed. To call it "
+                "again, pass retain_graph=True to wrap, or set it on the shim."
+            )
+        outputs, gradients = self._checked(d_outputs)
+        inputs = structures.leaves(self.inputs, backend.is_tensor)
+        d_inputs: Any = [None] * len(inputs)
+        if self.pullback is not None and any(gradient is not None for gradient in gradients):
+            with self.tape.rewound(backend):
+                d_inputs, d_weights = self.pullback(outputs, gradients)
+            self.weights.accumulate(d_weights)
+        filled = [
+            full(backend, tensor.shape, 0) if gradient is None else gradient
+            for tensor, gradient in zip(inputs, d_inputs, strict=True)
+        ]
+        result = structures.replace(self.inputs, backend.is_tensor, filled)
+        if not backend.retain_graph:
+            self.tape.close()
+            self.tape = self.pullback = self.inputs = self.outputs = None  # type: ignore[assignment]
+        return result
+
+    def _checked(self, d_outputs: Any) -> tuple[list[Any], list[Any]]:
+        backend = self.weights.backend
+        if isinstance(d_outputs, ArgsKwargs) and not isinstance(self.outputs, ArgsKwargs):
+            pairs = structures.match(*backend.backward_arguments(d_outputs), backend.is_tensor)
+        else:
+            pairs = structures.match(self.outputs, d_outputs, backend.is_tensor)
+        outputs, gradients = [], []
+        for name, output, gradient in pairs:
+            if gradient is not None and not backend.is_tensor(gradient):
+                raise ShimError(
+                    f"{name} is a {type(gradient).__name__}, but the output there is an array of "
+                    f"shape {tuple(output.shape)}. Pass an array of that shape, or None."
+                )
+            if gradient is not None and tuple(gradient.shape) != tuple(output.shape):
+                raise ShimError(
+                    f"{name} has shape {tuple(gradient.shape)}, but the output has shape "
+                    f"{tuple(output.shape)}. Pass a gradient of the output's shape. "
+                    "Nothing was changed."
+                )
+            outputs.append(output)
+            gradients.append(gradient)
+        return outputs, gradients

@@ -1,0 +1,54 @@
+"""Batches of zero rows, on which many layers fail or fill their statistics with NaN."""
+
+from typing import Any
+
+from thinc.types import ArgsKwargs
+
+from .. import structures
+from .backend import Backend
+from .building import build
+from .tensors import full
+from .weights import Weights
+
+
+def is_empty(tensor: Any) -> bool:
+    return 0 in tuple(tensor.shape)
+
+
+def has_empty(backend: Backend, inputs: ArgsKwargs) -> bool:
+    return any(map(is_empty, structures.leaves(inputs, backend.is_tensor)))
+
+
+def empty_outputs(weights: Weights, inputs: ArgsKwargs) -> Any | None:
+    """The model's outputs if all of them would be empty, found without running it on no rows.
+
+    The empty axes are given sizes 2 and 3 in turn, which shows how the outputs follow them.
+    """
+    backend = weights.backend
+    statistics = weights.statistics()
+    try:
+        build(backend, _filled(backend, inputs, 2))
+        two, three = (backend.predict(_filled(backend, inputs, size)) for size in (2, 3))
+    except Exception:
+        return None  # The real call will say what is wrong with the real input.
+    finally:
+        weights.restore(statistics)
+    outputs = []
+    pairs = zip(*(structures.leaves(Y, backend.is_tensor) for Y in (two, three)), strict=False)
+    for small, large in pairs:
+        shape = [3 * a - 2 * b for a, b in zip(small.shape, large.shape, strict=False)]
+        if min(shape, default=1) != 0:
+            return None
+        outputs.append(full(backend, shape, 0, backend.to_array(small).dtype))
+    return structures.replace(two, backend.is_tensor, outputs) if outputs else None
+
+
+def _filled(backend: Backend, inputs: ArgsKwargs, size: int) -> ArgsKwargs:
+    def fill(leaf: Any) -> Any:
+        if not backend.is_tensor(leaf) or not is_empty(leaf):
+            return leaf
+        dtype = backend.to_array(leaf).dtype
+        # Ones, because a mask or a length of zero can leave a model nothing to work on.
+        return full(backend, [n or size for n in leaf.shape], 1, dtype)
+
+    return structures.map_leaves(fill, inputs)

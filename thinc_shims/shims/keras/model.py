@@ -1,0 +1,216 @@
+"""The part of a backend that knows Keras, whichever framework runs under it."""
+
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import keras
+import numpy
+from keras.src.backend.common import global_state
+from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
+from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+from thinc.types import ArgsKwargs
+
+from ... import structures
+from ...arrays import aligned_copy, check_integers, is_float
+from ..backend import Backend, Variable
+from ..packing import Packed
+from . import calling
+from .config import from_config, to_config
+from .copying import KerasRules
+from .files import load_h5
+from .paths import variable_paths
+
+_layers = keras.layers
+_DROPOUT_RATES = (
+    ((_layers.Dropout, _layers.AlphaDropout, _layers.GaussianDropout), "rate"),
+    (_layers.MultiHeadAttention, "_dropout"),
+    ((_layers.Attention, _layers.GroupQueryAttention, DropoutRNNCell), "dropout"),
+)
+
+
+class KerasModel(Backend):
+    name = "keras"
+    outputs_with_inputs = False
+
+    _paths: tuple[list[keras.Variable], list[Variable]] = ([], [])
+    _has_run = False
+
+    @classmethod
+    def accepts(cls, module: Any) -> bool:
+        return isinstance(module, keras.Layer)
+
+    def layers(self) -> list[keras.Layer]:
+        return self.module._flatten_layers()
+
+    def variables(self) -> list[Variable]:
+        found = self.module.variables
+        if list(map(id, found)) != list(map(id, self._paths[0])):
+            self._paths = (found, list(variable_paths(self.module)))
+        on = self.module.trainable
+        return [
+            (path, variable, "trainable" if on and variable.trainable else kind)
+            for path, variable, kind in self._paths[1]
+        ]
+
+    def settings(self) -> Hashable:
+        """The Python state that a compiled graph of the model has built in."""
+        rates = [getattr(layer, attribute) for layer, attribute in self._dropouts()]
+        # Normalization computes with tensors that it makes anew when it is adapted or loaded.
+        state = [(x.trainable, id(vars(x).get("mean")), id(x.dtype_policy)) for x in self.layers()]
+        return (*rates, *state)
+
+    def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
+        if is_float(dtype) and self.module.variable_dtype == "float64":
+            return numpy.dtype("float64")
+        return super().input_dtype(dtype)
+
+    def check_inputs(self, inputs: ArgsKwargs) -> None:
+        """An `Input` converts to its own type whatever it is given."""
+        for tensor, slot in calling.declared_for(self.module, inputs):
+            if self.is_tensor(tensor):
+                check_integers(
+                    self.to_array(tensor), numpy.dtype(slot.dtype), f"Input {slot.name!r}"
+                )
+
+    def call(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, Any]:
+        args, kwargs = calling.arguments(self.module, inputs)
+        try:
+            outputs = self.module(*args, **{"training": training, **kwargs})
+            losses = self.module.losses if training else []
+        finally:
+            self.module._clear_losses()
+        totals = [keras.ops.sum(keras.ops.cast(loss, "float32")) for loss in losses]
+        return outputs, sum(totals[1:], totals[0]) if totals else None
+
+    def changed(self, handles: Collection[keras.Variable]) -> None:
+        for variable in handles:
+            if variable.constraint is not None:
+                self.write(variable, aligned_copy(self.to_array(variable.constraint(variable))))
+
+    # Dropout
+
+    def _dropouts(self) -> list[tuple[keras.Layer, str]]:
+        return [
+            (layer, attribute)
+            for layer in self.layers()
+            for kind, attribute in _DROPOUT_RATES
+            if isinstance(layer, kind)
+        ]
+
+    def set_dropout(self, rate: float) -> None:
+        for layer, attribute in self._dropouts():
+            if getattr(layer, attribute) == rate:
+                continue
+            setattr(layer, attribute, rate)
+            # Layers that were made with a rate of zero have no random stream.
+            if attribute == "rate" and not hasattr(layer, "seed_generator"):
+                layer._tracker.unlock()
+                layer.seed_generator = keras.random.SeedGenerator(layer.seed)
+                layer._lock_state()
+
+    @classmethod
+    def seed(cls, seed: int) -> None:
+        keras.utils.set_random_seed(seed)
+        global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, None)
+
+    def reseed(self, generator: numpy.random.Generator) -> None:
+        super().reseed(generator)
+        for _, variable, kind in self.variables():
+            if kind == "rng":
+                self.write(variable, numpy.array([generator.integers(2**30), 0], variable.dtype))
+
+    # Building and saving
+
+    def is_lazy(self) -> bool:
+        # A layer that the model never calls stays unbuilt for good.
+        if not self._has_run:
+            self._has_run = all(layer.built for layer in self.layers())
+        return not self._has_run
+
+    def build(self, inputs: ArgsKwargs) -> None:
+        # With a real call: build(shape) on a subclass may make no weights.
+        stateful = [x for x in self.layers() if not x.built and getattr(x, "stateful", False)]
+        self.call(structures.map_leaves(self._private, inputs), False)
+        self.check_inputs(inputs)
+        for layer in stateful:
+            layer.reset_state()
+        self._has_run = True
+
+    def _private(self, leaf: Any) -> Any:
+        return self.to_tensor(aligned_copy(self.to_array(leaf))) if self.is_tensor(leaf) else leaf
+
+    def needs_example(self) -> bool:
+        slots = calling.declared(self.module)
+        # A Sequential without an Input takes the whole shape of its first batch for one.
+        return not slots or slots[0].shape[:1] != (None,)
+
+    def example(self) -> ArgsKwargs | None:
+        if hasattr(self.module, "eg_x"):
+            return ArgsKwargs((self.module.eg_x,), {})
+        slots = calling.declared(self.module)
+        if slots:
+            shapes = [(slot.shape, slot.dtype) for slot in slots]
+        else:
+            shape = (self.module.get_build_config() or {}).get("input_shape")
+            is_shape = isinstance(shape, tuple) and all(isinstance(n, int | None) for n in shape)
+            shapes = [(shape, "float32")] if is_shape else []
+        # Other open axes may have a least size, or be an unknown width.
+        if not shapes or any(None in shape[1:] or dtype == "string" for shape, dtype in shapes):
+            return None
+        return ArgsKwargs(tuple(numpy.zeros([n or 2 for n in x], dtype) for x, dtype in shapes), {})
+
+    def freeze(self, handle: keras.Variable) -> None:
+        handle.trainable = False
+        for layer in self.layers():  # A frozen BatchNormalization also keeps its statistics.
+            if layer.trainable and layer._trainable_variables and not layer.trainable_variables:
+                layer.trainable = False
+
+    def _lookups(self) -> dict[str, keras.Layer]:
+        found = [layer for layer in self.layers() if isinstance(layer, _layers.IntegerLookup)]
+        return {f"vocabulary.{index}": layer for index, layer in enumerate(found)}
+
+    def extra_state(self) -> dict[str, Any] | None:
+        return {
+            path: [int(token) for token in layer.get_vocabulary(include_special_tokens=False)]
+            for path, layer in self._lookups().items()
+        } or None
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        own = self.extra_state() or {}
+        for path, layer in self._lookups().items():
+            if state.get(path, own[path]) != own[path]:
+                layer.set_vocabulary(state[path])
+
+    def loaded(self) -> None:
+        for layer in self.layers():
+            if isinstance(layer, _layers.Normalization):
+                layer.finalize_state()
+
+    def architecture(self) -> dict[str, Any] | None:
+        if (config := to_config(self.module)) is not None:
+            return {"kind": "keras", "config": config}
+        # Thinc's way to name a factory that is registered in keras_model_fns.
+        name = getattr(self.module, "catalogue_name", None)
+        if name is None or hasattr(self.module, "eg_args"):
+            return None
+        return {"kind": "recipe", "name": name, "args": [], "kwargs": {}}
+
+    @classmethod
+    def rebuild(cls, architecture: dict[str, Any]) -> Any:
+        if architecture["kind"] == "h5":
+            return load_h5(architecture["data"])
+        return from_config(architecture["config"])
+
+    def summary(self) -> str:
+        lines = [f"{type(self.module).__name__} {self.module.name!r}"]
+        for layer in self.module._flatten_layers(include_self=False, recursive=False):
+            size = f"{layer.count_params():,} params" if layer.built else "not built"
+            lines.append(f"  {layer.name} ({type(layer).__name__}): {size}")
+        return "\n".join(lines)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": Packed(self.module, KerasRules()), "_has_run": self._has_run}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, state["module"])
+        self._has_run = state["_has_run"]

@@ -1,0 +1,35 @@
+"""Keras models on Keras's TensorFlow backend."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+from thinc.types import ArgsKwargs
+
+from ..tensorflow.runner import OnTensorFlow, device_name
+from . import calling
+from .model import KerasModel
+
+
+class KerasOnTensorFlow(KerasModel, OnTensorFlow):
+    def variable_of(self, handle: keras.Variable) -> tf.Variable:
+        return handle._value
+
+    def fixed_axes(self, inputs: ArgsKwargs) -> dict[int, Any]:
+        # A graph with open axes would pass shapes that the model refuses.
+        args, _ = calling.arguments(self.module, inputs)
+        if args:
+            self.module._assert_input_compatibility(args[0])
+        pairs = calling.declared_for(self.module, inputs)
+        return {id(tensor): slot.shape for tensor, slot in pairs if slot.shape[:1] == (None,)}
+
+    def to_device(self, gpu_id: int | None) -> None:
+        device = device_name(gpu_id)
+        for _, variable, _ in self.variables():
+            if not variable._value.device.endswith(device):
+                with tf.device(device):
+                    variable._initialize(tf.identity(variable._value))
+                self.forget_graphs()
+
+
+BACKEND = KerasOnTensorFlow

@@ -1,0 +1,223 @@
+"""Putting a saved shim into a model or an empty slot: everything is checked, and then applied."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy
+
+from ..arrays import aligned_copy, is_float, module_of, on
+from ..errors import LoadError
+from ..registry import recipes
+from .backend import Backend
+from .building import spare
+from .lookup import backend_named, require
+from .saved import Saved
+from .slots import Slot, copy_value, replace_value
+from .tensors import example_inputs, input_tensors
+from .weights import SAVED, Weights
+
+UNCHANGED = "Nothing was changed."
+
+
+class Loaded(NamedTuple):
+    weights: Weights | None
+    skipped: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class Plan(NamedTuple):
+    saved: Saved
+    sources: dict[Slot, str]
+    missing: list[str]
+    unused: list[str]
+    rounded: list[str]
+
+
+def load(
+    saved: Saved,
+    weights: Weights | None,
+    adopt: Callable[[Any], Weights],
+    *,
+    strict: bool,
+    deserialize: Callable[[Any, bytes, Any], Any] | None,
+    trusts_code: bool,
+) -> Loaded:
+    """`weights` is None for an empty slot, which `adopt` fills with a module."""
+    if weights is not None and weights.backend.name != saved.framework:
+        raise LoadError(
+            f"The data was saved from {saved.framework or 'an empty slot'}, but this model is in "
+            f"{weights.backend.name}. Load it into the model that it was saved from. {UNCHANGED}"
+        )
+    if saved.framework is None:
+        return Loaded(None)
+    architecture = saved.architecture or {"kind": None}
+    if architecture["kind"] == "callback" and deserialize is not None:
+        module = None if weights is None else weights.backend.module
+        older = require("torch", "pytorch.older")
+        result = older.call_deserialize(deserialize, module, architecture["state"])
+        return Loaded(weights if result is module else adopt(result))
+    if architecture["kind"] == "torchscript" and not trusts_code:
+        if weights is None or architecture.get("with_weights"):
+            raise LoadError(
+                "The data is a TorchScript program, and loading it runs its code. If you trust "
+                "it, load it into TorchScriptWrapper_v1()."
+            )
+    elif architecture["kind"] == "callback" or architecture.get("with_weights"):
+        saved = require("torch", "pytorch.older").with_tensors(saved, weights)
+
+    rebuilt = weights is None
+    if weights is None:
+        weights = adopt(_rebuild(saved))
+    elif weights.backend.is_lazy() and (other := spare(weights.backend)) is not None:
+        _plan(saved, _built(saved, Weights(other, weights.owner)), strict, rebuilt)
+    plan = _plan(saved, _built(saved, weights, rebuilt), strict, rebuilt)
+    untied = _apply(plan, weights, rebuilt)
+    return Loaded(weights, (*plan.missing, *plan.unused), _notes(plan, untied, weights.backend))
+
+
+def _rebuild(saved: Saved) -> Any:
+    if saved.architecture is None:
+        raise LoadError(
+            f"The data holds the weights of a {saved.class_name}, but not how to make one. Load "
+            "it into a wrapped instance. To fill an empty slot, decorate the class or its factory "
+            'with @thinc_shims.register("name.v1") and save again.'
+        )
+    if saved.architecture["kind"] == "recipe":
+        return recipes.rebuild(saved.architecture)
+    return backend_named(str(saved.framework)).rebuild(saved.architecture)
+
+
+def _built(saved: Saved, weights: Weights, rebuilt: bool = False) -> Weights:
+    backend = weights.backend
+    if rebuilt or backend.is_lazy():
+        aliases = {path: saved.tensors[first] for path, first in saved.aliases.items()}
+        backend.allocate({**saved.tensors, **aliases})
+    if backend.is_lazy() and (saved.tensors or saved.unnamed):
+        if saved.inputs is not None:
+            backend.build(example_inputs(backend, saved.inputs))
+        elif (example := backend.example()) is not None:
+            backend.build(input_tensors(backend, example))
+    return weights.refresh()
+
+
+def _plan(saved: Saved, weights: Weights, strict: bool, rebuilt: bool) -> Plan:
+    backend = weights.backend
+    if saved.unnamed is not None:
+        saved = saved.holding(saved.unnamed(backend))
+    paths = {path: slot for path, slot in weights.paths.items() if weights.kinds[slot] in SAVED}
+    stored = {**{path: path for path in saved.tensors}, **saved.aliases}
+    sources: dict[Slot, str] = {}
+    rounded = []
+    for path, slot in paths.items():
+        if path not in stored:
+            continue
+        info, current = saved.tensors[stored[path]], weights.read(slot)
+        if tuple(info.shape) != current.shape:
+            raise LoadError(
+                f"Can't load {path!r}: saved as {tuple(info.shape)}, but the model has "
+                f"{current.shape}. Build the model with the sizes it was trained with. {UNCHANGED}"
+            )
+        if not rebuilt and not _fits(path, saved, stored[path], current.dtype):
+            rounded.append(path)
+        first = sources.setdefault(slot, stored[path])
+        if first != stored[path] and saved.read(first).tobytes() != saved.read(path).tobytes():
+            raise LoadError(
+                f"Can't load {path!r}: the model ties it to {weights.slots[slot]!r}, but the two "
+                f"were saved with different values. Untie them. {UNCHANGED}"
+            )
+    missing = [path for path, slot in paths.items() if slot not in sources]
+    unused = [path for path in stored if path not in paths]
+    extra, own_extra = saved.extra(backend), backend.extra_state()
+    missing += [key for key in own_extra or () if key not in (extra or ())]
+    unused += [key for key in extra or () if key not in (own_extra or ())]
+    unbuilt = "The model isn't built, and the data doesn't say how: call initialize(X) first. "
+    if unused and not sources and backend.is_lazy():
+        raise LoadError(unbuilt + UNCHANGED)
+    if strict and (missing or unused):
+        raise LoadError(
+            f"The data doesn't fit the model. {_differences(missing, unused)} "
+            f"{unbuilt if unused and backend.is_lazy() else ''}To load the rest, pass "
+            f"strict=False to wrap or to the shim's from_bytes. {UNCHANGED}"
+        )
+    return Plan(saved, sources, missing, unused, rounded)
+
+
+def _fits(path: str, saved: Saved, source: str, dtype: numpy.dtype) -> bool:
+    """Whether a tensor keeps its values in the model's type. Only floats may be rounded."""
+    found = saved.tensors[source].dtype
+    if found == dtype:
+        return True
+    array = saved.read(source)
+    with numpy.errstate(all="ignore"):
+        converted = array.real.astype(dtype)
+    if is_float(found) == is_float(dtype) and (converted.astype(found) == array).all():
+        return True
+    if is_float(found) and is_float(dtype) and (numpy.isinf(converted) == numpy.isinf(array)).all():
+        return False
+    raise LoadError(
+        f"Can't load {path!r}: saved as {found}, with values that the model's {dtype} can't "
+        f"hold. Build the model with the types it was trained with. {UNCHANGED}"
+    )
+
+
+def _apply(plan: Plan, weights: Weights, rebuilt: bool) -> list[str]:
+    """Returns the paths that were saved tied, and that the backend can't tie."""
+    saved, backend = plan.saved, weights.backend
+    # First, because it runs the model's own code, which may refuse.
+    extra = {
+        key: item for key, item in (saved.extra(backend) or {}).items() if key not in plan.unused
+    }
+    if extra:
+        before = copy.deepcopy(backend.extra_state())
+        try:
+            backend.set_extra_state(extra)
+        except BaseException:
+            backend.set_extra_state(before or {})
+            raise
+    for slot, source in plan.sources.items():
+        array = saved.read(source)
+        if rebuilt:  # In the saved type, which may not be the one that the recipe makes.
+            replace_value(backend, slot, on(module_of(weights.read(slot)), aligned_copy(array)))
+        else:
+            copy_value(backend, slot, array)
+        slot.master = None
+        if rebuilt and source in saved.frozen:
+            backend.freeze(slot.handle)
+        elif weights.kinds[slot] == "trainable":
+            weights.set_gradient(slot, None)  # It was computed at other weights.
+    untied = []
+    for path, first in saved.aliases.items():
+        slot, other = weights.paths.get(path), weights.paths.get(first)
+        if slot and other and slot is not other and not backend.tie(path, other.handle):
+            untied.append(path)
+    backend.loaded()
+    return untied
+
+
+def _differences(missing: list[str], unused: list[str]) -> str:
+    parts = [("Not in the data", missing), ("Not in the model", unused)]
+    return " ".join(f"{where}: {_some(paths)}." for where, paths in parts if paths)
+
+
+def _some(paths: list[str]) -> str:
+    more = f" and {len(paths) - 10} more" if len(paths) > 10 else ""
+    return ", ".join(map(repr, paths[:10])) + more
+
+
+def _notes(plan: Plan, untied: list[str], backend: Backend) -> tuple[str, ...]:
+    notes = []
+    if plan.missing or plan.unused:
+        notes.append(f"skipped some state. {_differences(plan.missing, plan.unused)}")
+    if plan.rounded:
+        notes.append(f"rounded {_some(plan.rounded)} to the model's narrower float type.")
+    if untied:
+        notes.append(f"loaded {_some(untied)} as copies: they were saved tied, and here are not.")
+    then, now = plan.saved.architecture or {}, recipes.recipe_of(backend.module) or {}
+    if now and then.get("name") == now["name"]:
+        changed = [
+            key for key, item in now["kwargs"].items() if then["kwargs"].get(key, item) != item
+        ]
+        if changed:
+            notes.append(f"{now['name']!r} was saved with other values for {_some(changed)}.")
+    return tuple(notes)

@@ -1,0 +1,35 @@
+"""What all shims in a process have in common: the random seed, and whether it was forked."""
+
+import os
+
+import numpy
+
+from ..errors import ShimError
+from .backend import Backend
+
+_first_run: dict[type[Backend], int] = {}
+
+
+def check_fork(backend: Backend) -> None:
+    """Call before running a framework, whose thread pools don't exist in a forked child."""
+    pid = os.getpid()
+    if _first_run.setdefault(type(backend), pid) == pid:
+        return
+    if not backend.survive_fork():
+        raise ShimError(
+            f"{backend.name} ran before this process was forked, and would hang here. Call "
+            'multiprocessing.set_start_method("spawn") at the start of the program.'
+        )
+    _first_run[type(backend)] = pid
+
+
+class Seeds:
+    """The source from which models that hold their own random streams are seeded again."""
+
+    generator: numpy.random.Generator | None = None
+    """Replaced by each `fix_random_seed`. A shim draws from it when it next trains."""
+
+    @staticmethod
+    def fresh() -> numpy.random.Generator:
+        # From NumPy's global state, so that it follows the user's seed.
+        return numpy.random.default_rng(numpy.random.randint(2**31))

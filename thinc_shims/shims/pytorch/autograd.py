@@ -1,0 +1,137 @@
+"""The part of a backend that runs on torch, whether the model is torch's or Keras's."""
+
+import contextlib
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from thinc.types import ArgsKwargs
+
+from ... import structures
+from ...arrays import Array
+from ...errors import ShimError
+from ..backend import Backend, Gradients, Pullback
+from . import tensors
+
+
+class OnTorch(Backend):
+    """Gradients are summed in each parameter's `grad`, where hooks and `zero_grad` expect them."""
+
+    in_place = True
+    keeps_gradients = True
+    device: torch.device
+
+    @abstractmethod
+    def call(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, torch.Tensor | None]:
+        """The outputs, and any loss that the model adds itself."""
+
+    def tensor_of(self, handle: Any) -> torch.Tensor:
+        return handle
+
+    def is_tensor(self, obj: Any) -> bool:
+        return isinstance(obj, torch.Tensor)
+
+    def to_tensor(self, array: Array) -> torch.Tensor:
+        return tensors.to_tensor(array, self.device)
+
+    def to_array(self, tensor: torch.Tensor) -> Array:
+        return tensors.to_array(tensor)
+
+    def watch(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.requires_grad_(tensor.is_floating_point() or tensor.is_complex())
+
+    def read(self, handle: Any) -> Array:
+        return tensors.to_array(self.tensor_of(handle))
+
+    def write(self, handle: Any, array: Array) -> None:
+        tensor = self.tensor_of(handle)
+        value = tensors.to_tensor(array, tensor.device)
+        tensor.data = (
+            value if tensor.layout is torch.strided else value.to_sparse(layout=tensor.layout)
+        )
+
+    def held_gradient(self, handle: Any) -> Array | None:
+        gradient = self.tensor_of(handle).grad
+        return None if gradient is None else tensors.to_array(gradient)
+
+    def hold_gradient(self, handle: Any, array: Array | None) -> None:
+        tensor = self.tensor_of(handle)
+        tensor.grad = None if array is None else tensors.to_tensor(array, tensor.device)
+
+    def predict(self, inputs: ArgsKwargs) -> Any:
+        with torch.no_grad():
+            return self.call(_private(inputs), False)[0]
+
+    def forward(self, inputs: ArgsKwargs) -> tuple[Any, Pullback]:
+        watched = structures.leaves(inputs, self.is_tensor)
+        for tensor in watched:
+            if tensor.grad_fn is not None:
+                tensor.retain_grad()
+        with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+            if torch.is_inference_mode_enabled():
+                raise ShimError("Can't train inside torch.inference_mode(). Use predict there.")
+            outputs, loss = self.call(_private(inputs), True)
+
+        def pullback(roots: Sequence[Any], gradients: Sequence[Any]) -> Gradients:
+            pairs = [
+                (root, gradient.detach().to(root.device, root.dtype, copy=True))
+                for root, gradient in zip(roots, gradients, strict=True)
+                if gradient is not None and root.requires_grad
+            ]
+            if loss is not None and loss.requires_grad:
+                pairs.append((loss, torch.ones_like(loss)))
+            for tensor in watched:
+                tensor.grad = None
+            if pairs:
+                torch.autograd.backward(*zip(*pairs, strict=True), retain_graph=self.retain_graph)
+            return [tensor.grad for tensor in watched], ()
+
+        return outputs, pullback
+
+    def backward_arguments(self, request: ArgsKwargs) -> tuple[list[Any], list[Any]]:
+        def bind(tensors: Any, grad_tensors: Any = None, retain_graph: Any = None) -> Any:
+            self.retain_graph = self.retain_graph or bool(retain_graph)
+            return [tensors] if self.is_tensor(tensors) else list(tensors), grad_tensors
+
+        roots, gradients = bind(*request.args, **request.kwargs)
+        if gradients is None:
+            gradients = [None] * len(roots)
+        elif self.is_tensor(gradients) or len(roots) == 1 != len(gradients):
+            gradients = [gradients]
+        if len(roots) != len(gradients):
+            return roots, list(gradients)
+        # As in torch.autograd.backward, a scalar is a loss and needs no gradient.
+        return roots, [
+            torch.ones_like(root) if gradient is None and root.numel() == 1 else gradient
+            for root, gradient in zip(roots, gradients, strict=True)
+        ]
+
+    def survive_fork(self) -> bool:
+        torch.set_num_threads(1)  # The child has none of OpenMP's threads, and would wait for them.
+        return self.device.type == "cpu"
+
+
+def _private(inputs: ArgsKwargs) -> ArgsKwargs:
+    """Copies, which the model may change in place and the caller can't."""
+    copies: dict[int, torch.Tensor] = {}
+
+    def clone(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if id(leaf) not in copies:
+            copies[id(leaf)] = leaf.clone()
+        return copies[id(leaf)]
+
+    return structures.map_leaves(clone, inputs)
+
+
+def gpu(gpu_id: int | None) -> torch.device:
+    if gpu_id is None:
+        return torch.device("cpu")
+    if gpu_id < torch.cuda.device_count():
+        return torch.device("cuda", gpu_id)
+    raise ShimError(
+        f"There is no GPU {gpu_id}: torch finds {torch.cuda.device_count()} CUDA devices. "
+        "The model stays where it is."
+    )

@@ -1,0 +1,3 @@
+"""Plain TensorFlow modules."""
+
+BACKENDS = ()

@@ -1,0 +1,214 @@
+"""The part of a backend that runs on TensorFlow: as graphs where it can, else eagerly."""
+
+import functools
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy
+import tensorflow as tf
+from thinc.types import ArgsKwargs
+
+from ... import structures
+from ...arrays import Array, check_integers
+from ...errors import ShimError
+from ..backend import Backend, Gradients, Pullback
+from ..signatures import Recent, signature
+from . import graphs, tensors
+
+# After this many graphs for one kind of input, further shapes run eagerly.
+MAX_TRACES = 8
+
+
+class OnTensorFlow(Backend):
+    outputs_with_inputs = False
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._warned = False
+        self.forget_graphs()
+
+    @abstractmethod
+    def call(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, tf.Tensor | None]:
+        """The outputs, and any loss that the model adds itself."""
+
+    def variable_of(self, handle: Any) -> tf.Variable:
+        return handle
+
+    def settings(self) -> Hashable:
+        return None
+
+    def check_inputs(self, inputs: ArgsKwargs) -> None:
+        """Refuse values that the model would corrupt."""
+
+    def fixed_axes(self, inputs: ArgsKwargs) -> dict[int, Any]:
+        """The shapes that the model declares for these tensors, by their ids."""
+        return {}
+
+    def is_tensor(self, obj: Any) -> bool:
+        return graphs.is_tensor(obj)
+
+    def to_tensor(self, array: Array) -> tf.Tensor:
+        return tensors.to_tensor(array)
+
+    def to_array(self, tensor: Any) -> Array:
+        return tensors.to_array(tensor)
+
+    def read(self, handle: Any) -> Array:
+        variable = self.variable_of(handle)
+        value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+        return tensors.to_array(value)
+
+    def write(self, handle: Any, array: Array) -> None:
+        variable = self.variable_of(handle)
+        value = tensors.to_tensor(array.astype(variable.dtype.as_numpy_dtype, copy=False))
+        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+
+    def survive_fork(self) -> bool:
+        return False
+
+    def forget_graphs(self) -> None:
+        # For each kind of input: the outcome of each trace, and which one serves a shape.
+        self._graphs: Recent[tuple[list[Any], Recent[Any]]] = Recent(16)
+
+    def reseed(self, generator: numpy.random.Generator) -> None:
+        self.forget_graphs()  # They have the seeds of TensorFlow's stateful operations built in.
+
+    def predict(self, inputs: ArgsKwargs) -> Any:
+        return self._run(inputs, False, lambda: self.call(inputs, False)[0])
+
+    def forward(self, inputs: ArgsKwargs) -> tuple[Any, Pullback]:
+        return self._run(inputs, True, lambda: self._forward_eagerly(inputs))
+
+    def _run(self, inputs: ArgsKwargs, training: bool, eagerly: Callable[[], Any]) -> Any:
+        self.check_inputs(inputs)
+        flat = [_plain(each) for each in structures.leaves(inputs, self.is_tensor)]
+        graph = self._graph(inputs, flat, training)
+        if isinstance(graph, graphs.Inference | graphs.Training):
+            for index, dtype in graph.casts:
+                check_integers(self.to_array(flat[index]), dtype, f"Input {index}")
+            return graph(flat)
+        # If this fails too, the fault is in the input, and this error is the one to show.
+        result = eagerly()
+        if graph and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{type(self.module).__name__} can't be traced, and runs eagerly, which is "
+                f"slower: {graph}",
+                stacklevel=2,
+            )
+        return result
+
+    def _graph(self, inputs: ArgsKwargs, flat: list[tf.Tensor], training: bool) -> Any:
+        """A graph for these inputs, or the reason that there is none."""
+        if tf.config.functions_run_eagerly():
+            return ""
+        kind = signature(self, inputs, lambda tensor: (tensor.dtype, len(tensor.shape)))
+        if kind is None:
+            return "an input is neither an array nor a plain value."
+        variables = tuple([(id(handle), role) for _, handle, role in self.variables()])
+        key = (training, kind, variables, self.settings())
+        shapes = tuple([tuple(tensor.shape) for tensor in flat])
+        known, by_shape = self._graphs.get(key) or self._graphs.put(key, ([], Recent(1024)))
+        return by_shape.get(shapes) or by_shape.put(
+            shapes, self._find(known, inputs, flat, training)
+        )
+
+    def _find(
+        self, known: list[Any], inputs: ArgsKwargs, flat: list[tf.Tensor], training: bool
+    ) -> Any:
+        fixed = self.fixed_axes(inputs)
+        traced = [each for each in known if isinstance(each, graphs.Graph)]
+        for graph in traced:
+            if graph.takes(flat):
+                return graph
+        if len(known) >= MAX_TRACES:
+            return f"it needs a graph for each shape, and has had {MAX_TRACES}."
+        template = structures.hollow(inputs, self.is_tensor)
+
+        def call(symbols: Sequence[tf.Tensor]) -> tuple[Any, Any]:
+            return self.call(structures.replace(template, structures.is_gap, symbols), training)
+
+        make: Any = graphs.Inference
+        if training:
+            make = functools.partial(graphs.Training, trainable=self._trainable)
+        outcome: Any = None
+        for specs in _signatures(flat, fixed, traced):
+            try:
+                outcome = make(call, specs)
+                break
+            except Exception as error:
+                outcome = _first_line(error)
+        known.append(outcome)
+        return outcome
+
+    def _trainable(self) -> list[tuple[Any, tf.Variable]]:
+        found = {id(each): each for _, each, kind in self.variables() if kind == "trainable"}
+        return [(handle, self.variable_of(handle)) for handle in found.values()]
+
+    def _forward_eagerly(self, inputs: ArgsKwargs) -> tuple[Any, Pullback]:
+        # One tensor given twice would get the sum of its gradients in both places.
+        flat = [tf.identity(each) for each in structures.leaves(inputs, self.is_tensor)]
+        inputs = structures.replace(inputs, self.is_tensor, flat)
+        outputs, loss, tape = graphs.record(lambda: self.call(inputs, True), flat, self._trainable)
+        trainable = self._trainable()
+
+        def pullback(roots: Sequence[Any], gradients: Sequence[Any]) -> Gradients:
+            pairs = [] if loss is None else [(loss, tf.ones_like(loss))]
+            for root, gradient in zip(roots, gradients, strict=True):
+                if gradient is not None and graphs.is_differentiable(root):
+                    pairs.append((root, graphs.seed_for(root, gradient)))
+            sources = [*flat, *(variable for _, variable in trainable)]
+            found = graphs.differentiate(
+                tape, [x for x, _ in pairs], [x for _, x in pairs], sources
+            )
+            found = [each if each is None else _plain(each) for each in found]
+            return graphs.split(found, len(flat), [handle for handle, _ in trainable])
+
+        return outputs, pullback
+
+
+def _plain(tensor: Any) -> tf.Tensor:
+    return tensor if isinstance(tensor, tf.Tensor) else tf.convert_to_tensor(tensor)
+
+
+def _signatures(
+    flat: list[tf.Tensor], fixed: dict[int, Any], traced: list[graphs.Graph]
+) -> Iterator[list[tf.TensorSpec]]:
+    """From the most general signature that might work to the exact shapes."""
+    general, batched = [], []
+    for index, tensor in enumerate(flat):
+        shape = list(tensor.shape)
+        declared = fixed.get(id(tensor))
+        if declared is not None and len(declared) == len(shape):
+            open_axes = {axis for axis, size in enumerate(declared) if size is None}
+        else:
+            # The last axis of floats is a width, until it is seen to vary.
+            has_width = tensor.dtype.is_floating and len(shape) > 1
+            seen = {graph.specs[index].shape[-1] for graph in traced} if has_width else set()
+            open_axes = set(range(len(shape) - (has_width and seen <= {shape[-1]})))
+        general.append([None if axis in open_axes else size for axis, size in enumerate(shape)])
+        batched.append([None, *shape[1:]] if shape else [])
+    tried = []
+    for shapes in (general, batched, [list(tensor.shape) for tensor in flat]):
+        if shapes not in tried:
+            tried.append(shapes)
+            yield [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, flat, strict=True)]
+
+
+def _first_line(error: Exception) -> str:
+    lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    # Keras puts the name of the layer first, and the cause, in bold, after it.
+    return " ".join(lines[:2]).replace("\x1b[1m", "").replace("\x1b[0m", "")
+
+
+def device_name(gpu_id: int | None) -> str:
+    if gpu_id is None:
+        return "CPU:0"
+    count = len(tf.config.list_logical_devices("GPU"))
+    if gpu_id >= count:
+        raise ShimError(
+            f"There is no GPU {gpu_id}: TensorFlow finds {count}. The model stays where it is."
+        )
+    return f"GPU:{gpu_id}"

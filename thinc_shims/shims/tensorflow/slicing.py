@@ -1,0 +1,78 @@
+"""Cutting a traced graph into functions that run at different times."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+
+def ancestors(
+    roots: Iterable[tf.Operation],
+    stop: Callable[[tf.Operation], bool] = lambda _: False,
+    controls: bool = True,
+) -> set[tf.Operation]:
+    """The roots and all that they need, up to but without the operations where `stop` holds."""
+    found: set[tf.Operation] = set()
+    pending = list(roots)
+    while pending:
+        op = pending.pop()
+        if op not in found and not stop(op):
+            found.add(op)
+            pending.extend(tensor.op for tensor in op.inputs)
+            pending.extend(op.control_inputs if controls else ())
+    return found
+
+
+def extract(
+    graph: tf.Graph,
+    ops: Collection[tf.Operation],
+    feeds: Sequence[tf.Tensor],
+    fetches: Sequence[tf.Tensor],
+    captured: Mapping[str, Any],
+) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:
+    """A function from `feeds` to `fetches` that runs `ops`.
+
+    `captured` gives, by tensor name, the variable handles and constants that the graph closed over.
+    """
+    whole = graph.as_graph_def()
+    part = tf.compat.v1.GraphDef(library=whole.library, versions=whole.versions)
+    used = {tensor.name: tensor for op in ops for tensor in op.inputs}
+    used.update((tensor.name, tensor) for tensor in fetches)
+    closed = [name for name in used if name in captured]
+    sources = [*feeds, *(used[name] for name in closed)]
+    renamed = {}
+    for index, tensor in enumerate(sources):
+        node = part.node.add(name=f"thinc_shims_feed_{index}", op="Placeholder")
+        node.attr["dtype"].type = tensor.dtype.as_datatype_enum
+        node.attr["shape"].shape.CopyFrom(tensor.shape.as_proto())
+        renamed[tensor.name] = f"{node.name}:0"
+    kept = {op.name: op for op in ops}
+    for node in whole.node:
+        if node.name in kept:
+            op, copy = kept[node.name], part.node.add()
+            copy.CopyFrom(node)
+            copy.input[:] = [renamed.get(tensor.name, tensor.name) for tensor in op.inputs]
+            copy.input.extend(f"^{each.name}" for each in op.control_inputs if each.name in kept)
+            copy.attr.pop("_class", None)  # Names nodes that may be in the other part.
+
+    def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
+        values = [*arguments, *(tf.convert_to_tensor(captured[name]) for name in closed)]
+        results = tf.graph_util.import_graph_def(
+            part,
+            input_map={renamed[x.name]: value for x, value in zip(sources, values, strict=True)},
+            return_elements=[renamed.get(tensor.name, tensor.name) for tensor in fetches],
+            name="",
+        )
+        return results or []
+
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in feeds]
+    return caller(tf.function(run, autograph=False).get_concrete_function(*specs))
+
+
+def caller(function: Any) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:
+    """Call a concrete function on flat tensors, without matching them to its signature first.
+
+    The matching costs more than a small model does, and the callers have done it.
+    """
+    captured = function.captured_inputs
+    return lambda arguments: function._call_flat(list(arguments), captured)

@@ -1,0 +1,218 @@
+"""The variables of one wrapped model: summing gradients, stepping and swapping values."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from ..arrays import FLOAT32, Array, aligned_copy, aligned_empty, is_float, module_of, on
+from ..errors import ShimError
+from ..optimizers.flat import segments
+from ..optimizers.step import Key, Update, is_fused, step
+from .backend import Backend, Kind, Variable
+from .identity import Owner
+from .slots import SLOTS, Slot, can_overwrite, copy_value, replace_value
+
+PARAMETERS = ("trainable", "frozen")
+SAVED = (*PARAMETERS, "buffer")
+
+# Statistics are small. Larger buffers are tables and masks, too costly to copy for every batch.
+_MAX_STATISTIC = 65536
+
+Snapshot = list[tuple[Slot, Array]]
+
+
+class Weights:
+    def __init__(self, backend: Backend, owner: Owner) -> None:
+        self.backend = backend
+        self.owner = owner
+        self.paths: dict[str, Slot] = {}
+        self.slots: dict[Slot, str] = {}  # With the first of its paths.
+        self.kinds: dict[Slot, Kind] = {}
+        self._listed: list[Variable] = []
+        self._statistics: list[Slot] = []
+
+    def refresh(self) -> "Weights":
+        """Follow the user's model, whose variables may be added, replaced or frozen at any time."""
+        listed = list(self.backend.variables())
+        if len(listed) == len(self._listed) and all(map(_same, listed, self._listed)):
+            return self
+        known = [SLOTS.get(id(handle)) for _, handle, _ in listed]
+        taken = {slot.key for slot in known if slot is not None}
+        # New dicts, because tapes hold the old ones.
+        self.paths, self.slots, self.kinds = {}, {}, {}
+        for path, handle, kind in listed:
+            slot = SLOTS.get(id(handle))
+            if slot is None:
+                key = (self.owner, path)
+                while key in taken:
+                    key = (self.owner, key[1] + "'")
+                slot = SLOTS[id(handle)] = Slot(handle, key)
+            self.paths[path] = slot
+            self.slots.setdefault(slot, path)
+            self.kinds.setdefault(slot, kind)
+        self._listed = listed
+        self._statistics = [
+            slot for slot in self.of_kind("buffer") if self.read(slot).size <= _MAX_STATISTIC
+        ]
+        return self
+
+    def of_kind(self, *kinds: str) -> list[Slot]:
+        return [slot for slot, kind in self.kinds.items() if kind in kinds]
+
+    def read(self, slot: Slot) -> Array:
+        return self.backend.read(slot.handle)
+
+    # Gradients
+
+    def gradient(self, slot: Slot) -> Array | None:
+        if self.backend.keeps_gradients:
+            return self.backend.held_gradient(slot.handle)
+        return slot.gradient
+
+    def set_gradient(self, slot: Slot, array: Array | None) -> None:
+        if self.backend.keeps_gradients:
+            self.backend.hold_gradient(slot.handle, array)
+        else:
+            slot.gradient = array
+
+    def accumulate(self, gradients: Iterable[tuple[Any, Any]]) -> None:
+        """A step's first gradient stays in the framework's memory; sums go to the flat buffer."""
+        for handle, tensor in gradients:
+            if id(handle) not in SLOTS:  # Made during the forward pass.
+                self.refresh()
+            slot, array = SLOTS[id(handle)], self.backend.to_array(tensor)
+            if slot.gradient is not None:
+                total = self._gather(slot, slot.gradient)
+                total += on(module_of(total), array)
+                array = total
+            slot.gradient = array
+
+    def _gather(self, slot: Slot, gradient: Array) -> Array:
+        """The gradient, moved to the slot's segment of the flat buffer."""
+        xp = module_of(gradient)
+
+        def fits(each: Slot, shape: tuple[int, ...]) -> bool:
+            return isinstance(each.segment, xp.ndarray) and each.segment.shape == shape
+
+        if not fits(slot, gradient.shape):
+            values = {each: self.read(each) for each in self.of_kind("trainable")}
+            values[slot] = gradient
+            wanted = {each: value for each, value in values.items() if not fits(each, value.shape)}
+            views = segments([value.size for value in wanted.values()], xp)
+            for (each, value), view in zip(wanted.items(), views, strict=True):
+                each.segment = view.reshape(value.shape)
+        segment: Array = slot.segment
+        if gradient is not segment:
+            segment[...] = gradient
+        return segment
+
+    # The optimizer
+
+    def step(self, optimizer: Callable[..., Any]) -> list[str]:
+        """Apply and clear the gradients. If any aren't finite, only clear them, and name those."""
+        pending = {}
+        for slot in self.of_kind(*PARAMETERS):
+            gradient = self.gradient(slot)
+            if gradient is not None and gradient.size and self.kinds[slot] == "trainable":
+                pending[slot] = (self.read(slot), gradient)
+            elif gradient is not None:
+                self.set_gradient(slot, None)
+        if not pending:
+            return []
+        updates = [self._update(optimizer, slot, *arrays) for slot, arrays in pending.items()]
+        refused = step(optimizer, updates)
+        for (slot, (value, _)), update in zip(pending.items(), updates, strict=True):
+            self.set_gradient(slot, None)
+            if not refused and update.result is not value:
+                self._store(slot, value, update.result)
+        if not refused:
+            self.backend.changed([slot.handle for slot in pending])
+        return [self.slots[slot] for slot in pending if slot.key in refused]
+
+    def _update(self, optimizer: Any, slot: Slot, value: Array, gradient: Array) -> Update:
+        if gradient.shape != value.shape:
+            raise ShimError(
+                f"{self.slots[slot]!r} has shape {value.shape}, but its gradient has shape "
+                f"{gradient.shape}. Resize weights between steps, not within one."
+            )
+        if not _is_plain(gradient):
+            if gradient.dtype.kind == "c":
+                raise ShimError(
+                    f"{self.slots[slot]!r} is complex, and Thinc's optimizers take real weights. "
+                    "Store it as pairs of floats."
+                )
+            gradient = self._gather(slot, gradient)
+        if not _is_plain(value):
+            value = slot.float32(value)
+            return Update(slot.key, value, gradient, value)
+        # Only the fused step is sure not to fail between one tensor and the next.
+        if is_fused(optimizer, value) and can_overwrite(self.backend, slot):
+            return Update(slot.key, value, gradient, value)
+        result = aligned_empty(value.shape, FLOAT32, module_of(value))
+        return Update(slot.key, value, gradient, result)
+
+    def _store(self, slot: Slot, old: Array, new: Array) -> None:
+        slot.master = new if old.dtype.itemsize < FLOAT32.itemsize else None
+        if old.dtype == FLOAT32 and not can_overwrite(self.backend, slot):
+            replace_value(self.backend, slot, new)
+        else:
+            copy_value(self.backend, slot, new)
+
+    # Other values, for a while
+
+    @contextlib.contextmanager
+    def using(self, params: Mapping[Key, Array]) -> Iterator[None]:
+        own, other = {}, {}
+        for slot in self.of_kind(*PARAMETERS):
+            if slot.key in params:
+                own[slot], given = self.read(slot), params[slot.key]
+                shape = own[slot].shape
+                if given.shape not in (shape, (own[slot].size,)):
+                    raise ShimError(
+                        f"use_params got shape {given.shape} for {self.slots[slot]!r}, which has "
+                        f"shape {shape}. Pass the averages of this model's own optimizer."
+                    )
+                given = on(module_of(own[slot]), given).reshape(shape)
+                other[slot] = aligned_copy(given, own[slot].dtype)
+        try:
+            for slot, value in other.items():
+                replace_value(self.backend, slot, value)
+            self.backend.changed([slot.handle for slot in other])
+            yield
+        finally:
+            for slot, value in own.items():
+                replace_value(self.backend, slot, value)
+
+    def statistics(self) -> Snapshot:
+        return [(slot, self.read(slot).copy()) for slot in self._statistics]
+
+    def restore(self, snapshot: Snapshot, only_spoilt: bool = False) -> None:
+        for slot, value in snapshot:
+            now = self.read(slot)
+            xp = module_of(now)
+            if only_spoilt and not (is_float(now.dtype) and not xp.isfinite(now).all()):
+                continue
+            if now.shape != value.shape or not xp.array_equal(now, on(xp, value)):
+                replace_value(self.backend, slot, aligned_copy(value))
+
+    # Copies
+
+    def progress(self) -> dict[str, tuple[Key, Array | None, Array | None]]:
+        """What a copy of the model needs in order to go on training."""
+        slots = self.of_kind(*PARAMETERS)
+        return {self.slots[slot]: (slot.key, self.gradient(slot), slot.master) for slot in slots}
+
+    def resume(self, progress: Mapping[str, tuple[Any, Array | None, Array | None]]) -> None:
+        for path, (key, gradient, master) in progress.items():
+            slot = self.paths[path]
+            key[0].claim()
+            slot.key, slot.master = key, master
+            self.set_gradient(slot, None if gradient is None else aligned_copy(gradient))
+
+
+def _same(first: Variable, second: Variable) -> bool:
+    return first[1] is second[1] and first[0] == second[0] and first[2] == second[2]
+
+
+def _is_plain(array: Array) -> bool:
+    return array.dtype == FLOAT32 and array.flags.c_contiguous
