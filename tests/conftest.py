@@ -25,7 +25,11 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def kit(request):
-    return kits.load(request.param)
+    kit = kits.load(request.param)
+    reason = getattr(kit, "NOT_APPLICABLE", {}).get(request.function.__name__)
+    if reason:
+        pytest.skip(reason)
+    return kit
 
 
 @pytest.fixture(autouse=True)

@@ -23,11 +23,16 @@ if TYPE_CHECKING:
     from .layers.compat import torch2xp as torch2xp
     from .layers.compat import xp2tensorflow as xp2tensorflow
     from .layers.compat import xp2torch as xp2torch
+    from .layers.sequences import wrap_sequences as wrap_sequences
+    from .layers.wrapper import JaxWrapper as JaxWrapper
+    from .layers.wrapper import PaddleWrapper as PaddleWrapper
     from .layers.wrapper import wrap as wrap
     from .registry.names import keras_model_fns as keras_model_fns
     from .registry.recipes import register as register
     from .shims.backend import Backend as Backend
     from .shims.lookup import load_keras as load_keras
+    from .shims.named import JaxShim as JaxShim
+    from .shims.named import PaddleShim as PaddleShim
     from .shims.named import PyTorchShim as PyTorchShim
     from .shims.named import TensorFlowShim as TensorFlowShim
     from .training.seeding import fix_random_seed as fix_random_seed
@@ -42,12 +47,13 @@ _EXPORTS = {
         "TorchScriptWrapper_v1 keras_subclass maybe_handshake_model "
         "pytorch_to_torchscript_wrapper tensorflow2xp torch2xp xp2tensorflow xp2torch"
     ),
-    "layers.wrapper": "wrap",
+    "layers.sequences": "wrap_sequences",
+    "layers.wrapper": "JaxWrapper PaddleWrapper wrap",
     "registry.names": "keras_model_fns",
     "registry.recipes": "register",
     "shims.backend": "Backend",
     "shims.lookup": "load_keras",
-    "shims.named": "PyTorchShim TensorFlowShim",
+    "shims.named": "JaxShim PaddleShim PyTorchShim TensorFlowShim",
     "training.seeding": "fix_random_seed",
     "training.state": "gradients parameters",
 }

@@ -15,7 +15,12 @@ lazy()
     A Net that has no weights until it is called, or None where the framework has no such thing.
 embedding(table)
     The framework's own embedding layer, with sparse gradients where it has them.
+Recurrent(width=3)
+    Called as `model(padded, mask)` on 4 features: a bidirectional RNN or attention that honours
+    the mask, and gives `width` features for each position.
 SURVIVES_FORK
+NOT_APPLICABLE (optional)
+    By the name of a test, why it can't apply. docs/frameworks.md explains each.
 """
 
 import importlib

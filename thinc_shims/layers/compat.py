@@ -90,7 +90,7 @@ def pytorch_to_torchscript_wrapper(model: Model) -> Model[Any, Any]:
     if not isinstance(shim, PyTorchShim):
         raise ShimError(f"Layer {model.name!r} has no PyTorchShim. Pass a wrapped torch module.")
     with shim.blame(lambda: "torch.jit.script can't compile the model."):
-        script = require("torch").torch.jit.script(shim.backend.module)
+        script = require("torch", "pytorch.script").torch.jit.script(shim.backend.module)
     return TorchScriptWrapper_v1(
         script,
         model.attrs["convert_inputs"],

@@ -11,7 +11,8 @@ from thinc.util import is_xp_array
 from .. import structures
 from ..arrays import is_float
 from ..errors import ShimError
-from ..shims.named import shim_for
+from ..shims.lookup import require
+from ..shims.named import PaddleShim, shim_for
 from ..shims.shim import FrameworkShim
 from ..shims.tensors import input_spec
 from . import converters
@@ -42,6 +43,16 @@ def wrap(
     shim.retain_graph, shim.strict = retain_graph, strict
     name = "wrap" if model is None else _NAMES.get(shim.backend.name, shim.backend.name)
     return layer(name, shim, convert_inputs, convert_outputs, nI=nI, nO=nO, dropout=dropout)
+
+
+def JaxWrapper(apply: Callable, params: Any, **options: Any) -> Model[Any, Any]:
+    """Make a Thinc layer of `apply(params, *inputs)`. It takes the options of `wrap`."""
+    return wrap(require("jax", "jax.function").JaxFunction(apply, params), **options)
+
+
+def PaddleWrapper(layer: Any, **options: Any) -> Model[Any, Any]:
+    """Make a Thinc layer of a `paddle.nn.Layer`. It takes the options of `wrap`."""
+    return wrap(PaddleShim(layer).module, **options)
 
 
 def layer(

@@ -15,6 +15,8 @@ Variable = tuple[str, Any, Kind]
 Gradients = tuple[Sequence[Any], Iterable[tuple[Any, Any]]]
 Pullback = Callable[[Sequence[Any], Sequence[Any]], Gradients]
 
+MASKED = "thinc_shims_masked"
+
 _INT64 = numpy.dtype("int64")
 
 
@@ -84,6 +86,15 @@ class Backend(ABC):
 
     outputs_with_inputs: ClassVar[bool] = True
     """Whether `convert_outputs` is given `(X, Y)`, and not `Y` alone."""
+
+    compiles_shapes: ClassVar[bool] = False
+    """Whether each new shape of input costs a compilation, so that padding pays."""
+
+    passes_masks: ClassVar[bool] = False
+    """Whether `wrap_sequences` adds `MASKED` to `(padded, mask)`, for the backend to take off.
+
+    The backend then hands the mask over in the way that its model expects.
+    """
 
     retain_graph = False
     """Set by the shim when a pullback may be called again."""

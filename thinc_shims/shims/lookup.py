@@ -23,6 +23,8 @@ FRAMEWORKS = {
     "keras": Framework("keras.backend", ("keras",), "tensorflow"),
     "torch": Framework("pytorch.backend", ("torch",), "torch"),
     "tensorflow": Framework("tensorflow.backend", ("tensorflow",), "tensorflow"),
+    "jax": Framework("jax.backend", ("flax", f"{__package__}.jax"), "jax"),
+    "paddle": Framework("paddle.backend", ("paddle",), "paddle"),
 }
 
 
@@ -40,9 +42,9 @@ def require(framework: str, module: str | None = None) -> ModuleType:
 
 def _candidates(module: Any) -> Iterator[type[Backend]]:
     yield from registered(backends).values()
-    packages = {cls.__module__.partition(".")[0] for cls in type(module).__mro__}
+    homes = [f"{cls.__module__}." for cls in type(module).__mro__]
     for name, framework in FRAMEWORKS.items():
-        if packages.intersection(framework.packages):
+        if any(home.startswith(f"{each}.") for each in framework.packages for home in homes):
             yield from require(name).BACKENDS
     yield from backends.get_entry_points().values()
 

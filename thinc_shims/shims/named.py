@@ -85,10 +85,22 @@ class TensorFlowShim(FrameworkShim):
         return self.begin_update(X) if is_train else self.predict(X)
 
 
+class JaxShim(FrameworkShim):
+    def _new_backend(self, module: Any) -> Backend:
+        return _backend(module, self, "jax")(module)
+
+
+class PaddleShim(FrameworkShim):
+    def _new_backend(self, module: Any) -> Backend:
+        return _backend(module, self, "paddle")(module)
+
+
 SHIMS: dict[str, type[FrameworkShim]] = {
     "torch": PyTorchShim,
     "keras": TensorFlowShim,
     "tensorflow": TensorFlowShim,
+    "jax": JaxShim,
+    "paddle": PaddleShim,
 }
 
 

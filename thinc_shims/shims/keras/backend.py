@@ -6,7 +6,7 @@ import keras
 
 from ...errors import ShimError
 
-_UNDER_KERAS = ("tensorflow",)
+_UNDER_KERAS = ("tensorflow", "torch", "jax")
 
 if keras.backend.backend() not in _UNDER_KERAS:
     raise ShimError(

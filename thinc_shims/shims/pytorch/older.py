@@ -12,7 +12,7 @@ from thinc.util import get_torch_default_device
 from ...errors import LoadError
 from ..saved import Saved
 from ..weights import Weights
-from .backend import TorchBackend
+from .script import TorchScriptBackend
 from .tensors import to_array
 
 
@@ -41,7 +41,7 @@ def with_tensors(saved: Saved, weights: Weights | None) -> Saved:
         saved = dataclasses.replace(saved, architecture=None)
     else:
         _check_archive(architecture["program"])
-        state = TorchBackend.rebuild(architecture).state_dict()
+        state = TorchScriptBackend.rebuild(architecture).state_dict()
     extra_keys = set() if weights is None else set(weights.backend.extra_state() or ())
     extra = {
         key: value
