@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 _lock = threading.RLock()
@@ -32,6 +32,17 @@ def switched(
                     del _switched[id(layer)]
                     if layer.training != entry[0]:
                         set_mode(layer, entry[0])
+
+
+@contextlib.contextmanager
+def kept(layers: Iterable[Any]) -> Iterator[None]:
+    """Restore these layers' modes after a parent's own `train`, which sets them all."""
+    before = [(layer, layer.training) for layer in layers]
+    try:
+        yield
+    finally:
+        for layer, mode in before:
+            layer.training = mode
 
 
 def to_train(layers: Sequence[Any], has_statistics: Callable[[Any], bool]) -> list[Any]:

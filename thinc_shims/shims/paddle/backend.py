@@ -1,0 +1,5 @@
+"""The backend for Paddle."""
+
+from .layer import PaddleBackend
+
+BACKENDS = (PaddleBackend,)

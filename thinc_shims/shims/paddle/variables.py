@@ -1,0 +1,61 @@
+"""Finding the tensors of a layer by their place in it, since Paddle's own names are global."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import paddle
+from paddle import nn
+from paddle.nn.layer.norm import _BatchNormBase
+
+from ...errors import ShimError
+from ..backend import Kind
+
+BATCH_NORMS = (_BatchNormBase, nn.BatchNorm)
+
+# Paddle lists these as parameters, but it is the forward pass that updates them.
+_STATISTICS = ((BATCH_NORMS, ("_mean", "_variance")), (nn.SpectralNorm, ("weight_u", "weight_v")))
+
+
+class Member(NamedTuple):
+    path: str
+    tensor: paddle.Tensor
+    kind: Kind
+
+
+def members_of(module: nn.Layer) -> Iterator[Member]:
+    for prefix, layer in module.named_sublayers(include_self=True, remove_duplicate=False):
+        for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
+            if tensor is None:
+                continue
+            path = f"{prefix}.{name}" if prefix else name
+            if not tensor._is_initialized():
+                if getattr(tensor, "_init_func", None) is not None:
+                    tensor.initialize()  # Made under LazyGuard, with its shape known already.
+                elif 0 not in tensor.shape:
+                    continue
+            elif not tensor.place.is_cpu_place():
+                raise ShimError(
+                    f"{path!r} is on {tensor.place}, but the paddle backend runs on the CPU. "
+                    'Call paddle.set_device("cpu") before making the layer.'
+                )
+            yield Member(path, tensor, _kind(layer, name, tensor))
+
+
+def _kind(layer: nn.Layer, name: str, tensor: paddle.Tensor) -> Kind:
+    if name not in layer._parameters:
+        return "transient" if name in layer._non_persistable_buffer_names_set else "buffer"
+    if any(name in names and isinstance(layer, kind) for kind, names in _STATISTICS):
+        return "buffer"
+    return "frozen" if tensor.stop_gradient else "trainable"
+
+
+def replace(module: nn.Layer, path: str, tensor: paddle.Tensor) -> None:
+    *steps, name = path.split(".")
+    layer = module
+    for step in steps:
+        layer = layer._sub_layers[step]
+    table = layer._parameters if name in layer._parameters else layer._buffers
+    old, table[name] = table[name], tensor
+    for each in module.sublayers(include_self=True):
+        if weights := vars(each).get("_all_weights"):  # What an RNN's fused kernel reads.
+            weights[:] = [tensor if weight is old else weight for weight in weights]
