@@ -18,9 +18,10 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "kit" in metafunc.fixturenames:
-        metafunc.parametrize(
-            "kit", metafunc.config.getoption("frameworks").split(","), indirect=True
-        )
+        names = metafunc.config.getoption("frameworks").split(",")
+        test = metafunc.function.__name__
+        names = [name for name in names if test in getattr(kits.load(name), "ONLY", {test})]
+        metafunc.parametrize("kit", names, indirect=True)
 
 
 @pytest.fixture

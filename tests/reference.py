@@ -1,5 +1,6 @@
 """Independent references: float64 NumPy, finite differences and Thinc's native layers."""
 
+import itertools
 import subprocess
 import sys
 import textwrap
@@ -45,7 +46,7 @@ def random(*shape, seed=0):
 
 
 def layer_weights(*widths, seed=0):
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = itertools.pairwise(widths)
     return [(random(nO, nI, seed=seed) / nI**0.5, random(nO, seed=seed) / 10) for nI, nO in pairs]
 
 

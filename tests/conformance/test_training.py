@@ -61,6 +61,16 @@ def test_a_plain_function_is_called_once_for_each_tensor(kit):
     close(kit.weight(module, "s"), 1 - 0.1 * (X @ W * DY).sum())
 
 
+def test_a_function_may_keep_the_weights_and_change_them_later(kit):
+    module, kept = kit.custom(linear, W=W), []
+    model = wrap(module)
+    model.begin_update(X)[1](DY)
+    model.finish_update(lambda *arguments: kept.append(arguments) or arguments[1:])
+    close(model.predict(X), X @ W)
+    plain_sgd()(*kept.pop())
+    close(model.predict(X), X @ (W - 0.1 * X.T @ DY))
+
+
 def test_three_backprops_make_one_step_with_their_sum(kit):
     module = kit.custom(linear, W=W)
     model, optimizer = wrap(module), plain_sgd()

@@ -18,7 +18,9 @@ embedding(table)
 Recurrent(width=3)
     Called as `model(padded, mask)` on 4 features: a bidirectional RNN or attention that honours
     the mask, and gives `width` features for each position.
-SURVIVES_FORK
+SURVIVES_FORK, COMPILES
+ONLY (optional)
+    The names of the tests to run, where making a model is too slow for all of them.
 NOT_APPLICABLE (optional)
     By the name of a test, why it can't apply. docs/frameworks.md explains each.
 """

@@ -6,6 +6,7 @@ from keras import layers, ops
 from thinc_shims import register
 
 SURVIVES_FORK = keras.backend.backend() == "torch"
+COMPILES = not SURVIVES_FORK
 
 sigmoid, tanh, total = ops.sigmoid, ops.tanh, ops.sum
 
@@ -98,3 +99,13 @@ def hold_statistics(net):
 
 def embedding(table):
     return layers.Embedding(*table.shape, weights=table)
+
+
+class Recurrent(keras.Model):
+    def __init__(self, width=3):
+        super().__init__()
+        self.rnn = layers.Bidirectional(layers.SimpleRNN(2, return_sequences=True))
+        self.last = layers.Dense(width)
+
+    def call(self, padded, mask=None):
+        return self.last(self.rnn(padded, mask=mask))

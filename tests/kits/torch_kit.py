@@ -6,6 +6,7 @@ from torch import nn
 from thinc_shims import register
 
 SURVIVES_FORK = True
+COMPILES = False
 
 sigmoid, tanh, total = torch.sigmoid, torch.tanh, torch.sum
 
@@ -92,3 +93,13 @@ def hold_statistics(net):
 
 def embedding(table):
     return nn.Embedding.from_pretrained(torch.tensor(table), freeze=False, sparse=True)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, width=3):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+        self.last = nn.Linear(4, width)
+
+    def forward(self, padded, mask):
+        return self.last(self.attention(padded, padded, padded, key_padding_mask=~mask)[0])

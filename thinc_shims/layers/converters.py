@@ -1,5 +1,6 @@
 """The default `convert_inputs` and `convert_outputs`, for every framework."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -56,7 +57,7 @@ def convert_inputs(model: Model, X: Any, is_train: bool) -> tuple[ArgsKwargs, Ca
     if isinstance(tensors, Mapping):
         return ArgsKwargs((), dict(tensors)), lambda dX: to_arrays(model, dX.kwargs)
     if isinstance(tensors, tuple | list):
-        kind: Any = type(X)._make if hasattr(X, "_fields") else tuple  # type: ignore[attr-defined]
+        kind: Any = type(X)._make if hasattr(X, "_fields") else tuple
         return ArgsKwargs(tuple(tensors), {}), lambda dX: kind(to_arrays(model, dX.args))
     return ArgsKwargs((tensors,), {}), lambda dX: to_arrays(model, dX.args[0])
 
@@ -72,6 +73,16 @@ def convert_rnn_inputs(model: Model, Xp: Padded, is_train: bool) -> tuple[ArgsKw
         raise ShimError(f"X is a {type(Xp).__name__}, not a Padded. Use with_padded around it.")
     if getattr(backend_of(model).module, "batch_first", False):
         raise ShimError("A Padded has time on its first axis. Use batch_first=False.")
+
+    if (
+        getattr(backend_of(model).module, "bidirectional", False)
+        and len(set(Xp.lengths.tolist())) > 1
+    ):
+        warnings.warn(
+            "PyTorchRNNWrapper runs the backward direction through the padding, as Thinc's does, "
+            "so a result depends on the other items in its batch. wrap_sequences doesn't.",
+            stacklevel=1,
+        )
 
     def get_dX(d_inputs: ArgsKwargs) -> Padded:
         return _like(Xp, to_arrays(model, d_inputs.args[0]))

@@ -14,7 +14,6 @@ from ..errors import ShimError
 from ..shims.lookup import require
 from ..shims.named import PaddleShim, shim_for
 from ..shims.shim import FrameworkShim
-from ..shims.tensors import input_spec
 from . import converters
 
 # The names that Thinc gives its own wrappers.
@@ -67,26 +66,22 @@ def layer(
     model_class: type[Model] = Model,
 ) -> Model[Any, Any]:
     shim.layer_name = name
-    dims = {"nI": nI, "nO": nO}
     attrs: dict[str, Any] = {
         "convert_inputs": convert_inputs or converters.convert_inputs,
         "convert_outputs": convert_outputs or converters.convert_outputs,
     }
     with shim.blame():
-        for key, width in dims.items():
-            if width is not None and (not isinstance(width, numbers.Integral) or width < 1):
-                raise ShimError(f"{key} must be a positive integer or None, not {width!r}.")
+        dims = {"nI": checked_size("nI", nI), "nO": checked_size("nO", nO)}
         for key, function in attrs.items():
             if not callable(function):
                 raise ShimError(f"{key} must be a function or None, not {function!r}.")
         if dropout is not None:
             attrs["dropout_rate"] = _rate(dropout)
-    dims = {key: None if width is None else int(width) for key, width in dims.items()}
     return model_class(name, forward, init=init, shims=[shim], attrs=attrs, dims=dims)
 
 
 def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
-    shim = _shim(model)
+    shim = shim_of(model)
     backend = shim.backend
     with shim.blame():
         inputs, get_dX = model.attrs["convert_inputs"](model, X, is_train)
@@ -110,7 +105,7 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
 
 def init(model: Model, X: Any = None, Y: Any = None) -> None:
     """Y is not used: `chain` hands its final output to every layer whose width is unset."""
-    shim = _shim(model)
+    shim = shim_of(model)
     if shim.module is None:
         return
     with shim.blame():
@@ -121,23 +116,25 @@ def init(model: Model, X: Any = None, Y: Any = None) -> None:
         nI = _width(X)
         if nI is not None and len(_array(X).shape) == 2:
             _check_dim(model, "nI", nI, "X")
-        statistics = shim.weights.statistics()
-        nO = _width(model.predict(X))
-        shim.weights.restore(statistics)
+        with shim.initializing():
+            nO = _width(model.predict(X))
         if nO is not None:
             _check_dim(model, "nO", nO, "the model's output")
-        if shim.input_spec is None:
-            inputs, _ = model.attrs["convert_inputs"](model, X, False)
-            shim.input_spec = input_spec(shim.backend, inputs)
     for name, width in (("nI", nI), ("nO", nO)):
         if width is not None and model.has_dim(name) is None:
             model.set_dim(name, width)
 
 
-def _shim(model: Model) -> FrameworkShim:
+def shim_of(model: Model) -> FrameworkShim:
     shim: Any = model.shims[0]
     shim.layer_name = model.name
     return shim
+
+
+def checked_size(name: str, size: Any) -> int | None:
+    if size is not None and (not isinstance(size, numbers.Integral) or int(size) < 1):
+        raise ShimError(f"{name} must be a positive integer or None, not {size!r}.")
+    return None if size is None else int(size)
 
 
 def _rate(rate: Any) -> float:
@@ -148,7 +145,7 @@ def _rate(rate: Any) -> float:
 
 def _example(model: Model) -> Any:
     """An input for `initialize()` without data, where the model or `nI` tells what it takes."""
-    backend = _shim(model).backend
+    backend = shim_of(model).backend
     if model.attrs["convert_inputs"] is not converters.convert_inputs:
         return None
     if (example := backend.example()) is not None:

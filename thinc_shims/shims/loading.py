@@ -188,8 +188,8 @@ def _apply(plan: Plan, weights: Weights, rebuilt: bool) -> list[str]:
             weights.set_gradient(slot, None)  # It was computed at other weights.
     untied = []
     for path, first in saved.aliases.items():
-        slot, other = weights.paths.get(path), weights.paths.get(first)
-        if slot and other and slot is not other and not backend.tie(path, other.handle):
+        own, other = weights.paths.get(path), weights.paths.get(first)
+        if own and other and own is not other and not backend.tie(path, other.handle):
             untied.append(path)
     backend.loaded()
     return untied

@@ -48,6 +48,7 @@ class FrameworkShim(Shim):
     _serialize_model: Callable[[Any], bytes] | None = None
     _deserialize_model: Callable[[Any, bytes, Any], Any] | None = None
     _trusts_saved_code = False
+    _initializing = False
     _weights: Weights | None = None
     _clean_statistics: Snapshot | None = None
 
@@ -62,7 +63,10 @@ class FrameworkShim(Shim):
     @property
     def module(self) -> Any:
         """The wrapped object, which holds the weights. None in an empty slot."""
-        return None if self._weights is None else self._weights.backend.module
+        if self._weights is None:
+            return None
+        self._weights.settle()
+        return self._weights.backend.module
 
     @property
     def _model(self) -> Any:
@@ -187,10 +191,21 @@ class FrameworkShim(Shim):
             if not isinstance(inputs, ArgsKwargs):
                 raise ShimError(f"The inputs must be an ArgsKwargs, not {type(inputs).__name__}.")
             check_fork(backend)
-            needs_spec = self.input_spec is None and backend.needs_example()
+            self._weights.settle()  # type: ignore[union-attr]
+            needs_spec = self.input_spec is None and (self._initializing or backend.needs_example())
             yield
             if needs_spec:
                 self.input_spec = input_spec(backend, inputs)
+
+    @contextlib.contextmanager
+    def initializing(self) -> Iterator[None]:
+        """Record the input of the passes inside, and undo what they do to a model's state."""
+        statistics, self._initializing = self.weights.statistics(), True
+        try:
+            yield
+        finally:
+            self._initializing = False
+            self.weights.restore(statistics)
 
     def _prepare(self, inputs: ArgsKwargs) -> Any | None:
         """Build the model if it is lazy. For an empty batch, give the outputs."""
@@ -245,7 +260,7 @@ class FrameworkShim(Shim):
         caller = sys._getframe(1)
         seen = caller.f_locals["seen"] if caller.f_code is Model._copy.__code__ else {}
         memo = seen.setdefault(FrameworkShim, {})
-        owners = [self.id]
+        owners: list[int] = [self.id]
         if self._weights is not None:
             owners += [slot.key[0] for slot in self.weights.slots]
         for owner in owners:

@@ -22,7 +22,7 @@ def signature(
     """Equal for inputs that one program serves. None if they hold an object that may change."""
     is_constant = True
 
-    def of_leaf(leaf: Any) -> Hashable:
+    def of_leaf(leaf: Any) -> Any:
         nonlocal is_constant
         if backend.is_tensor(leaf):
             return of_tensor(leaf)

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakSet, WeakValueDictionary
 
 from ..arrays import FLOAT32, Array, aligned_copy, module_of, on
@@ -40,7 +40,7 @@ SLOTS: WeakValueDictionary[int, Slot] = WeakValueDictionary()
 class Tape:
     """A forward pass whose backprop may still come, and the weights that it ran with."""
 
-    _open: WeakSet["Tape"] = WeakSet()
+    _open: ClassVar[WeakSet["Tape"]] = WeakSet()
     _lock = threading.Lock()
 
     def __init__(self, slots: dict[Slot, str]) -> None:

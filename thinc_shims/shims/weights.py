@@ -4,12 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from thinc.optimizers import Optimizer
+
 from ..arrays import FLOAT32, Array, aligned_copy, aligned_empty, is_float, module_of, on
 from ..errors import ShimError
 from ..optimizers.flat import segments
 from ..optimizers.step import Key, Update, is_fused, step
 from .backend import Backend, Kind, Variable
 from .identity import Owner
+from .loans import Loans
 from .slots import SLOTS, Slot, can_overwrite, copy_value, replace_value
 
 PARAMETERS = ("trainable", "frozen")
@@ -30,9 +33,11 @@ class Weights:
         self.kinds: dict[Slot, Kind] = {}
         self._listed: list[Variable] = []
         self._statistics: list[Slot] = []
+        self._loans = Loans()
 
     def refresh(self) -> "Weights":
         """Follow the user's model, whose variables may be added, replaced or frozen at any time."""
+        self.settle()
         listed = list(self.backend.variables())
         if len(listed) == len(self._listed) and all(map(_same, listed, self._listed)):
             return self
@@ -120,7 +125,9 @@ class Weights:
         if not pending:
             return []
         updates = [self._update(optimizer, slot, *arrays) for slot, arrays in pending.items()]
-        refused = step(optimizer, updates)
+        self._loans.cancel()
+        is_function = not isinstance(optimizer, Optimizer)
+        refused = step(self._loans.through(optimizer) if is_function else optimizer, updates)
         for (slot, (value, _)), update in zip(pending.items(), updates, strict=True):
             self.set_gradient(slot, None)
             if not refused and update.result is not value:
@@ -128,6 +135,17 @@ class Weights:
         if not refused:
             self.backend.changed([slot.handle for slot in pending])
         return [self.slots[slot] for slot in pending if slot.key in refused]
+
+    def settle(self) -> None:
+        """Take over what an optimizer function has done to the weights since it returned."""
+        if not self._loans:
+            return
+        slots = {slot.key: slot for slot in self.slots}
+        changed = [(slots[key], array) for key, array in self._loans.changes() if key in slots]
+        for slot, array in changed:
+            value = self.read(slot)
+            self._store(slot, value, aligned_copy(array.reshape(value.shape)))
+        self.backend.changed([slot.handle for slot, _ in changed])
 
     def _update(self, optimizer: Any, slot: Slot, value: Array, gradient: Array) -> Update:
         if gradient.shape != value.shape:

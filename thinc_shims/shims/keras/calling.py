@@ -6,6 +6,8 @@ from typing import Any
 import keras
 from thinc.types import ArgsKwargs
 
+from ..backend import MASKED
+
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -16,6 +18,8 @@ def is_graph(model: keras.Layer) -> bool:
 def arguments(model: keras.Layer, inputs: ArgsKwargs) -> tuple[tuple, dict[str, Any]]:
     """Keras's convention is one argument that holds all inputs, so gather those `call` lacks."""
     args, kwargs = tuple(inputs.args), dict(inputs.kwargs)
+    if kwargs.pop(MASKED, False) and len(declared(model)) != 2:
+        args = args[:1]
     if len(args) == 1:
         return args, kwargs
     parameters = model._call_signature.parameters

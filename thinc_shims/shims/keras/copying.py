@@ -57,6 +57,9 @@ class KerasRules(Rules):
             obj.stored_ids = {name: set(map(id, store)) for name, (_, store) in obj.config.items()}
         elif isinstance(obj, Function):
             vars(obj)["_nodes"] = map_graph(obj._inputs, obj._outputs)[0]
+        elif isinstance(obj, keras.Optimizer):
+            indices = {obj._var_key(x): i for i, x in enumerate(obj._trainable_variables)}
+            vars(obj)["_trainable_variables_indices"] = indices
 
 
 def _new_operation(cls: Any, is_functional: bool) -> Any:

@@ -12,9 +12,9 @@ from thinc.types import ArgsKwargs
 
 from ... import structures
 from ...arrays import aligned_copy, check_integers, is_float
-from ..backend import Backend, Variable
+from ..backend import MASKED, Backend, Variable
 from ..packing import Packed
-from . import calling
+from . import calling, masks
 from .config import from_config, to_config
 from .copying import KerasRules
 from .files import load_h5
@@ -31,6 +31,8 @@ _DROPOUT_RATES = (
 class KerasModel(Backend):
     name = "keras"
     outputs_with_inputs = False
+    passes_masks = True
+    rules = KerasRules()
 
     _paths: tuple[list[keras.Variable], list[Variable]] = ([], [])
     _has_run = False
@@ -73,9 +75,12 @@ class KerasModel(Backend):
                 )
 
     def call(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, Any]:
-        args, kwargs = calling.arguments(self.module, inputs)
         try:
-            outputs = self.module(*args, **{"training": training, **kwargs})
+            if MASKED in inputs.kwargs:
+                outputs = masks.call(self.module, inputs.args[0], inputs.args[1], training)
+            else:
+                args, kwargs = calling.arguments(self.module, inputs)
+                outputs = self.module(*args, **{"training": training, **kwargs})
             losses = self.module.losses if training else []
         finally:
             self.module._clear_losses()
@@ -209,7 +214,7 @@ class KerasModel(Backend):
         return "\n".join(lines)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"module": Packed(self.module, KerasRules()), "_has_run": self._has_run}
+        return {"module": Packed(self.module, self.rules), "_has_run": self._has_run}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, state["module"])

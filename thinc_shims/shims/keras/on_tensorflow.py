@@ -8,10 +8,24 @@ from thinc.types import ArgsKwargs
 
 from ..tensorflow.runner import OnTensorFlow, device_name
 from . import calling
+from .copying import KerasRules
 from .model import KerasModel
 
 
+class _Rules(KerasRules):
+    """For what `compile`, `fit` and `predict` leave on a model."""
+
+    def reduce(self, obj: Any) -> Any:
+        if isinstance(obj, tf.distribute.Strategy):
+            return tf.distribute.get_strategy, ()
+        if isinstance(obj, tf.types.experimental.PolymorphicFunction):
+            return tf.function, (obj.python_function, obj.input_signature)
+        return super().reduce(obj)
+
+
 class KerasOnTensorFlow(KerasModel, OnTensorFlow):
+    rules = _Rules()
+
     def variable_of(self, handle: keras.Variable) -> tf.Variable:
         return handle._value
 

@@ -13,7 +13,8 @@ from torch.nn.parameter import is_lazy
 from ...arrays import FLOAT32, is_float
 from ...errors import ShimError
 from .. import modes
-from ..backend import Variable
+from ..backend import MASKED, Variable
+from . import masks
 from .autograd import OnTorch, gpu
 
 _DROPOUT_RATES = (
@@ -24,6 +25,7 @@ _DROPOUT_RATES = (
 
 class TorchBackend(OnTorch):
     name = "torch"
+    passes_masks = True
 
     def __init__(self, module: Any, mixed_precision: bool = False, device: Any = None) -> None:
         super().__init__(module)
@@ -45,7 +47,7 @@ class TorchBackend(OnTorch):
         return isinstance(module, torch.nn.Module)
 
     @property
-    def device(self) -> torch.device:  # type: ignore[override]
+    def device(self) -> torch.device:
         first = next(self.module.parameters(), None)
         return self._home if first is None else first.device
 
@@ -85,9 +87,14 @@ class TorchBackend(OnTorch):
             layers = modes.to_train(layers, lambda layer: hasattr(layer, "running_mean"))
         with modes.switched(layers, training, _set_mode):
             if not self.mixed_precision:
-                return self.module(*inputs.args, **inputs.kwargs), None
+                return self._invoke(inputs), None
             with torch.autocast(self.device.type, torch.bfloat16):
-                return self.module(*inputs.args, **inputs.kwargs), None
+                return self._invoke(inputs), None
+
+    def _invoke(self, inputs: ArgsKwargs) -> Any:
+        if MASKED in inputs.kwargs:
+            return masks.call(self.module, *inputs.args)
+        return self.module(*inputs.args, **inputs.kwargs)
 
     def set_dropout(self, rate: float) -> None:
         for layer in self.module.modules():

@@ -10,13 +10,13 @@ import torch
 from ...errors import ShimError
 from .module import TorchBackend
 
+# torch writes a loaded program in other bytes than it read. This maps those back.
+_ORIGIN = "_thinc_shims_origin"
+
 
 class TorchScriptBackend(TorchBackend):
     runs_saved_code = True
-
-    def __init__(self, module: Any, mixed_precision: bool = False, device: Any = None) -> None:
-        super().__init__(module, mixed_precision, device)
-        self._program: bytes | None = None
+    passes_masks = False
 
     @classmethod
     def accepts(cls, module: Any) -> bool:
@@ -24,23 +24,18 @@ class TorchScriptBackend(TorchBackend):
 
     @classmethod
     def rebuild(cls, architecture: dict[str, Any]) -> Any:
-        return torch.jit.load(io.BytesIO(architecture["program"]), map_location="cpu")
+        module = torch.jit.load(io.BytesIO(architecture["program"]), map_location="cpu")
+        if not architecture.get("with_weights"):
+            vars(module)[_ORIGIN] = {_without_values(module): architecture["program"]}
+        return module
 
     def set_dropout(self, rate: float) -> None:
         raise ShimError("A TorchScript program has its dropout rates built in. Remove `dropout`.")
 
     def architecture(self) -> dict[str, Any]:
-        """The program without the variables, which are saved beside it."""
-        if self._program is None:
-            values = [(tensor, tensor.data) for *_, tensor in self._slots()]
-            try:
-                for tensor, value in values:
-                    tensor.data = value.new_empty(0)
-                self._program = self.module.save_to_buffer()
-            finally:
-                for tensor, value in values:
-                    tensor.data = value
-        return {"kind": "torchscript", "program": self._program}
+        program = _without_values(self.module)
+        program = vars(self.module).get(_ORIGIN, {}).get(program, program)
+        return {"kind": "torchscript", "program": program}
 
     def allocate(self, saved: Mapping[str, Any]) -> None:
         for path, _, _, tensor in self._slots():
@@ -58,3 +53,15 @@ class TorchScriptBackend(TorchBackend):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, module=torch.jit.load(io.BytesIO(state["module"])))
+
+
+def _without_values(module: torch.jit.ScriptModule) -> bytes:
+    """The program with empty variables, whose values are saved beside it."""
+    values = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+    try:
+        for tensor, value in values:
+            tensor.data = value.new_empty(0)
+        return module.save_to_buffer()
+    finally:
+        for tensor, value in values:
+            tensor.data = value

@@ -1,0 +1,105 @@
+"""A batch of sequences as one padded array, and back in the form that it came in."""
+
+from typing import Any
+
+import numpy
+from thinc.types import Padded, Ragged
+from thinc.util import is_xp_array
+
+from ..arrays import Array, module_of, on
+from ..errors import ShimError
+
+# The smallest buckets. With sizes that double, 128 items of 512 steps need 30 shapes at most.
+MIN_ROWS, MIN_LENGTH = 8, 16
+
+
+def items_of(batch: Any, name: str) -> list[Array]:
+    if isinstance(batch, Ragged):
+        return _split(batch.dataXd, batch.lengths.tolist())
+    if isinstance(batch, Padded):
+        columns = numpy.argsort(on(numpy, batch.indices)).tolist()
+        lengths = batch.lengths.tolist()
+        return [batch.data[: lengths[column], column] for column in columns]
+    if not isinstance(batch, list | tuple):
+        raise ShimError(
+            f"{name} is a {type(batch).__name__}. Pass a list of arrays, a Ragged or a Padded."
+        )
+    for index, item in enumerate(batch):
+        if not is_xp_array(item) or not item.ndim:
+            raise ShimError(f"{name}[{index}] must be an array with a row for each step.")
+    return list(batch)
+
+
+def _split(flat: Array, lengths: list[int]) -> list[Array]:
+    ends = numpy.cumsum(lengths).tolist()
+    return [flat[end - length : end] for length, end in zip(lengths, ends, strict=True)]
+
+
+def _bucket(size: int, least: int) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+class Layout:
+    """Where the items of one batch lie in the padded array. Empty items have no row there."""
+
+    def __init__(self, batch: Any, items: list[Array], bucket: bool, limit: int | None) -> None:
+        self.batch = batch
+        self.lengths = [len(item) for item in items]
+        self.filled = [index for index, length in enumerate(self.lengths) if length]
+        rows, length = max(len(self.filled), 1), max(*self.lengths, 1)
+        if limit is not None and length > limit:
+            raise ShimError(f"An item has {length} steps, but max_length is {limit}. Split it.")
+        if bucket:
+            rows, length = _bucket(rows, MIN_ROWS), _bucket(length, MIN_LENGTH)
+        used = numpy.zeros(rows, "int64")
+        used[: len(self.filled)] = [self.lengths[index] for index in self.filled]
+        self.xp = module_of(items[0])
+        steps = numpy.arange(min(length, limit or length))
+        self.real = on(self.xp, steps < used[:, None])
+        # A spare row gets one step, because attention and means over no steps give NaN.
+        self.mask = on(self.xp, steps < numpy.maximum(used, 1)[:, None])
+
+    def pad(self, items: list[Array], name: str, features: tuple[int, ...] | None = None) -> Array:
+        first = items[self.filled[0] if self.filled else 0]
+        features = first.shape[1:] if features is None else features
+        if len(items) != len(self.lengths):
+            raise ShimError(f"{name} has {len(items)} items, but should have {len(self.lengths)}.")
+        for index, (item, length) in enumerate(zip(items, self.lengths, strict=True)):
+            # An empty item's width and type are often an accident of how it was made.
+            if (length or len(item)) and item.shape != (length, *features):
+                raise ShimError(
+                    f"{name}[{index}] has shape {item.shape}, but should have {(length, *features)}."
+                )
+            if length and item.dtype.kind != first.dtype.kind:
+                raise ShimError(
+                    f"{name}[{index}] has dtype {item.dtype}, and others {first.dtype}. Use one."
+                )
+        flat = self.xp.concatenate([items[index] for index in self.filled] or [first])
+        padded = self.xp.zeros((*self.real.shape, *features), flat.dtype)
+        if self.filled:
+            padded[self.real] = flat
+        return padded
+
+    def unpad(self, padded: Array) -> Any:
+        flat = padded[self.real]
+        if isinstance(self.batch, Ragged):
+            return Ragged(flat, self.batch.lengths.copy())
+        items = _split(flat, self.lengths)
+        if not isinstance(self.batch, Padded):
+            return [item.copy() for item in items]
+        old = self.batch
+        data = self.xp.zeros((*old.data.shape[:2], *flat.shape[1:]), flat.dtype)
+        for column, index in enumerate(old.indices.tolist()):
+            data[: self.lengths[index], column] = items[index]
+        return Padded(data, old.size_at_t, old.lengths, old.indices)
+
+    def to_items(self, rows: Array) -> Array:
+        """One row for each item, of zeros for an empty one."""
+        result = self.xp.zeros((len(self.lengths), *rows.shape[1:]), rows.dtype)
+        result[self.filled] = rows[: len(self.filled)]
+        return result
+
+    def to_rows(self, values: Array) -> Array:
+        result = self.xp.zeros((len(self.real), *values.shape[1:]), values.dtype)
+        result[: len(self.filled)] = values[self.filled]
+        return result

@@ -1,0 +1,111 @@
+"""A layer over sequences of different lengths, around a model that takes a padded batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+from thinc.model import Model
+from thinc.types import ArgsKwargs
+from thinc.util import is_xp_array
+
+from .. import structures
+from ..arrays import Array
+from ..errors import ShimError
+from ..shims.backend import MASKED
+from . import wrapper
+from .padding import Layout, items_of
+
+
+def wrap_sequences(
+    model: Any,
+    *,
+    nI: int | None = None,
+    nO: int | None = None,
+    dropout: float | None = None,
+    max_length: int | None = None,
+    retain_graph: bool = False,
+    strict: bool = True,
+) -> Model[Any, Any]:
+    """Map a list of 2-d arrays, a `Ragged` or a `Padded` through `model(padded, mask)`.
+
+    The mask is True at real steps. The first array that the model returns is the output: one of
+    shape (batch, steps, nO) comes back in the form of the input, and one of shape (batch, nO) as
+    it is. With `max_length`, longer items are refused and no batch is padded further. The other
+    options are those of `wrap`.
+    """
+    layer = wrapper.wrap(
+        model, nI=nI, nO=nO, dropout=dropout, retain_graph=retain_graph, strict=strict
+    )
+    layer.attrs["max_length"] = wrapper.checked_size("max_length", max_length)
+    layer.replace_callbacks(forward, init=init)
+    return layer
+
+
+def init(model: Model, X: Any = None, Y: Any = None) -> None:
+    if not _has_items(X) and model.has_dim("nI"):
+        X = [model.ops.alloc2f(2, model.get_dim("nI"))]
+    if _has_items(X):
+        wrapper.init(model, X)
+
+
+def _has_items(X: Any) -> bool:
+    return X is not None and len(X) > 0
+
+
+def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
+    shim = wrapper.shim_of(model)
+    backend = shim.backend
+    with shim.blame():
+        items = items_of(X, "X")
+        if not items:
+            return _forward_nothing(model, X)
+        layout = Layout(X, items, backend.compiles_shapes, model.attrs["max_length"])
+        marker = {MASKED: True} if backend.passes_masks else {}
+        inputs = ArgsKwargs((layout.pad(items, "X"), layout.mask), marker)
+        # Without any steps, the model runs only to show the shape of its output.
+        outputs, backprop_padded = wrapper.forward(model, inputs, is_train and bool(layout.filled))
+        output = _first_array(outputs, layout)
+    shape, is_pooled = output.shape, output.ndim == 2
+    template = structures.hollow(outputs, is_xp_array)
+    padded_shape = inputs.args[0].shape
+
+    def backprop(dY: Any) -> Any:
+        if is_train and not layout.filled:
+            return layout.unpad(model.ops.alloc(padded_shape))
+        with shim.blame():
+            if not is_pooled:
+                gradient = layout.pad(items_of(dY, "dY"), "dY", shape[2:])
+            elif getattr(dY, "shape", None) == (wanted := (len(layout.lengths), shape[1])):
+                gradient = layout.to_rows(dY)
+            else:
+                found = getattr(dY, "shape", type(dY).__name__)
+                raise ShimError(f"dY must be an array of shape {wanted}, not {found}.")
+        rest = [None] * len(structures.leaves(template, structures.is_gap))
+        d_outputs = structures.replace(template, structures.is_gap, [gradient, *rest])
+        return layout.unpad(backprop_padded(d_outputs).args[0])
+
+    return layout.to_items(output) if is_pooled else layout.unpad(output), backprop
+
+
+def _forward_nothing(model: Model, X: Any) -> tuple[Any, Callable]:
+    """A batch of no items gives one, or no rows where the model is known to pool."""
+    Y = X if not isinstance(X, list | tuple) else []
+    if model.has_dim("nI"):
+        probe, _ = forward(model, [model.ops.alloc2f(0, model.get_dim("nI"))], False)
+        Y = probe[:0] if is_xp_array(probe) else Y
+    return Y, lambda _dY: X
+
+
+def _first_array(outputs: Any, layout: Layout) -> Array:
+    output = next(iter(structures.leaves(outputs, is_xp_array)), None)
+    rows, steps = layout.mask.shape
+    if output is None or output.ndim < 2 or len(output) != rows:
+        is_valid = False
+    else:
+        is_valid = output.ndim == 2 or output.shape[1] == steps
+    if not is_valid:
+        raise ShimError(
+            f"For {rows} rows of {steps} steps the model returned "
+            f"{getattr(output, 'shape', 'no array')}. It must return ({rows}, {steps}, nO), "
+            f"or ({rows}, nO)."
+        )
+    return output

@@ -1,0 +1,43 @@
+"""Weights that an optimizer function kept, to change after `finish_update` has returned.
+
+spaCy's `rehearse` does that, and it works for Thinc's own layers, whose arrays are the weights.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..arrays import Array, module_of
+from ..optimizers.step import Key
+
+
+class Loans:
+    def __init__(self) -> None:
+        # The array, a copy of it as it was last seen, and the view of it that the borrower holds.
+        self._open: dict[Key, tuple[Array, Array, weakref.ref]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def through(self, optimizer: Callable[..., Any]) -> Callable[..., Any]:
+        """The optimizer, on arrays of its own that are watched for as long as it keeps them."""
+
+        def lend(key: Key, weights: Array, gradient: Array) -> Any:
+            array = weights.copy()
+            view = array.view()
+            returned = optimizer(key, view, gradient)
+            self._open[key] = (array, array.copy(), weakref.ref(view))
+            return returned
+
+        return lend
+
+    def changes(self) -> Iterator[tuple[Key, Array]]:
+        for key, (array, seen, view) in list(self._open.items()):
+            is_changed = not module_of(array).array_equal(array, seen, equal_nan=True)
+            if is_changed or view() is None:
+                del self._open[key]
+            if is_changed:
+                yield key, array
+
+    def cancel(self) -> None:
+        self._open.clear()
