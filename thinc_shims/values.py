@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy
 
+from .arrays import is_float
 from .errors import LoadError, ShimError
 
 TAG = "$"
@@ -30,6 +31,8 @@ def encode(value: Any, name: str, other: Callable[[Any], dict | None] = lambda _
             return tagged
         if isinstance(item, numpy.number | numpy.bool_) and item.dtype.kind in "biuf":
             return {TAG: "scalar", "dtype": item.dtype.name, "value": visit(item.item(), depth)}
+        if (dtype := _as_dtype(item)) is not None:
+            return {TAG: "dtype", "name": dtype.name}
         if kind is bytes:
             return {TAG: "bytes", "value": base64.b64encode(item).decode("ascii")}
         if isinstance(item, list):
@@ -49,6 +52,16 @@ def encode(value: Any, name: str, other: Callable[[Any], dict | None] = lambda _
     return visit(value, 0)
 
 
+def _as_dtype(item: Any) -> numpy.dtype | None:
+    """The numeric type that a dtype, `numpy.float32` or `jax.numpy.float32` stands for."""
+    if isinstance(item, type):
+        is_concrete = item in numpy.sctypeDict.values()
+        item = numpy.dtype(item) if is_concrete else getattr(item, "dtype", None)
+    return (
+        item if isinstance(item, numpy.dtype) and (item.kind in "biuc" or is_float(item)) else None
+    )
+
+
 def decode(data: Any, other: Callable[[dict], Any] | None = None) -> Any:
     if isinstance(data, list):
         return [decode(element, other) for element in data]
@@ -61,6 +74,8 @@ def decode(data: Any, other: Callable[[dict], Any] | None = None) -> Any:
         return float(data["value"])
     if tag == "scalar":
         return numpy.dtype(data["dtype"]).type(decode(data["value"]))
+    if tag == "dtype":
+        return numpy.dtype(data["name"])
     if tag == "bytes":
         return base64.b64decode(data["value"])
     if tag == "dict" or tag in _COLLECTIONS:

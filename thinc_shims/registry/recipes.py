@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from .. import values
 from ..errors import LoadError, ShimError
-from . import models
+from . import jax_values, models
 from .names import find_model
 
 Maker = TypeVar("Maker", bound=Callable[..., Any])
@@ -42,8 +42,10 @@ def recording(name: str, maker: Any) -> Any:
     if is_class and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
         parameters = parameters[1:]
 
-    def describe(args: tuple, kwargs: dict) -> str:
+    def describe(args: tuple, kwargs: dict, model: Any = None) -> str:
         bound = inspect.Signature(parameters).bind(*args, **kwargs)
+        bound.apply_defaults()  # So that a later change to one doesn't alter a saved model.
+        bound.arguments = jax_values.own_arguments(model, bound.arguments)  # type: ignore[assignment]
         return json.dumps({"name": name, "module": maker.__module__, **_arguments(name, bound)})
 
     @functools.wraps(function)
@@ -58,7 +60,7 @@ def recording(name: str, maker: Any) -> Any:
     @functools.wraps(function)
     def initializer(self: Any, *args: Any, **kwargs: Any) -> None:
         # A subclass is another model, which this name would rebuild wrongly.
-        recipe = describe(args, kwargs) if type(self) is maker else None
+        recipe = describe(args, kwargs, self) if type(self) is maker else None
         function(self, *args, **kwargs)
         if recipe is not None:
             vars(self)[_ATTRIBUTE] = recipe
@@ -73,11 +75,8 @@ def recording(name: str, maker: Any) -> Any:
 
 def _arguments(name: str, bound: inspect.BoundArguments) -> dict[str, Any]:
     def encode(key: str, value: Any) -> Any:
-        return values.encode(value, f"the argument {key!r} of {name!r}", _encode_model)
+        return values.encode(value, f"the argument {key!r} of {name!r}", _encode_other)
 
-    given = set(bound.arguments)
-    # Defaults are stored too, so that a later change to one doesn't alter a saved model.
-    bound.apply_defaults()
     for key, value in list(bound.arguments.items()):
         try:
             if bound.signature.parameters[key].kind is inspect.Parameter.VAR_KEYWORD:
@@ -87,7 +86,7 @@ def _arguments(name: str, bound: inspect.BoundArguments) -> dict[str, Any]:
             else:
                 bound.arguments[key] = encode(key, value)
         except ShimError:
-            if key in given:
+            if value is not bound.signature.parameters[key].default:
                 raise
             del bound.arguments[key]
     kinds = {parameter.kind for parameter in bound.signature.parameters.values()}
@@ -100,9 +99,13 @@ def _arguments(name: str, bound: inspect.BoundArguments) -> dict[str, Any]:
     }
 
 
-def _encode_model(value: Any) -> dict | None:
+def _encode_other(value: Any) -> dict | None:
     recipe = recipe_of(value)
-    return None if recipe is None else {values.TAG: "recipe", **recipe}
+    return jax_values.encode(value) if recipe is None else {values.TAG: "recipe", **recipe}
+
+
+def _decode_other(data: dict) -> Any:
+    return jax_values.decode(data) if data[values.TAG] in jax_values.TAGS else rebuild(data)
 
 
 def recipe_of(model: Any) -> dict[str, Any] | None:
@@ -110,11 +113,17 @@ def recipe_of(model: Any) -> dict[str, Any] | None:
     return None if text is None else json.loads(text)
 
 
+def inherit_recipe(holder: Any, model: Any) -> None:
+    """Give an object that stands for `model` its recipe, unless it has one of its own."""
+    if _ATTRIBUTE in vars(model):
+        vars(holder).setdefault(_ATTRIBUTE, vars(model)[_ATTRIBUTE])
+
+
 def rebuild(recipe: dict[str, Any]) -> Any:
     name = recipe["name"]
     maker = find_model(name, recipe.get("module"))
-    args = values.decode(recipe["args"], rebuild)
-    kwargs = {key: values.decode(value, rebuild) for key, value in recipe["kwargs"].items()}
+    args = values.decode(recipe["args"], _decode_other)
+    kwargs = {key: values.decode(value, _decode_other) for key, value in recipe["kwargs"].items()}
     try:
         return maker(*args, **kwargs)
     except Exception as error:

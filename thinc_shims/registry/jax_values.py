@@ -1,0 +1,67 @@
+"""The arguments of JAX and Flax models that are not plain data.
+
+Neither is imported here: whoever has such a value, or a model that takes one, has done that.
+"""
+
+import sys
+from typing import Any
+
+import numpy
+
+from ..errors import LoadError
+from ..values import TAG
+
+TAGS = ("rngs", "key", "jax.nn")
+
+# Where a Linen module lies in another. `clone` passes them anew for every call.
+_PLACE = ("parent", "name")
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def own_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of a constructor's arguments that say what the model is."""
+    if not _is(model, "flax.linen", "Module"):
+        return arguments
+    return {key: _thawed(value) for key, value in arguments.items() if key not in _PLACE}
+
+
+def _thawed(value: Any) -> Any:
+    """Linen freezes the dicts among its fields, and `clone` passes them on so."""
+    if _is(value, "flax.core", "FrozenDict"):
+        return {key: _thawed(item) for key, item in value.items()}
+    return tuple(map(_thawed, value)) if type(value) is tuple else value
+
+
+def encode(value: Any) -> dict | None:
+    # Seeds are left out: they only choose first values, which the saved ones replace.
+    if _is(value, "flax.nnx", "Rngs"):
+        return {TAG: "rngs", "streams": sorted(value)}
+    if _is(value, "jax", "Array") and str(value.dtype).startswith("key<") and not value.shape:
+        return {TAG: "key"}
+    names = [name for name, function in _activations().items() if function is value]
+    return {TAG: "jax.nn", "name": min(names)} if names else None
+
+
+def decode(data: dict) -> Any:
+    try:
+        if data[TAG] == "rngs":
+            return sys.modules["flax.nnx"].Rngs(**{name: _seed() for name in data["streams"]})
+        if data[TAG] == "key":
+            return sys.modules["jax"].random.key(_seed())
+        return _activations()[data["name"]]
+    except KeyError as error:
+        raise LoadError(
+            f"A saved argument needs {error}, which is not imported. Import JAX and Flax first."
+        ) from error
+
+
+def _activations() -> dict[str, Any]:
+    found = vars(sys.modules["jax.nn"]) if "jax.nn" in sys.modules else {}
+    return {name: x for name, x in found.items() if callable(x) and not name.startswith("_")}
+
+
+def _seed() -> int:
+    return int(numpy.random.randint(2**31))

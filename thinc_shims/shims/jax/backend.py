@@ -1,0 +1,14 @@
+"""The backends for JAX. A plain function needs no Flax."""
+
+from importlib.util import find_spec
+
+from ..backend import Backend
+from .function import FunctionBackend
+
+BACKENDS: tuple[type[Backend], ...] = (FunctionBackend,)
+
+if find_spec("flax") is not None:
+    from .linen import LinenBackend
+    from .nnx import NnxBackend
+
+    BACKENDS = (NnxBackend, LinenBackend, FunctionBackend)

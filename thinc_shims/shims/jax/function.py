@@ -1,0 +1,98 @@
+"""A pure function and its parameters."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from thinc.types import ArgsKwargs
+
+from ...errors import ShimError
+from ..backend import Kind, Variable
+from . import calling, masks
+from .native import JaxModel, Same
+from .runner import Values
+from .tensors import is_differentiable, is_key
+from .trees import Leaf, Tree
+
+
+class JaxFunction:
+    """`apply(params, *inputs)`, with the pytree `params` as its weights.
+
+    `frozen` is a set of paths, such as "encoder" or "encoder.W", under which nothing is trained.
+    """
+
+    def __init__(self, apply: Callable[..., Any], params: Any) -> None:
+        if not callable(apply):
+            raise ShimError(
+                f"apply must be a function, not a {type(apply).__name__}. Pass the function "
+                "first, and then its params."
+            )
+        self.apply = apply
+        self.frozen: set[str] = set()
+        self.tree = Tree(params)
+
+    @property
+    def params(self) -> Any:
+        """The current values. Assign another tree, or an item of this one, to change them."""
+        return self.tree.show()
+
+    @params.setter
+    def params(self, params: Any) -> None:
+        self.tree.assign(params)
+
+    def __repr__(self) -> str:
+        return f"JaxFunction({getattr(self.apply, '__qualname__', type(self.apply).__name__)})"
+
+
+class FunctionBackend(JaxModel):
+    module: JaxFunction
+
+    @classmethod
+    def accepts(cls, module: Any) -> bool:
+        return isinstance(module, JaxFunction)
+
+    def is_weight(self, path: str) -> bool:
+        # The variables of a Linen module, behind a function of the user's own.
+        return not path.startswith("batch_stats.")
+
+    def variables(self) -> list[Variable]:
+        self.module.tree.refresh()
+        leaves = self.module.tree.leaves
+        frozen = tuple([f"{path}." for path in self.module.frozen])
+        for prefix in frozen if leaves else ():
+            if prefix[:-1] not in leaves and not any(x.startswith(prefix) for x in leaves):
+                raise ShimError(
+                    f"Can't freeze {prefix[:-1]!r}: there is no such path. Use a set of paths "
+                    f"such as {next(iter(leaves))!r}, or of their first parts."
+                )
+
+        def kind(path: str, leaf: Leaf) -> Kind:
+            if not is_differentiable(leaf.value) or not self.is_weight(path):
+                return "rng" if is_key(leaf.value) else "buffer"
+            return "frozen" if f"{path}.".startswith(frozen) else "trainable"
+
+        return [*[(path, x, kind(path, x)) for path, x in leaves.items()], self.stream_variable()]
+
+    def value_of(self, handle: Leaf) -> jax.Array:
+        return handle.value
+
+    def set_value(self, handle: Leaf, value: jax.Array) -> None:
+        if handle is self.stream:
+            handle.value = value
+        else:
+            self.module.tree.write(handle, value)
+
+    def settings(self) -> Hashable:
+        return Same(self.module.apply), self.module.tree.fingerprint(), self.dropout_rate
+
+    def apply(self, values: Values, inputs: ArgsKwargs, training: bool) -> tuple[Any, None, Values]:
+        function = functools.partial(self.module.apply, self.module.tree.filled(values))
+        key, after = self.draw(values, training)
+        offers = {**calling.flags(training), **dict.fromkeys(calling.KEYS, key)}
+        inputs = calling.completed(function, masks.unmarked(function, inputs), offers)
+        return function(*inputs.args, **inputs.kwargs), None, after
+
+    def freeze(self, handle: Leaf) -> None:
+        leaves = self.module.tree.leaves
+        self.module.frozen |= {path for path, leaf in leaves.items() if leaf is handle}

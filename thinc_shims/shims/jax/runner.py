@@ -1,0 +1,173 @@
+"""The part of a backend that runs on JAX: compiled where it can be, else eagerly."""
+
+import functools
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy
+from thinc.types import ArgsKwargs
+
+from ... import structures
+from ...arrays import Array
+from ..backend import Backend, Gradients, Pullback
+from ..signatures import Recent, signature
+from . import ids, passes, tensors
+from .passes import Result, Tensors
+
+MAX_PROGRAMS = 256
+
+# The value of each variable by the id of its handle, since handles may compare as arrays do.
+Values = dict[int, jax.Array]
+
+
+class Program(NamedTuple):
+    run: Callable[[Tensors], Result]
+    table_sizes: set[tuple[int, int]]
+    is_compiled: bool
+    failure: str = ""
+
+
+class OnJax(Backend):
+    outputs_with_inputs = False
+    compiles_shapes = True
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._warned = False
+        self._programs: Recent[Program] = Recent(MAX_PROGRAMS)
+
+    @abstractmethod
+    def value_of(self, handle: Any) -> jax.Array: ...
+
+    @abstractmethod
+    def set_value(self, handle: Any, value: jax.Array) -> None: ...
+
+    @abstractmethod
+    def apply(
+        self, values: Values, inputs: ArgsKwargs, training: bool
+    ) -> tuple[Any, jax.Array | None, Values]:
+        """Run the model on these values, and leave the model itself as it is.
+
+        Returns the outputs, any loss that the model adds itself, and the values afterwards.
+        """
+
+    def settings(self) -> Hashable:
+        """The Python state that a compiled program has built in. Called after `variables`."""
+        return None
+
+    def check_inputs(self, inputs: ArgsKwargs) -> None:
+        """Refuse values that the model would corrupt."""
+
+    def is_tensor(self, obj: Any) -> bool:
+        return tensors.is_tensor(obj)
+
+    def to_tensor(self, array: Array) -> jax.Array:
+        return tensors.to_tensor(array)
+
+    def to_array(self, tensor: Any) -> Array:
+        return tensors.to_array(tensor)
+
+    def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
+        return jax.dtypes.canonicalize_dtype(super().input_dtype(dtype))
+
+    def read(self, handle: Any) -> Array:
+        return tensors.to_array(self.value_of(handle))
+
+    def write(self, handle: Any, array: Array) -> None:
+        self.set_value(handle, tensors.to_tensor(array, self.value_of(handle)))
+
+    def to_device(self, gpu_id: int | None) -> None:
+        device = tensors.device(gpu_id)
+        for _, handle, _ in self.variables():
+            if (value := self.value_of(handle)).devices() != {device}:
+                self.set_value(handle, jax.device_put(value, device))
+
+    def survive_fork(self) -> bool:
+        return False
+
+    def predict(self, inputs: ArgsKwargs) -> Any:
+        return self._run(inputs, False)[0]
+
+    def forward(self, inputs: ArgsKwargs) -> tuple[Any, Pullback]:
+        return self._run(inputs, True)
+
+    def _run(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, Pullback]:
+        self.check_inputs(inputs)
+        variables = {id(handle): (handle, kind) for _, handle, kind in self.variables()}
+        flat = structures.leaves(inputs, self.is_tensor)
+        count = len(flat)
+        handles = dict(enumerate([handle for handle, _ in variables.values()], count))
+        arguments = [*flat, *map(self.value_of, handles.values())]
+        kinds = tuple([(key, kind) for key, (_, kind) in variables.items()])
+        program = self._program(inputs, training, kinds, handles, arguments)
+        for index, size in program.table_sizes:
+            ids.check(self.to_array(flat[index]), size, f"Input {index}")
+        # If an eager run fails too, the fault is in the input, and this error is the one to show.
+        result = program.run(arguments)
+        if program.failure and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{type(self.module).__name__} can't be traced, and runs eagerly, which is "
+                f"slower: {program.failure}",
+                stacklevel=2,
+            )
+        for index, value in result.updates.items():
+            self.set_value(handles[index], value)
+        layout, residuals = result.layout, result.residuals(arguments) if training else []
+        backward = layout.compiled_backward if program.is_compiled else layout.backward
+
+        def pullback(_outputs: Sequence[Any], gradients: Sequence[Any]) -> Gradients:
+            used = tuple([index for index in layout.roots if gradients[index] is not None])
+            found = backward(used, residuals, [gradients[index] for index in used])
+            d_weights = [(handles[index], x) for index, x in found.items() if index >= count]
+            return [found.get(index) for index in range(count)], d_weights
+
+        return structures.replace(layout.template, structures.is_gap, result.outputs), pullback
+
+    def _program(
+        self,
+        inputs: ArgsKwargs,
+        training: bool,
+        kinds: tuple[tuple[int, str], ...],
+        handles: dict[int, Any],
+        arguments: Tensors,
+    ) -> Program:
+        structure = signature(self, inputs, lambda _: None)
+        types = tuple([(each.shape, each.dtype) for each in arguments])
+        key = (training, structure, types, kinds, self.settings(), jax.config.jax_disable_jit)
+        if (program := self._programs.get(key)) is not None:
+            return program
+        count = len(arguments) - len(handles)
+        apply = functools.partial(
+            self._apply_flat, structures.hollow(inputs, self.is_tensor), handles, training
+        )
+        trainable = [i for i, (_, kind) in enumerate(kinds, count) if kind == "trainable"]
+
+        def run(arguments: Tensors) -> Result:
+            if training:
+                return passes.training(apply, [*range(count), *trainable], arguments)
+            return passes.inference(apply, arguments)
+
+        if structure is None:
+            return Program(run, set(), False, "an input is neither an array nor a plain value.")
+        if jax.config.jax_disable_jit:
+            return Program(run, set(), False)
+        compiled = jax.jit(run)
+        try:
+            jaxpr = compiled.trace(arguments).jaxpr.jaxpr
+        except Exception as error:
+            failure = str(error).strip().partition("\n")[0] or type(error).__name__
+            return self._programs.put(key, Program(run, set(), False, failure))
+        return self._programs.put(key, Program(compiled, ids.table_sizes(jaxpr, count), True))
+
+    def _apply_flat(
+        self, template: ArgsKwargs, handles: dict[int, Any], training: bool, arguments: Tensors
+    ) -> tuple[Any, jax.Array | None, dict[int, jax.Array]]:
+        inputs = structures.replace(template, structures.is_gap, arguments)
+        before = {id(handle): arguments[index] for index, handle in handles.items()}
+        outputs, loss, after = self.apply(before, inputs, training)
+        updates = {index: after.get(id(each), arguments[index]) for index, each in handles.items()}
+        return outputs, loss, {i: x for i, x in updates.items() if x is not arguments[i]}
