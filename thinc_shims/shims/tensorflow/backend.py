@@ -1,3 +1,6 @@
-"""Plain TensorFlow modules."""
+"""The backends for TensorFlow's own models."""
 
-BACKENDS = ()
+from .module import ModuleBackend
+from .saved_model import SavedModelBackend
+
+BACKENDS = (ModuleBackend, SavedModelBackend)

@@ -1,0 +1,32 @@
+"""Keras models on Keras's torch backend."""
+
+from typing import Any
+
+import keras
+import torch
+from thinc.types import ArgsKwargs
+
+from ..pytorch.autograd import OnTorch, gpu
+from .model import KerasModel
+
+
+class KerasOnTorch(KerasModel, OnTorch):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        held = module.variables
+        self.device = (self.tensor_of(held[0]) if held else keras.ops.zeros(())).device
+
+    def tensor_of(self, handle: keras.Variable) -> torch.Tensor:
+        return handle._value
+
+    def call(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, Any]:
+        self.check_inputs(inputs)
+        with keras.device(str(self.device)):
+            return super().call(inputs, training)
+
+    def to_device(self, gpu_id: int | None) -> None:
+        self.device = gpu(gpu_id)
+        self.module.to(self.device)
+
+
+BACKEND = KerasOnTorch
