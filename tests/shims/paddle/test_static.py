@@ -1,7 +1,10 @@
+import multiprocessing
+
 import numpy
 import paddle
 import pytest
 from paddle import nn
+from paddle.jit.sot.utils import min_graph_size_guard
 from thinc.api import SGD, Adam, set_dropout_rate
 
 from tests.conformance.models import DY, X
@@ -14,6 +17,13 @@ from thinc_shims import ShimError, parameters, wrap
 from .models import Cubed, Decorated, at_home, check, check_backprop
 
 both = pytest.mark.parametrize("full_graph", [True, False])
+
+
+@pytest.fixture(autouse=True)
+def _compile_small_graphs():
+    """With full_graph=False, Paddle runs a graph of a few operations eagerly."""
+    with min_graph_size_guard(0):
+        yield
 
 
 def twins(make, full_graph):
@@ -93,6 +103,20 @@ def test_a_static_embedding_refuses_an_id_outside_it(full_graph):
     for wrong in (-1, 4, 10**9):
         with pytest.raises(ShimError):
             model.predict(numpy.array([[1, wrong]]))
+
+
+def test_a_forked_child_is_told_to_use_spawn():
+    model = wrap(Decorated())
+    model.predict(X)
+
+    def child():
+        with pytest.raises(ShimError, match="spawn"):
+            model.predict(X)
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(30)
+    assert process.exitcode == 0
 
 
 def test_a_loaded_program_trains_and_takes_saved_weights(tmp_path):

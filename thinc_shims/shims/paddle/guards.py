@@ -13,7 +13,6 @@ from ...errors import ShimError
 from .calling import swapped
 from .tensors import to_array
 
-
 Arguments = tuple[tuple, dict[str, Any]]
 
 

@@ -21,7 +21,7 @@ from .copying import PaddleRules
 from .dropout import rates
 from .guards import guarded
 from .masks import call_with_mask
-from .static import Programs, has_programs, static_functions
+from .static import Programs, has_loaded_program, static_functions
 from .variables import Member, members_of, replace
 
 
@@ -111,7 +111,8 @@ class PaddleBackend(Backend):
 
         def pullback(roots: Sequence[Any], gradients: Sequence[Any]) -> Gradients:
             nonlocal is_used
-            if is_used and has_programs(self._layers()):
+            layers = self._layers() if is_used else []
+            if static_functions(layers) or has_loaded_program(layers):
                 raise ShimError(
                     "A static program frees its graph in the first backprop, even with "
                     "retain_graph=True. Sum the gradients and call it once, or use an eager layer."
@@ -140,6 +141,8 @@ class PaddleBackend(Backend):
         with Turn.lock:
             layers, members = self._layers(), self.variables()
             functions = static_functions(layers)
+            if functions or has_loaded_program(layers):
+                Programs.check_fork()
             with in_mode(layers, training), widened(members), guarded(layers, bool(functions)):
                 programs = functions and self._programs.current(functions, layers, members)
                 with programs or contextlib.nullcontext():
@@ -180,7 +183,8 @@ class PaddleBackend(Backend):
         paddle.seed(seed)
 
     def survive_fork(self) -> bool:
-        paddle.base.core.set_num_threads(1)  # The child has none of OpenMP's threads.
+        # The child has none of OpenMP's threads, and would wait for them.
+        paddle.base.core.set_num_threads(1)
         return True
 
     # Copies

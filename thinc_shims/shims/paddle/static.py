@@ -1,6 +1,7 @@
 """Keeping the programs of `paddle.jit.to_static` in step with their layer."""
 
 import contextlib
+import os
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from paddle.jit.pir_translated_layer import PirTranslatedLayer
 from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache
 
+from ...errors import ShimError
 from ..signatures import Recent
 from .calling import swapped
 from .dropout import rates
@@ -28,8 +30,8 @@ def static_functions(layers: Sequence[nn.Layer]) -> list[StaticFunction]:
     return [function for function in found if isinstance(function, StaticFunction)]
 
 
-def has_programs(layers: Sequence[nn.Layer]) -> bool:
-    return any(isinstance(x, PirTranslatedLayer) for x in layers) or bool(static_functions(layers))
+def has_loaded_program(layers: Sequence[nn.Layer]) -> bool:
+    return any(isinstance(x, PirTranslatedLayer) for x in layers)
 
 
 def _static_names(obj: Any) -> list[str]:
@@ -43,8 +45,20 @@ class Programs:
     are and which of them train. Paddle would go on using it when any of these has changed.
     """
 
+    _first_run: int | None = None
+
     def __init__(self) -> None:
         self._caches: Recent[dict[Any, Any]] = Recent(8)
+
+    @classmethod
+    def check_fork(cls) -> None:
+        """Eager layers survive a fork, but a program waits for its executor's threads."""
+        cls._first_run = cls._first_run or os.getpid()
+        if cls._first_run != os.getpid():
+            raise ShimError(
+                "A static Paddle program ran before this process was forked, and would hang here. "
+                'Call multiprocessing.set_start_method("spawn") at the start of the program.'
+            )
 
     @contextlib.contextmanager
     def current(
