@@ -28,6 +28,11 @@ def own_arguments(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return {key: _thawed(value) for key, value in arguments.items() if key not in _PLACE}
 
 
+def is_clone(model: Any, kwargs: dict[str, Any]) -> bool:
+    """Linen runs a module by making it again from all its fields, which must not fail."""
+    return "parent" in kwargs and _is(model, "flax.linen", "Module")
+
+
 def _thawed(value: Any) -> Any:
     """Linen freezes the dicts among its fields, and `clone` passes them on so."""
     if _is(value, "flax.core", "FrozenDict"):

@@ -45,7 +45,7 @@ def recording(name: str, maker: Any) -> Any:
     def describe(args: tuple, kwargs: dict, model: Any = None) -> str:
         bound = inspect.Signature(parameters).bind(*args, **kwargs)
         bound.apply_defaults()  # So that a later change to one doesn't alter a saved model.
-        bound.arguments = jax_values.own_arguments(model, bound.arguments)  # type: ignore[assignment]
+        bound.arguments = jax_values.own_arguments(model, bound.arguments)
         return json.dumps({"name": name, "module": maker.__module__, **_arguments(name, bound)})
 
     @functools.wraps(function)
@@ -60,7 +60,12 @@ def recording(name: str, maker: Any) -> Any:
     @functools.wraps(function)
     def initializer(self: Any, *args: Any, **kwargs: Any) -> None:
         # A subclass is another model, which this name would rebuild wrongly.
-        recipe = describe(args, kwargs, self) if type(self) is maker else None
+        try:
+            recipe = describe(args, kwargs, self) if type(self) is maker else None
+        except ShimError:
+            if not jax_values.is_clone(self, kwargs):
+                raise
+            recipe = None
         function(self, *args, **kwargs)
         if recipe is not None:
             vars(self)[_ATTRIBUTE] = recipe

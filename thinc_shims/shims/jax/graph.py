@@ -34,7 +34,7 @@ class Graph:
         now = list(itertools.chain.from_iterable(self._watched))
         return len(now) == len(self._seen) and all(map(operator.is_, now, self._seen))
 
-    def fingerprint(self) -> Hashable:
+    def fingerprint(self) -> tuple[Any, ...]:
         """Equal for two states of a module that compute alike."""
         variables = [(path, Same(variable)) for path, variable in self.variables.items()]
         constants = [(path, type(x), _comparable(x)) for path, x in self.constants.items()]

@@ -1,6 +1,6 @@
 """A pytree of immutable arrays as variables that can be assigned."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -45,7 +45,7 @@ class Tree:
         items = [values[id(x)] if isinstance(x, Leaf) else x for x in self._items]
         return self._structure.unflatten(items)
 
-    def fingerprint(self) -> Hashable:
+    def fingerprint(self) -> tuple[Any, ...]:
         return self._structure, *[(type(item), item) for item in self._items]
 
     def _take(self, tree: Any) -> None:
