@@ -51,7 +51,8 @@ class ModuleRules(Rules):
 
     def repair(self, obj: Any) -> None:
         if not _is_module(obj):
-            return self.keras.repair(obj)
+            self.keras.repair(obj)
+            return
         # So that checkpoints and tf.saved_model.save find the copy's variables.
         for name, value in attributes(obj).items():
             vars(obj)[name] = tf.__internal__.tracking.sticky_attribute_assignment(obj, name, value)

@@ -87,7 +87,8 @@ class Endpoint:
     def _fitted(self, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         if self.is_signature:
             if len(args) == len(self.inputs) == 1:
-                args, kwargs = (), {next(iter(self.inputs)): args[0], **kwargs}
+                kwargs = {next(iter(self.inputs)): args[0], **kwargs}
+                args = ()
             if args or set(kwargs) - {self.flag} != set(self.inputs):
                 raise ShimError(f"The signature takes a dict with the keys {list(self.inputs)}.")
             for name, spec in self.inputs.items():
