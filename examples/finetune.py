@@ -1,7 +1,6 @@
 """Fine-tune a Hugging Face encoder (PyTorch) under a Keras head, on a CSV of texts and labels."""
 
 import argparse
-import csv
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -9,45 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy
+from labelled_csv import Rows, add_csv_options, read_rows
 from thinc.api import Adam, Model, chain, to_categorical, warmup_linear
 from tqdm import tqdm
 
 import thinc_shims
-
-Rows = list[tuple[str, str]]
-
-
-def read_rows(path: Path, args: argparse.Namespace) -> Rows:
-    """The text and the label in each row that isn't blank."""
-    rows = []
-    try:
-        with path.open(encoding=args.encoding, newline="") as file:
-            reader = csv.reader(file, delimiter=args.delimiter, skipinitialspace=True, strict=True)
-            filled = (cells for row in reader if any(cells := [cell.strip() for cell in row]))
-            header = [name.lower() for name in next(filled, [])]
-            wanted = [args.text_column.lower(), args.label_column.lower()]
-            if any(header.count(name) != 1 for name in wanted):
-                sys.exit(
-                    f"{path}: the first row must name the columns {wanted} once each, but has "
-                    f"{header}. See --text-column, --label-column and --delimiter."
-                )
-            for cells in filled:
-                text, label = (
-                    cells[header.index(x)] if len(cells) == len(header) else "" for x in wanted
-                )
-                if [text.lower(), label.lower()] == wanted:  # The header again, in joined files.
-                    continue
-                if not text or not label:
-                    sys.exit(
-                        f"{path}, line {reader.line_num}: expected {len(header)} cells with a text "
-                        f"and a label, but found {cells}."
-                    )
-                rows.append((text, label))
-    except UnicodeError as error:
-        sys.exit(f"{path} is not in {args.encoding}: {error}. See --encoding.")
-    except (OSError, LookupError, TypeError, csv.Error) as error:
-        sys.exit(f"Can't read {path}: {error}")
-    return rows or sys.exit(f"{path} has no rows under its header.")
 
 
 def mean_of_tokens(layer: Model, X: dict, is_train: bool) -> tuple[Any, Callable]:
@@ -85,10 +50,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("train", type=Path, help="the CSV to train on")
     parser.add_argument("test", type=Path, help="the CSV to score on")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--text-column", default="text")
-    parser.add_argument("--label-column", default="category")
-    parser.add_argument("--delimiter", default=",")
-    parser.add_argument("--encoding", default="utf-8-sig")
+    add_csv_options(parser)
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--learn-rate", type=float, default=2e-4)

@@ -19,9 +19,16 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if "kit" in metafunc.fixturenames:
         names = metafunc.config.getoption("frameworks").split(",")
-        test = metafunc.function.__name__
-        names = [name for name in names if test in getattr(kits.load(name), "ONLY", {test})]
         metafunc.parametrize("kit", names, indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    def is_wanted(item):
+        name = item.callspec.params.get("kit") if hasattr(item, "callspec") else None
+        test = item.originalname
+        return name is None or test in getattr(kits.load(name), "ONLY", {test})
+
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ NOT_APPLICABLE (optional)
 
 import importlib
 
-NAMES = ("torch", "keras")
+NAMES = ("torch", "keras", "jax", "paddle", "tf_module", "saved_model", "exported")
 
 
 def load(name):

@@ -25,7 +25,7 @@ class Custom(keras.Model):
         self.function = function
         for name, value in weights.items():
             if not isinstance(value, keras.Variable):
-                value = keras.Variable(ops.cast(value, dtype))
+                value = keras.Variable(ops.cast(value, dtype), dtype=dtype)
             setattr(self, name, value)
 
     # Keras refuses a mix of tensors and plain values in **kwargs.

@@ -65,7 +65,8 @@ def test_sequences_of_ids_get_an_attention_mask():
 
 
 @pytest.fixture
-def finetune():
+def finetune(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
     return runpy.run_path(str(ROOT / "examples" / "finetune.py"))["main"]
 
 
@@ -74,7 +75,8 @@ def test_the_example_learns_from_a_csv_as_a_spreadsheet_saves_it(
 ):
     bert().save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    rows = '\ufeffText, Category\r\ngood,yes\r\n\r\n"very, good",yes \r\nbad,no\r\nvery bad,no\r\n,\r\n'
+    rows = "\ufeffText, Category\r\ngood,yes\r\n\r\n"
+    rows += '"very, good",yes \r\nbad,no\r\nvery bad,no\r\n,\r\n'
     (path := tmp_path / "rows.csv").write_bytes(rows.encode())
     options = ["--model", tmp_path, "--epochs", 40, "--learn-rate", 0.02, "--output", tmp_path]
     finetune([str(each) for each in (path, path, *options)])

@@ -66,9 +66,9 @@ class Layout:
             raise ShimError(f"{name} has {len(items)} items, but should have {len(self.lengths)}.")
         for index, (item, length) in enumerate(zip(items, self.lengths, strict=True)):
             # An empty item's width and type are often an accident of how it was made.
-            if (length or len(item)) and item.shape != (length, *features):
+            if (length or len(item)) and item.shape != (wanted := (length, *features)):
                 raise ShimError(
-                    f"{name}[{index}] has shape {item.shape}, but should have {(length, *features)}."
+                    f"{name}[{index}] has shape {item.shape}, but should have {wanted}."
                 )
             if length and item.dtype.kind != first.dtype.kind:
                 raise ShimError(

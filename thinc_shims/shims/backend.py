@@ -195,5 +195,9 @@ class Backend(ABC):
     runs_saved_code: ClassVar[bool] = False
     """Whether the architecture is a program, which is stored and run only on request."""
 
+    def packages(self) -> set[str]:
+        """The top-level packages that must be installed to run the model."""
+        return {cls.__module__.partition(".")[0] for cls in type(self.module).__mro__} | {self.name}
+
     def summary(self) -> str:
         return str(self.module)

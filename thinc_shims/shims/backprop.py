@@ -25,12 +25,12 @@ class Backprop:
         self.tape: Tape | None = Tape(weights.slots)
 
     def __call__(self, d_outputs: Any) -> ArgsKwargs:
-        backend = self.weights.backend
         if self.tape is None:
             raise ShimError(
                 "This backprop has been called already, and its graph is freed. To call it "
                 "again, pass retain_graph=True to wrap, or set it on the shim."
             )
+        backend = self.weights.backend
         outputs, gradients = self._checked(d_outputs)
         inputs = structures.leaves(self.inputs, backend.is_tensor)
         d_inputs: Any = [None] * len(inputs)
@@ -47,6 +47,10 @@ class Backprop:
             self.tape.close()
             self.tape = self.pullback = self.inputs = self.outputs = None  # type: ignore[assignment]
         return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        # spaCy's listeners keep their last backprop, and it is pickled with them. A graph can't be.
+        return {"tape": None}
 
     def _checked(self, d_outputs: Any) -> tuple[list[Any], list[Any]]:
         backend = self.weights.backend

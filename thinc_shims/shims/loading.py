@@ -11,7 +11,7 @@ from ..errors import LoadError
 from ..registry import recipes
 from .backend import Backend
 from .building import spare
-from .lookup import backend_named, require
+from .lookup import FRAMEWORKS, backend_named, require
 from .saved import Saved
 from .slots import Slot, copy_value, replace_value
 from .tensors import example_inputs, input_tensors
@@ -84,6 +84,8 @@ def _rebuild(saved: Saved) -> Any:
             'with @thinc_shims.register("name.v1") and save again.'
         )
     if saved.architecture["kind"] == "recipe":
+        if saved.framework in FRAMEWORKS:
+            require(saved.framework)  # For its advice, if the framework isn't installed.
         return recipes.rebuild(saved.architecture)
     return backend_named(str(saved.framework)).rebuild(saved.architecture)
 

@@ -15,17 +15,20 @@ from .backend import Backend
 class Framework(NamedTuple):
     module: str  # Ours, with a tuple BACKENDS.
     packages: tuple[str, ...]  # Where the base classes of its models are defined.
-    extra: str
 
 
 # A Keras model is also a model of the framework under it, so Keras comes first.
 FRAMEWORKS = {
-    "keras": Framework("keras.backend", ("keras",), "tensorflow"),
-    "torch": Framework("pytorch.backend", ("torch",), "torch"),
-    "tensorflow": Framework("tensorflow.backend", ("tensorflow",), "tensorflow"),
-    "jax": Framework("jax.backend", ("flax", f"{__package__}.jax"), "jax"),
-    "paddle": Framework("paddle.backend", ("paddle",), "paddle"),
+    "keras": Framework("keras.backend", ("keras",)),
+    "torch": Framework("pytorch.backend", ("torch",)),
+    "tensorflow": Framework("tensorflow.backend", ("tensorflow",)),
+    "jax": Framework("jax.backend", ("flax", f"{__package__}.jax")),
+    "paddle": Framework("paddle.backend", ("paddle",)),
 }
+
+
+# The extra that installs each package. Keras runs on TensorFlow unless it is told otherwise.
+_EXTRAS = {"keras": "tensorflow", "flax": "jax"} | {x: x for x in FRAMEWORKS if x != "keras"}
 
 
 def require(framework: str, module: str | None = None) -> ModuleType:
@@ -34,10 +37,16 @@ def require(framework: str, module: str | None = None) -> ModuleType:
     try:
         return importlib.import_module(f"{__package__}.{module or entry.module}")
     except ModuleNotFoundError as error:
-        raise MissingFrameworkError(
-            f"This needs {error.name or framework}, which is not installed. "
-            f'Run: pip install "thinc-shims[{entry.extra}]"'
-        ) from error
+        raise missing_framework(error) from error
+
+
+def missing_framework(error: ModuleNotFoundError) -> MissingFrameworkError:
+    package = (error.name or "").partition(".")[0]
+    if package not in _EXTRAS:
+        return MissingFrameworkError(f"{error}. Install the package that provides it.")
+    return MissingFrameworkError(
+        f'This needs {package}, which is not installed. Run: pip install "thinc-shims[{_EXTRAS[package]}]"'
+    )
 
 
 def _candidates(module: Any) -> Iterator[type[Backend]]:

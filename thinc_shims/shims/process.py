@@ -7,20 +7,21 @@ import numpy
 from ..errors import ShimError
 from .backend import Backend
 
-_first_run: dict[type[Backend], int] = {}
+# By the method that answers for a framework, which all its backends inherit.
+_first_run: dict[object, int] = {}
 
 
 def check_fork(backend: Backend) -> None:
     """Call before running a framework, whose thread pools don't exist in a forked child."""
-    pid = os.getpid()
-    if _first_run.setdefault(type(backend), pid) == pid:
+    framework, pid = type(backend).survive_fork, os.getpid()
+    if _first_run.setdefault(framework, pid) == pid:
         return
     if not backend.survive_fork():
         raise ShimError(
             f"{backend.name} ran before this process was forked, and would hang here. Call "
             'multiprocessing.set_start_method("spawn") at the start of the program.'
         )
-    _first_run[type(backend)] = pid
+    _first_run[framework] = pid
 
 
 class Seeds:

@@ -31,7 +31,6 @@ class Program(NamedTuple):
 
 
 class OnJax(Backend):
-    outputs_with_inputs = False
     compiles_shapes = True
 
     def __init__(self, module: Any) -> None:

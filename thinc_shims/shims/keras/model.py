@@ -5,9 +5,8 @@ from typing import Any
 
 import keras
 import numpy
-from keras.src.backend.common import global_state
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
-from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+from keras.src.random.seed_generator import global_seed_generator
 from thinc.types import ArgsKwargs
 
 from ... import structures
@@ -115,8 +114,10 @@ class KerasModel(Backend):
 
     @classmethod
     def seed(cls, seed: int) -> None:
-        keras.utils.set_random_seed(seed)
-        global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, None)
+        super().seed(seed)
+        # In place, because graphs that were traced earlier go on reading this variable.
+        state = global_seed_generator().state
+        state.assign(numpy.array([seed % 2**30, 0], state.dtype))
 
     def reseed(self, generator: numpy.random.Generator) -> None:
         super().reseed(generator)
@@ -205,6 +206,9 @@ class KerasModel(Backend):
         if architecture["kind"] == "h5":
             return load_h5(architecture["data"])
         return from_config(architecture["config"])
+
+    def packages(self) -> set[str]:
+        return {"keras", keras.backend.backend()}
 
     def summary(self) -> str:
         lines = [f"{type(self.module).__name__} {self.module.name!r}"]

@@ -11,13 +11,20 @@ import keras
 from ..backend import Kind, Variable
 from .calling import is_graph
 
-_BOOKKEEPING = {"_layers", "_trainable_variables", "_non_trainable_variables", "_seed_generators"}
+_BOOKKEEPING = {
+    "_layers",
+    "_modules",
+    "_trainable_variables",
+    "_non_trainable_variables",
+    "_seed_generators",
+}
 
 
 def variable_paths(layer: keras.Layer, prefix: str = "") -> Iterator[Variable]:
     """Each variable with the kind that it has while it is not trainable."""
     attributes: dict[int, list[str]] = {}
-    for key, value in vars(layer).items():
+    # Under torch, the layers that are attributes lie in `_modules`.
+    for key, value in (vars(layer) | vars(layer).get("_modules", {})).items():
         if key not in _BOOKKEEPING and not key.startswith("_self_"):
             short = key if key.lstrip("_") in vars(layer) else key.lstrip("_")
             for name, item in _attributes(short, value):

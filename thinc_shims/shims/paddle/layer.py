@@ -12,6 +12,7 @@ from thinc.types import ArgsKwargs
 from ... import structures
 from ...arrays import FLOAT32, Array, is_float
 from ...errors import ShimError
+from .. import eager
 from ..backend import MASKED, Backend, Gradients, Pullback
 from ..packing import Packed
 from . import tensors
@@ -130,7 +131,7 @@ class PaddleBackend(Backend):
     def _call(self, inputs: ArgsKwargs, training: bool) -> Any:
         if not paddle.in_dynamic_mode():
             raise ShimError("Paddle is in static graph mode. Call paddle.disable_static() first.")
-        inputs = self._private(inputs)
+        inputs = eager.private(self, inputs)
         with self._ready(training):
             if MASKED in inputs.kwargs:
                 return call_with_mask(self.module, *inputs.args)
@@ -148,29 +149,8 @@ class PaddleBackend(Backend):
                 with programs or contextlib.nullcontext():
                     yield
 
-    def _private(self, inputs: ArgsKwargs) -> ArgsKwargs:
-        """Copies, which the model may change in place and the caller can't."""
-        found = structures.leaves(inputs, self.is_tensor)
-        copies = {key: x.clone() for key, x in {id(x): x for x in found}.items()}
-        return structures.replace(inputs, self.is_tensor, [copies[id(x)] for x in found])
-
     def backward_arguments(self, request: ArgsKwargs) -> tuple[list[Any], list[Any]]:
-        def bind(tensors: Any, grad_tensors: Any = None, retain_graph: Any = None) -> Any:
-            self.retain_graph = self.retain_graph or bool(retain_graph)
-            return [tensors] if self.is_tensor(tensors) else list(tensors), grad_tensors
-
-        roots, gradients = bind(*request.args, **request.kwargs)
-        if gradients is None:
-            gradients = [None] * len(roots)
-        elif self.is_tensor(gradients) or len(roots) == 1 != len(gradients):
-            gradients = [gradients]
-        if len(roots) != len(gradients):
-            return roots, list(gradients)
-        # A scalar is a loss, and needs no gradient.
-        return roots, [
-            paddle.ones_like(root) if gradient is None and root.size == 1 else gradient
-            for root, gradient in zip(roots, gradients, strict=True)
-        ]
+        return eager.backward_arguments(self, request)
 
     # Training
 

@@ -11,6 +11,7 @@ from thinc.types import ArgsKwargs
 from ... import structures
 from ...arrays import Array
 from ...errors import ShimError
+from .. import eager
 from ..backend import Backend, Gradients, Pullback
 from . import tensors
 
@@ -61,7 +62,7 @@ class OnTorch(Backend):
 
     def predict(self, inputs: ArgsKwargs) -> Any:
         with torch.no_grad():
-            return self.call(_private(inputs), False)[0]
+            return self.call(eager.private(self, inputs), False)[0]
 
     def forward(self, inputs: ArgsKwargs) -> tuple[Any, Pullback]:
         watched = structures.leaves(inputs, self.is_tensor)
@@ -71,7 +72,7 @@ class OnTorch(Backend):
         with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
             if torch.is_inference_mode_enabled():
                 raise ShimError("Can't train inside torch.inference_mode(). Use predict there.")
-            outputs, loss = self.call(_private(inputs), True)
+            outputs, loss = self.call(eager.private(self, inputs), True)
 
         def pullback(roots: Sequence[Any], gradients: Sequence[Any]) -> Gradients:
             pairs = [
@@ -90,40 +91,11 @@ class OnTorch(Backend):
         return outputs, pullback
 
     def backward_arguments(self, request: ArgsKwargs) -> tuple[list[Any], list[Any]]:
-        def bind(tensors: Any, grad_tensors: Any = None, retain_graph: Any = None) -> Any:
-            self.retain_graph = self.retain_graph or bool(retain_graph)
-            return [tensors] if self.is_tensor(tensors) else list(tensors), grad_tensors
-
-        roots, gradients = bind(*request.args, **request.kwargs)
-        if gradients is None:
-            gradients = [None] * len(roots)
-        elif self.is_tensor(gradients) or len(roots) == 1 != len(gradients):
-            gradients = [gradients]
-        if len(roots) != len(gradients):
-            return roots, list(gradients)
-        # As in torch.autograd.backward, a scalar is a loss and needs no gradient.
-        return roots, [
-            torch.ones_like(root) if gradient is None and root.numel() == 1 else gradient
-            for root, gradient in zip(roots, gradients, strict=True)
-        ]
+        return eager.backward_arguments(self, request)
 
     def survive_fork(self) -> bool:
         torch.set_num_threads(1)  # The child has none of OpenMP's threads, and would wait for them.
         return self.device.type == "cpu"
-
-
-def _private(inputs: ArgsKwargs) -> ArgsKwargs:
-    """Copies, which the model may change in place and the caller can't."""
-    copies: dict[int, torch.Tensor] = {}
-
-    def clone(leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        if id(leaf) not in copies:
-            copies[id(leaf)] = leaf.clone()
-        return copies[id(leaf)]
-
-    return structures.map_leaves(clone, inputs)
 
 
 def gpu(gpu_id: int | None) -> torch.device:

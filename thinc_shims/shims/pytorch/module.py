@@ -147,10 +147,8 @@ class TorchBackend(OnTorch):
 def _set_mode(layer: torch.nn.Module, training: bool) -> None:
     if type(layer).train is not torch.nn.Module.train:
         # A layer may do more in its own train(), but its sublayers have their own modes.
-        inner = [(each, each.training) for each in layer.modules()]
-        layer.train(training)
-        for each, mode in inner:
-            each.training = mode
+        with modes.kept(layer.modules()):
+            layer.train(training)
     # Module.__setattr__ is slow, and is needed only where the flag lies in the script object.
     if "training" in vars(layer):
         vars(layer)["training"] = training

@@ -80,7 +80,7 @@ class Training(Graph):
         made: dict[str, Any] = {}
 
         def both(*inputs: tf.Tensor) -> list[tf.Tensor]:
-            outputs, loss, tape = record(lambda: call(inputs), inputs, trainable)
+            outputs, loss, tape = record(lambda: call(inputs), inputs, trainable, persistent=False)
             roots = self._flatten(outputs)
             if loss is not None:
                 roots.append(loss)
@@ -172,10 +172,14 @@ def _reached(seed: tf.Tensor, results: Sequence[tf.Tensor]) -> set[int]:
 
 
 def record(
-    call: Callable[[], tuple[Any, Any]], inputs: Sequence[Any], trainable: Trainable
+    call: Callable[[], tuple[Any, Any]],
+    inputs: Sequence[Any],
+    trainable: Trainable,
+    persistent: bool,
 ) -> tuple[Any, Any, tf.GradientTape]:
     # It watches trainable variables itself too, which catches those that the call makes.
-    with tf.GradientTape(persistent=True) as tape:
+    # A persistent one has each tf.function in the model traced for second derivatives as well.
+    with tf.GradientTape(persistent=persistent) as tape:
         tape.watch([*filter(is_differentiable, inputs), *(variable for _, variable in trainable())])
         outputs, loss = call()
         outputs = structures.map_leaves(

@@ -116,10 +116,6 @@ class ModuleBackend(OnTensorFlow):
 
     # Randomness
 
-    @classmethod
-    def seed(cls, seed: int) -> None:
-        tf.random.set_seed(seed)
-
     def _seed_graph(self) -> None:
         """Under a global seed every graph draws the same numbers, and so would every clone."""
         graph = tf.compat.v1.get_default_graph()

@@ -72,6 +72,10 @@ class OnTensorFlow(Backend):
         # For each kind of input: the outcome of each trace, and which one serves a shape.
         self._graphs: Recent[tuple[list[Any], Recent[Any]]] = Recent(16)
 
+    @classmethod
+    def seed(cls, seed: int) -> None:
+        tf.random.set_seed(seed)
+
     def reseed(self, generator: numpy.random.Generator) -> None:
         self.forget_graphs()  # They have the seeds of TensorFlow's stateful operations built in.
 
@@ -151,7 +155,9 @@ class OnTensorFlow(Backend):
         # One tensor given twice would get the sum of its gradients in both places.
         flat = [tf.identity(each) for each in structures.leaves(inputs, self.is_tensor)]
         inputs = structures.replace(inputs, self.is_tensor, flat)
-        outputs, loss, tape = graphs.record(lambda: self.call(inputs, True), flat, self._trainable)
+        outputs, loss, tape = graphs.record(
+            lambda: self.call(inputs, True), flat, self._trainable, persistent=True
+        )
         trainable = self._trainable()
 
         def pullback(roots: Sequence[Any], gradients: Sequence[Any]) -> Gradients:

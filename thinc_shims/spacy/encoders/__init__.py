@@ -1,0 +1,1 @@
+"""One reference encoder in each framework: residual convolutions over the real tokens."""

@@ -1,0 +1,22 @@
+import paddle
+from paddle import nn
+
+from ...registry.recipes import register
+
+
+@register("thinc_shims.PaddleCNN.v1")
+class PaddleCNN(nn.Layer):
+    def __init__(self, width: int, depth: int = 4, window_size: int = 1) -> None:
+        super().__init__()
+        size = 2 * window_size + 1
+        self.convs = nn.LayerList(
+            nn.Conv1D(width, width, size, padding="same", data_format="NLC") for _ in range(depth)
+        )
+        self.norms = nn.LayerList(nn.LayerNorm(width) for _ in range(depth))
+        self.dropout = nn.Dropout(0.0)
+
+    def forward(self, X: paddle.Tensor, mask: paddle.Tensor) -> paddle.Tensor:
+        real = mask.unsqueeze(2).astype(X.dtype)
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            X = X + self.dropout(nn.functional.relu(conv(norm(X) * real)))
+        return X

@@ -1,0 +1,60 @@
+"""Making a registered model from the name and arguments in a config."""
+
+import random
+from typing import Any
+
+import numpy
+from thinc.model import Model
+
+from ..errors import LoadError, ShimError
+from ..layers.sequences import wrap_sequences
+from ..layers.wrapper import wrap
+from ..registry.names import find_model
+from ..shims.lookup import missing_framework
+from ..training.seeding import imported_frameworks, seed_frameworks
+
+
+def Wrapper(
+    model: str,
+    args: dict[str, Any] = {},  # noqa: B006  (the default is written into filled configs)
+    nI: int | None = None,
+    nO: int | None = None,
+    dropout: float | None = None,
+    sequences: bool = False,
+) -> Model:
+    """`wrap`, or `wrap_sequences`, around the model that is registered as `model`."""
+    return (wrap_sequences if sequences else wrap)(make(model, args), nI=nI, nO=nO, dropout=dropout)
+
+
+def make(name: str, args: dict[str, Any]) -> Any:
+    """A config's seed reaches Python, NumPy and torch. The other frameworks follow from NumPy."""
+    seed = int(numpy.random.randint(2**31))
+    state = random.getstate(), numpy.random.get_state()
+    while True:
+        seeded = seed_frameworks(seed)
+        random.setstate(state[0])
+        numpy.random.set_state(state[1])
+        maker = _find(name)
+        if imported_frameworks() == seeded:
+            module = _call(maker, name, args)
+        # A framework that was imported only now has missed the seed.
+        if imported_frameworks() == seeded:
+            return module
+
+
+def _find(name: str) -> Any:
+    try:
+        return find_model(name)
+    except ModuleNotFoundError as error:
+        raise missing_framework(error) from error
+    except LoadError as error:
+        raise ShimError(f"{error} spaCy's commands import a file with --code.") from None
+
+
+def _call(maker: Any, name: str, args: dict[str, Any]) -> Any:
+    try:
+        return maker(**args)
+    except ModuleNotFoundError as error:
+        raise missing_framework(error) from error
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ShimError(f"Can't make {name!r}: {error}. Check its args, {args}.") from error

@@ -1,0 +1,46 @@
+"""Telling `spacy package` which frameworks a pipeline needs."""
+
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+from thinc.model import Model
+
+from ..registry.recipes import recipe_of
+from ..shims.shim import FrameworkShim
+
+
+def requirements() -> Callable[[Any], Any]:
+    """The `after_pipeline_creation` callback that adds them to the pipeline's meta."""
+    return _add_requirements
+
+
+def _add_requirements(nlp: Any) -> Any:
+    listed = list(nlp.meta.get("requirements", []))
+    # spaCy finds thinc-shims itself, from the names in the config.
+    known = {"thinc-shims", *(Requirement(text).name for text in listed)}
+    providers = metadata.packages_distributions()
+    for package in sorted(set(_packages(nlp))):
+        names = providers.get(package, [])
+        # Other builds, such as tensorflow-cpu, have other names.
+        for name in [package] if package in names else names[:1]:
+            if name not in known:
+                version = Version(metadata.version(name))
+                listed.append(f"{name}>={version.public},<{version.major}.{version.minor + 1}")
+                known.add(name)
+    nlp.meta["requirements"] = listed
+    return nlp
+
+
+def _packages(nlp: Any) -> Iterator[str]:
+    """The top-level packages behind the pipeline's wrapped models."""
+    for _, component in nlp.components:
+        model = getattr(component, "model", None)
+        nodes = model.walk() if isinstance(model, Model) else ()
+        for shim in (shim for node in nodes for shim in node.shims):
+            if isinstance(shim, FrameworkShim) and shim.module is not None:
+                yield from shim.backend.packages()
+                if recipe := recipe_of(shim.module):
+                    yield recipe["module"].partition(".")[0]
