@@ -1,10 +1,12 @@
 """NumPy and CuPy arrays in the forms that Thinc and the frameworks can safely take."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy
+from numpy.lib.array_utils import byte_bounds
 
 from .errors import ShimError
 
@@ -82,3 +84,17 @@ def check_integers(array: Array, dtype: numpy.dtype, name: str) -> None:
             f"which is exact only in the range {low} to {high}. Map the ids into that range, "
             "or give the model's input a wider integer type."
         )
+
+
+def overlapping(arrays: Sequence[Array]) -> set[int]:
+    """The positions of the NumPy arrays that share memory with another of them."""
+    spans = [(*byte_bounds(x), i) for i, x in enumerate(arrays) if isinstance(x, numpy.ndarray)]
+    found: set[int] = set()
+    reaching: list[tuple[int, int]] = []
+    for start, end, index in sorted(spans):
+        reaching = [(stop, other) for stop, other in reaching if stop > start]
+        for _, other in reaching:
+            if numpy.shares_memory(arrays[index], arrays[other]):
+                found |= {index, other}
+        reaching.append((end, index))
+    return found

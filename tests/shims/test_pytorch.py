@@ -322,3 +322,79 @@ def test_stock_layers_get_the_mask_that_they_expect(make):
         short = torch.tensor(X[:2])
         alone = module(*[short] * (3 if isinstance(module, nn.MultiheadAttention) else 1))
         close(Ys[0], (alone[0] if isinstance(alone, tuple) else alone).detach().numpy())
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointed_layers_of_a_pretrained_model_drop_the_same_units_twice(reentrant):
+    class Dropping(nn.Dropout):
+        def forward(self, X):
+            return checkpoint(super().forward, X, use_reentrant=reentrant)
+
+    Y, backprop = ts.wrap(Dropping(0.5).eval()).begin_update(X)
+    close(backprop(X), Y)
+    assert not Y.all()
+
+
+def test_weights_that_are_views_of_one_memory_both_move_it():
+    module = nn.Sequential(nn.Linear(4, 3, False), nn.Linear(3, 4, False))
+    module[1].weight = nn.Parameter(module[0].weight.detach().t())
+    model, W = ts.wrap(module), module[0].weight.detach().numpy().copy()
+    model.begin_update(X)[1](X)
+    model.finish_update(SGD(0.01, grad_clip=0.0))
+    close(module[0].weight.detach().numpy(), W - 0.02 * W @ X.T @ X)
+    _, pending = model.begin_update(X)
+    with pytest.raises(ts.ShimError, match="shares its memory"):
+        train(model, SGD(0.01))
+    assert module[1].weight.data_ptr() == module[0].weight.data_ptr() and pending
+
+
+def test_a_nan_leaves_no_trace_in_a_frozen_model_or_a_buffer_that_is_replaced():
+    class Average(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mean = nn.Buffer(torch.zeros(4))
+
+        def forward(self, X):
+            self.mean = 0.9 * self.mean + 0.1 * X.detach().mean(0)
+            return X
+
+    module = Average()
+    with pytest.warns(RuntimeWarning, match="put its statistics back"):
+        train(ts.wrap(module), Adam(), X=X * numpy.nan)
+    assert not module.mean.any()
+
+
+def test_a_model_may_resize_its_buffers():
+    observer = torch.ao.quantization.PerChannelMinMaxObserver(ch_axis=1)
+    ts.wrap(observer).begin_update(X)
+    close(observer.max_val.numpy(), X.max(0))
+
+
+def test_a_compiled_model_keeps_its_recipe_its_paths_and_its_mask():
+    model = ts.wrap(torch.compile(Net(5), backend="eager"))
+    assert same(ts.parameters(ts.wrap(None).from_bytes(model.to_bytes())), ts.parameters(model))
+    layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0)
+    compiled = ts.wrap_sequences(torch.compile(layer, backend="eager"))
+    close(compiled.predict([X[:1], X[:2]])[1], layer(torch.tensor(X[:2])).detach().numpy())
+
+
+def test_a_model_that_reads_its_padding_is_refused_or_warned_of():
+    with pytest.raises(ts.ShimError, match="can't pass the mask on to its LSTM"):
+        ts.wrap_sequences(nn.Sequential(nn.LSTM(4, 3))).predict([X])
+    with pytest.warns(UserWarning, match="changes with the other items"):
+        ts.wrap_sequences(nn.Softmax(1)).initialize([X])
+
+
+def test_a_length_on_the_last_axis_is_not_taken_for_a_width():
+    def convolution(length):
+        return ts.PyTorchWrapper(nn.Conv1d(2, 3, 2)).initialize(random(5, 2, length))
+
+    assert convolution(12).from_bytes(convolution(10).to_bytes()).has_dim("nO") is None
+    assert ts.wrap(nn.Linear(4, 3)).initialize(random(5, 2, 4)).get_dim("nI") == 4
+
+
+def test_floats_do_not_take_the_type_of_an_embedding():
+    module = nn.Linear(4, 3)
+    outer = nn.Sequential(nn.Identity(), module)
+    outer[0].table = nn.Embedding(2, 2).half()
+    assert numpy.isfinite(ts.wrap(outer).predict(X * 1e6)).all()

@@ -61,8 +61,8 @@ def test_a_new_process_loads_each_pipeline_with_no_import_of_ours(trained):
         import json, sys, spacy
         spacy.blank("en").add_pipe("tagger")
         assert not {{"thinc_shims", "keras", "tensorflow", "jax", "paddle"}} & set(sys.modules)
-        docs = [spacy.load(path).pipe({TEXTS}) for path in sys.argv[1:]]
-        print(json.dumps([[[[x.tag_ for x in d], d.tensor.tolist(), d.cats] for d in x] for x in docs]))
+        show = lambda doc: [[x.tag_ for x in doc], doc.tensor.tolist(), doc.cats]
+        print(json.dumps([[*map(show, spacy.load(path).pipe({TEXTS}))] for path in sys.argv[1:]]))
     """
     output = in_new_process(code, *[nlp.path for nlp in trained.values()])
     assert json.loads(output.splitlines()[-1]) == [annotations(nlp) for nlp in trained.values()]

@@ -1,5 +1,6 @@
 """A layer over sequences of different lengths, around a model that takes a padded batch."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..arrays import Array
 from ..errors import ShimError
 from ..shims.backend import MASKED
 from . import wrapper
-from .padding import Layout, items_of
+from .padding import MIN_LENGTH, Layout, items_of
 
 
 def wrap_sequences(
@@ -45,6 +46,27 @@ def init(model: Model, X: Any = None, Y: Any = None) -> None:
         X = [model.ops.alloc2f(2, model.get_dim("nI"))]
     if _has_items(X):
         wrapper.init(model, X)
+        _warn_if_padding_shows(model, max(items_of(X, "X"), key=len))
+
+
+def _warn_if_padding_shows(model: Model, item: Array) -> None:
+    shim = wrapper.shim_of(model)
+    if shim.module is None or not len(item):
+        return
+    # Just long enough to fall into another bucket.
+    steps = min(MIN_LENGTH + 1, model.attrs["max_length"] or MIN_LENGTH + 1)
+    short, long = item[:3], item[model.ops.xp.arange(steps) % len(item)]
+    try:
+        with shim.initializing():
+            alone, padded = model.predict([short])[0], model.predict([short, long])[0]
+    except ShimError:
+        return  # The model doesn't take these lengths.
+    if abs(alone - padded).max(initial=0) > 0.02 * abs(alone).max(initial=0):
+        warnings.warn(
+            f"{shim.label}: an item's output changes with the other items in its batch. Pass the "
+            "mask to each layer that mixes steps, and zero the padding before a convolution.",
+            stacklevel=4,
+        )
 
 
 def _has_items(X: Any) -> bool:

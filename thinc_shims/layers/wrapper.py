@@ -9,7 +9,7 @@ from thinc.types import Padded, Ragged
 from thinc.util import is_xp_array
 
 from .. import structures
-from ..arrays import is_float
+from ..arrays import is_float, module_of
 from ..errors import ShimError
 from ..shims.lookup import require
 from ..shims.named import PaddleShim, shim_for
@@ -118,6 +118,9 @@ def init(model: Model, X: Any = None, Y: Any = None) -> None:
             _check_dim(model, "nI", nI, "X")
         with shim.initializing():
             nO = _width(model.predict(X))
+            if is_xp_array(X) and X.ndim > 2 and (longer := _on_longer(model, X)) is not None:
+                # The last axis is a length, as in a convolution with its channels first.
+                nI, nO = None, nO if _width(longer) == nO else None
         if nO is not None:
             _check_dim(model, "nO", nO, "the model's output")
     for name, width in (("nI", nI), ("nO", nO)):
@@ -153,6 +156,14 @@ def _example(model: Model) -> Any:
     if backend.is_lazy() and model.has_dim("nI"):
         return model.ops.alloc2f(2, model.get_dim("nI"))
     return None
+
+
+def _on_longer(model: Model, X: Any) -> Any:
+    """The output for an input whose last axis is twice as long, or None if the model refuses it."""
+    try:
+        return model.predict(module_of(X).concatenate([X[:2], X[:2]], axis=-1))
+    except ShimError:
+        return None
 
 
 def _array(batch: Any) -> Any:

@@ -9,6 +9,7 @@ from thinc.types import ArgsKwargs
 
 from ..arrays import FLOAT32, Array, is_float
 from ..errors import LoadError, ShimError
+from ..registry.recipes import recipe_of
 
 Kind = Literal["trainable", "frozen", "buffer", "transient", "rng"]
 Variable = tuple[str, Any, Kind]
@@ -183,6 +184,10 @@ class Backend(ABC):
 
     def loaded(self) -> None:  # noqa: B027
         """Called when saved values have been put into the variables."""
+
+    def recipe(self) -> dict[str, Any] | None:
+        """What `register` recorded when the model was made."""
+        return recipe_of(self.module)
 
     def architecture(self) -> dict[str, Any] | None:
         """JSON data (or bytes) under a "kind", from which `rebuild` makes the model again."""

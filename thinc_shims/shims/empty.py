@@ -7,6 +7,7 @@ from thinc.types import ArgsKwargs
 from .. import structures
 from .backend import Backend
 from .building import build
+from .statistics import restore, snapshot
 from .tensors import full
 from .weights import Weights
 
@@ -25,14 +26,14 @@ def empty_outputs(weights: Weights, inputs: ArgsKwargs) -> Any | None:
     The empty axes are given sizes 2 and 3 in turn, which shows how the outputs follow them.
     """
     backend = weights.backend
-    statistics = weights.statistics()
+    statistics = snapshot(weights)
     try:
         build(backend, _filled(backend, inputs, 2))
         two, three = (backend.predict(_filled(backend, inputs, size)) for size in (2, 3))
     except Exception:
         return None  # The real call will say what is wrong with the real input.
     finally:
-        weights.restore(statistics)
+        restore(weights.refresh(), statistics)
     outputs = []
     pairs = zip(*(structures.leaves(Y, backend.is_tensor) for Y in (two, three)), strict=False)
     for small, large in pairs:

@@ -215,7 +215,7 @@ def _notes(plan: Plan, untied: list[str], backend: Backend) -> tuple[str, ...]:
         notes.append(f"rounded {_some(plan.rounded)} to the model's narrower float type.")
     if untied:
         notes.append(f"loaded {_some(untied)} as copies: they were saved tied, and here are not.")
-    then, now = plan.saved.architecture or {}, recipes.recipe_of(backend.module) or {}
+    then, now = plan.saved.architecture or {}, backend.recipe() or {}
     if now and then.get("name") == now["name"]:
         changed = [
             key for key, item in now["kwargs"].items() if then["kwargs"].get(key, item) != item

@@ -45,7 +45,8 @@ def missing_framework(error: ModuleNotFoundError) -> MissingFrameworkError:
     if package not in _EXTRAS:
         return MissingFrameworkError(f"{error}. Install the package that provides it.")
     return MissingFrameworkError(
-        f'This needs {package}, which is not installed. Run: pip install "thinc-shims[{_EXTRAS[package]}]"'
+        f"This needs {package}, which is not installed. "
+        f'Run: pip install "thinc-shims[{_EXTRAS[package]}]"'
     )
 
 

@@ -9,7 +9,6 @@ from thinc.util import is_xp_array
 from .. import values
 from ..arrays import on
 from ..errors import ShimError
-from ..registry.recipes import recipe_of
 from .backend import Backend
 from .tensors import input_spec
 from .weights import SAVED, Weights
@@ -77,6 +76,6 @@ def contents(
 
 
 def _architecture(backend: Backend, with_code: bool) -> dict[str, Any] | None:
-    if (recipe := recipe_of(backend.module)) is not None:
+    if (recipe := backend.recipe()) is not None:
         return {"kind": "recipe", **recipe}
     return backend.architecture() if with_code or not backend.runs_saved_code else None

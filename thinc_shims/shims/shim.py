@@ -25,8 +25,9 @@ from .identity import Owner
 from .lookup import backend_for
 from .process import Seeds, check_fork
 from .saved import Saved, read_bytes, read_file
+from .statistics import Snapshot, restore, snapshot
 from .tensors import describe, input_spec
-from .weights import PARAMETERS, Snapshot, Weights
+from .weights import PARAMETERS, Weights
 
 
 class FrameworkShim(Shim):
@@ -160,14 +161,14 @@ class FrameworkShim(Shim):
                 self._seeds = Seeds.generator
                 backend.reseed(Seeds.generator)
             if outputs is None:
-                statistics = weights.statistics()
+                statistics = snapshot(weights)
                 try:
                     outputs, pullback = backend.forward(inputs)
                 except BaseException:
-                    weights.restore(statistics)
+                    restore(self.weights, statistics)
                     raise
                 if has_empty(backend, inputs):
-                    weights.restore(statistics, only_spoilt=True)
+                    restore(self.weights, statistics, only_spoilt=True)
                 if self._clean_statistics is None:
                     self._clean_statistics = statistics
         backward = Backprop(weights, inputs, outputs, pullback)
@@ -200,12 +201,12 @@ class FrameworkShim(Shim):
     @contextlib.contextmanager
     def initializing(self) -> Iterator[None]:
         """Record the input of the passes inside, and undo what they do to a model's state."""
-        statistics, self._initializing = self.weights.statistics(), True
+        statistics, self._initializing = snapshot(self.weights), True
         try:
             yield
         finally:
             self._initializing = False
-            self.weights.restore(statistics)
+            restore(self.weights, statistics)
 
     def _prepare(self, inputs: ArgsKwargs) -> Any | None:
         """Build the model if it is lazy. For an empty batch, give the outputs."""
@@ -228,11 +229,16 @@ class FrameworkShim(Shim):
         with self.blame():
             refused = self.weights.step(optimizer)
         statistics, self._clean_statistics = self._clean_statistics, None
-        if refused:
-            self._weights.restore(statistics or [], only_spoilt=True)
+        spoilt = restore(self._weights, statistics or {}, only_spoilt=True)
+        if refused or spoilt:
+            what = (
+                f"skipped a step, because the gradient of {refused[0]!r}"
+                if refused
+                else f"put its statistics back, because {spoilt[0]!r}"
+            )
             warnings.warn(
-                f"{self.label}: skipped a step, because the gradient of {refused[0]!r} holds a NaN "
-                "or an infinity. Check the inputs, the loss and the learning rate.",
+                f"{self.label}: {what} holds a NaN or an infinity. "
+                "Check the inputs, the loss and the learning rate.",
                 RuntimeWarning,
                 stacklevel=3,
             )

@@ -6,7 +6,7 @@ from typing import Any
 
 from thinc.optimizers import Optimizer
 
-from ..arrays import FLOAT32, Array, aligned_copy, aligned_empty, is_float, module_of, on
+from ..arrays import FLOAT32, Array, aligned_copy, aligned_empty, module_of, on, overlapping
 from ..errors import ShimError
 from ..optimizers.flat import segments
 from ..optimizers.step import Key, Update, is_fused, step
@@ -21,8 +21,6 @@ SAVED = (*PARAMETERS, "buffer")
 # Statistics are small. Larger buffers are tables and masks, too costly to copy for every batch.
 _MAX_STATISTIC = 65536
 
-Snapshot = list[tuple[Slot, Array]]
-
 
 class Weights:
     def __init__(self, backend: Backend, owner: Owner) -> None:
@@ -32,7 +30,8 @@ class Weights:
         self.slots: dict[Slot, str] = {}  # With the first of its paths.
         self.kinds: dict[Slot, Kind] = {}
         self._listed: list[Variable] = []
-        self._statistics: list[Slot] = []
+        self.statistics: list[Slot] = []
+        self._overlapping: set[Slot] | None = None
         self._loans = Loans()
 
     def refresh(self) -> "Weights":
@@ -56,7 +55,8 @@ class Weights:
             self.slots.setdefault(slot, path)
             self.kinds.setdefault(slot, kind)
         self._listed = listed
-        self._statistics = [
+        self._overlapping = None
+        self.statistics = [
             slot for slot in self.of_kind("buffer") if self.read(slot).size <= _MAX_STATISTIC
         ]
         return self
@@ -131,7 +131,7 @@ class Weights:
         for (slot, (value, _)), update in zip(pending.items(), updates, strict=True):
             self.set_gradient(slot, None)
             if not refused and update.result is not value:
-                self._store(slot, value, update.result)
+                self._store(slot, value, update.result, update.weights)
         if not refused:
             self.backend.changed([slot.handle for slot in pending])
         return [self.slots[slot] for slot in pending if slot.key in refused]
@@ -144,7 +144,7 @@ class Weights:
         changed = [(slots[key], array) for key, array in self._loans.changes() if key in slots]
         for slot, array in changed:
             value = self.read(slot)
-            self._store(slot, value, aligned_copy(array.reshape(value.shape)))
+            self._store(slot, value, aligned_copy(array.reshape(value.shape)), value)
         self.backend.changed([slot.handle for slot, _ in changed])
 
     def _update(self, optimizer: Any, slot: Slot, value: Array, gradient: Array) -> Update:
@@ -160,6 +160,14 @@ class Weights:
                     "Store it as pairs of floats."
                 )
             gradient = self._gather(slot, gradient)
+        if slot in self.overlapping():
+            if not can_overwrite(self.backend, slot):
+                raise ShimError(
+                    f"{self.slots[slot]!r} shares its memory with another weight, and a pending "
+                    "backprop still needs that memory. Tie them by using one parameter for both."
+                )
+            value = aligned_copy(value, FLOAT32)
+            return Update(slot.key, value, gradient, value.copy())
         if not _is_plain(value):
             value = slot.float32(value)
             return Update(slot.key, value, gradient, value)
@@ -169,14 +177,21 @@ class Weights:
         result = aligned_empty(value.shape, FLOAT32, module_of(value))
         return Update(slot.key, value, gradient, result)
 
-    def _store(self, slot: Slot, old: Array, new: Array) -> None:
+    def overlapping(self) -> set[Slot]:
+        """Weights that are views of one another, such as a matrix and its transpose."""
+        if self._overlapping is None:
+            slots = self.of_kind(*PARAMETERS) if self.backend.in_place else []
+            self._overlapping = {slots[i] for i in overlapping([self.read(x) for x in slots])}
+        return self._overlapping
+
+    def _store(self, slot: Slot, old: Array, new: Array, start: Array) -> None:
+        if slot in self.overlapping():  # Each adds its own step to the one memory.
+            new = old + (new - start)
         slot.master = new if old.dtype.itemsize < FLOAT32.itemsize else None
         if old.dtype == FLOAT32 and not can_overwrite(self.backend, slot):
             replace_value(self.backend, slot, new)
         else:
             copy_value(self.backend, slot, new)
-
-    # Other values, for a while
 
     @contextlib.contextmanager
     def using(self, params: Mapping[Key, Array]) -> Iterator[None]:
@@ -200,18 +215,6 @@ class Weights:
         finally:
             for slot, value in own.items():
                 replace_value(self.backend, slot, value)
-
-    def statistics(self) -> Snapshot:
-        return [(slot, self.read(slot).copy()) for slot in self._statistics]
-
-    def restore(self, snapshot: Snapshot, only_spoilt: bool = False) -> None:
-        for slot, value in snapshot:
-            now = self.read(slot)
-            xp = module_of(now)
-            if only_spoilt and not (is_float(now.dtype) and not xp.isfinite(now).all()):
-                continue
-            if now.shape != value.shape or not xp.array_equal(now, on(xp, value)):
-                replace_value(self.backend, slot, aligned_copy(value))
 
     # Copies
 

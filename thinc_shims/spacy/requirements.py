@@ -8,7 +8,6 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 from thinc.model import Model
 
-from ..registry.recipes import recipe_of
 from ..shims.shim import FrameworkShim
 
 
@@ -42,5 +41,5 @@ def _packages(nlp: Any) -> Iterator[str]:
         for shim in (shim for node in nodes for shim in node.shims):
             if isinstance(shim, FrameworkShim) and shim.module is not None:
                 yield from shim.backend.packages()
-                if recipe := recipe_of(shim.module):
+                if recipe := shim.backend.recipe():
                     yield recipe["module"].partition(".")[0]

@@ -195,3 +195,36 @@ def test_keras_subclass_builds_compiles_and_rebuilds_with_its_arguments():
     close(ts.TensorFlowWrapper(None).from_bytes(model.to_bytes()).predict(X), model.predict(X))
     with pytest.raises(ts.ShimError, match="'width'"):
         Sized(object())
+
+
+def test_copies_of_an_unbuilt_layer_build_their_own_weights_unless_it_was_seeded():
+    for seed in (None, 1):
+        model = ts.wrap(layers.Dense(3, kernel_initializer=keras.initializers.HeNormal(seed)))
+        assert (model.copy().predict(X) == model.predict(X)).all() == bool(seed)
+
+
+def test_a_layer_that_runs_only_in_training_loads_into_a_fresh_instance():
+    class Auxiliary(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.extra = layers.BatchNormalization(), layers.Dense(4)
+
+        def call(self, X, training=False):
+            return self.extra(self.norm(X)) if training else self.norm(X)
+
+    model = ts.wrap(Auxiliary()).initialize(X)
+    assert not ops.convert_to_numpy(model.shims[0].module.norm.moving_mean).any()
+    loaded = ts.wrap(Auxiliary()).from_bytes(train(model, Adam()).to_bytes())
+    assert same(ts.parameters(loaded), ts.parameters(model))
+
+
+def test_a_model_with_named_inputs_initializes_without_data():
+    first, second, output = two_inputs()
+    assert (
+        ts.wrap(keras.Model({"z": first, "mask": second}, output)).initialize().get_dim("nO") == 3
+    )
+
+
+def test_a_preprocessing_layer_copies_and_pickles():
+    model = ts.wrap(keras.Sequential([keras.Input((4,)), layers.Rescaling(2.0)]))
+    close(pickle.loads(pickle.dumps(model.copy())).predict(X), 2 * X)

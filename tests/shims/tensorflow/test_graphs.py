@@ -112,3 +112,29 @@ def test_converters_written_for_thinc_work_unchanged():
     close(Y, X @ dense.kernel.numpy())
     close(backprop(DY), DY @ dense.kernel.numpy().T)
     assert isinstance(model.shims[0](ArgsKwargs((tf.constant(X),), {}), False), tf.Tensor)
+
+
+@pytest.mark.parametrize("first", [1, 3, 6])
+def test_a_slice_by_a_static_length_is_right_at_every_length(first):
+    table = random(6, 4)
+    module = Around(lambda X: X + tf.constant(table)[: X.shape[1]])
+    model = ts.wrap(module)
+    for length in (first, 1, 2):
+        X = random(2, length, 4)
+        for Y in (model.predict(X), model.begin_update(X)[0]):
+            close(Y, module.dense(X + table[:length]).numpy())
+
+
+@pytest.mark.parametrize("make", [layers.IntegerLookup, lambda: layers.Discretization(num_bins=3)])
+def test_an_adapted_layer_copies_and_loads_into_a_model_that_has_run(make):
+    def adapted(data):
+        layer = make()
+        layer.adapt(numpy.array(data))
+        return ts.wrap(keras.Sequential([keras.Input((3,), dtype="int64"), layer]))
+
+    ids = numpy.array([[1, 5, 9]])
+    saved, other = adapted([1, 1, 1, 5, 5, 9]), adapted([20, 9, 9, 9, 30, 30])
+    expected = saved.shims[0].module(ids).numpy()
+    assert (other.predict(ids) != expected).any()
+    close(other.from_bytes(saved.to_bytes()).predict(ids), expected)
+    close(saved.copy().predict(ids), expected)

@@ -13,6 +13,7 @@ from keras.src.models.functional import Functional
 from keras.src.models.model import inject_functional_model_class
 from keras.src.ops.function import Function, map_graph
 from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.utils.backend_utils import DynamicBackend
 from keras.src.utils.tracking import (
     TrackedDict,
     TrackedList,
@@ -45,6 +46,8 @@ class KerasRules(Rules):
         return None
 
     def reduce(self, obj: Any) -> Any:
+        if isinstance(obj, DynamicBackend):  # Its __getattr__ recurses until it has its attribute.
+            return DynamicBackend, (obj._backend,)
         if not isinstance(obj, _CONTAINERS):
             return None
         # Filled before they get their tracker, which knows the items already.

@@ -1,5 +1,6 @@
 """The part of a backend that knows Keras, whichever framework runs under it."""
 
+import contextlib
 from collections.abc import Collection, Hashable
 from typing import Any
 
@@ -13,7 +14,7 @@ from ... import structures
 from ...arrays import aligned_copy, check_integers, is_float
 from ..backend import MASKED, Backend, Variable
 from ..packing import Packed
-from . import calling, masks
+from . import adapted, calling, masks
 from .config import from_config, to_config
 from .copying import KerasRules
 from .files import load_h5
@@ -55,10 +56,10 @@ class KerasModel(Backend):
 
     def settings(self) -> Hashable:
         """The Python state that a compiled graph of the model has built in."""
-        rates = [getattr(layer, attribute) for layer, attribute in self._dropouts()]
-        # Normalization computes with tensors that it makes anew when it is adapted or loaded.
-        state = [(x.trainable, id(vars(x).get("mean")), id(x.dtype_policy)) for x in self.layers()]
-        return (*rates, *state)
+        layers = self.layers()
+        rates = [getattr(layer, attribute) for layer, attribute in _dropouts(layers)]
+        modes = [(layer.trainable, layer.dtype_policy.name) for layer in layers]
+        return (*rates, *modes, adapted.constants(layers))
 
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
         if is_float(dtype) and self.module.variable_dtype == "float64":
@@ -93,16 +94,8 @@ class KerasModel(Backend):
 
     # Dropout
 
-    def _dropouts(self) -> list[tuple[keras.Layer, str]]:
-        return [
-            (layer, attribute)
-            for layer in self.layers()
-            for kind, attribute in _DROPOUT_RATES
-            if isinstance(layer, kind)
-        ]
-
     def set_dropout(self, rate: float) -> None:
-        for layer, attribute in self._dropouts():
+        for layer, attribute in _dropouts(self.layers()):
             if getattr(layer, attribute) == rate:
                 continue
             setattr(layer, attribute, rate)
@@ -121,6 +114,12 @@ class KerasModel(Backend):
 
     def reseed(self, generator: numpy.random.Generator) -> None:
         super().reseed(generator)
+        # An initializer draws its seed when it is made, so copies would build equal weights.
+        for value in (
+            x for layer in self.layers() if not layer.built for x in vars(layer).values()
+        ):
+            if isinstance(value, keras.Initializer) and getattr(value, "_init_seed", 0) is None:
+                value.seed = int(generator.integers(1, 2**30))
         for _, variable, kind in self.variables():
             if kind == "rng":
                 self.write(variable, numpy.array([generator.integers(2**30), 0], variable.dtype))
@@ -138,6 +137,10 @@ class KerasModel(Backend):
         stateful = [x for x in self.layers() if not x.built and getattr(x, "stateful", False)]
         self.call(structures.map_leaves(self._private, inputs), False)
         self.check_inputs(inputs)
+        if not all(layer.built for layer in self.layers()):
+            # Some may run only in training. This scope discards what that does to the statistics.
+            with contextlib.suppress(Exception), keras.StatelessScope():
+                self.call(structures.map_leaves(self._private, inputs), True)
         for layer in stateful:
             layer.reset_state()
         self._has_run = True
@@ -163,7 +166,10 @@ class KerasModel(Backend):
         # Other open axes may have a least size, or be an unknown width.
         if not shapes or any(None in shape[1:] or dtype == "string" for shape, dtype in shapes):
             return None
-        return ArgsKwargs(tuple(numpy.zeros([n or 2 for n in x], dtype) for x, dtype in shapes), {})
+        arrays = [numpy.zeros([n or 2 for n in shape], dtype) for shape, dtype in shapes]
+        structure = getattr(self.module, "_inputs_struct", None)
+        given = arrays[0] if structure is None else keras.tree.pack_sequence_as(structure, arrays)
+        return ArgsKwargs((given,), {})
 
     def freeze(self, handle: keras.Variable) -> None:
         handle.trainable = False
@@ -171,26 +177,14 @@ class KerasModel(Backend):
             if layer.trainable and layer._trainable_variables and not layer.trainable_variables:
                 layer.trainable = False
 
-    def _lookups(self) -> dict[str, keras.Layer]:
-        found = [layer for layer in self.layers() if isinstance(layer, _layers.IntegerLookup)]
-        return {f"vocabulary.{index}": layer for index, layer in enumerate(found)}
-
     def extra_state(self) -> dict[str, Any] | None:
-        return {
-            path: [int(token) for token in layer.get_vocabulary(include_special_tokens=False)]
-            for path, layer in self._lookups().items()
-        } or None
+        return adapted.state(self.layers()) or None
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        own = self.extra_state() or {}
-        for path, layer in self._lookups().items():
-            if state.get(path, own[path]) != own[path]:
-                layer.set_vocabulary(state[path])
+        adapted.set_state(self.layers(), state)
 
     def loaded(self) -> None:
-        for layer in self.layers():
-            if isinstance(layer, _layers.Normalization):
-                layer.finalize_state()
+        adapted.refresh(self.layers())
 
     def architecture(self) -> dict[str, Any] | None:
         if (config := to_config(self.module)) is not None:
@@ -223,3 +217,7 @@ class KerasModel(Backend):
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, state["module"])
         self._has_run = state["_has_run"]
+
+
+def _dropouts(layers: list[keras.Layer]) -> list[tuple[keras.Layer, str]]:
+    return [(x, name) for x in layers for kind, name in _DROPOUT_RATES if isinstance(x, kind)]

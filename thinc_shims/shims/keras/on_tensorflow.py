@@ -20,7 +20,17 @@ class _Rules(KerasRules):
             return tf.distribute.get_strategy, ()
         if isinstance(obj, tf.types.experimental.PolymorphicFunction):
             return tf.function, (obj.python_function, obj.input_signature)
+        if isinstance(obj, tf.lookup.StaticHashTable | tf.lookup.experimental.MutableHashTable):
+            return _new_table, (type(obj), *obj.export(), obj._default_value)
         return super().reduce(obj)
+
+
+def _new_table(kind: type, keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> Any:
+    if issubclass(kind, tf.lookup.StaticHashTable):
+        return kind(tf.lookup.KeyValueTensorInitializer(keys, values), default)
+    table = kind(keys.dtype, values.dtype, default)
+    table.insert(keys, values)
+    return table
 
 
 class KerasOnTensorFlow(KerasModel, OnTensorFlow):
@@ -28,6 +38,13 @@ class KerasOnTensorFlow(KerasModel, OnTensorFlow):
 
     def variable_of(self, handle: keras.Variable) -> tf.Variable:
         return handle._value
+
+    def has_own_code(self) -> bool:
+        return any(
+            isinstance(layer, keras.layers.Lambda)
+            or not type(layer).__module__.startswith("keras.")
+            for layer in self.layers()
+        )
 
     def fixed_axes(self, inputs: ArgsKwargs) -> dict[int, Any]:
         # A graph with open axes would pass shapes that the model refuses.

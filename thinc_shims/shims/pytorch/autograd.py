@@ -27,6 +27,10 @@ class OnTorch(Backend):
     def call(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, torch.Tensor | None]:
         """The outputs, and any loss that the model adds itself."""
 
+    def training_mode(self) -> contextlib.AbstractContextManager[None]:
+        """Held in the backward pass too, where checkpointed layers run again."""
+        return contextlib.nullcontext()
+
     def tensor_of(self, handle: Any) -> torch.Tensor:
         return handle
 
@@ -43,14 +47,15 @@ class OnTorch(Backend):
         return tensor.requires_grad_(tensor.is_floating_point() or tensor.is_complex())
 
     def read(self, handle: Any) -> Array:
-        return tensors.to_array(self.tensor_of(handle))
+        tensor = self.tensor_of(handle)
+        return tensors.to_array(tensor if _is_weight(tensor) else tensor.clone())
 
     def write(self, handle: Any, array: Array) -> None:
         tensor = self.tensor_of(handle)
         value = tensors.to_tensor(array, tensor.device)
-        tensor.data = (
-            value if tensor.layout is torch.strided else value.to_sparse(layout=tensor.layout)
-        )
+        if tensor.layout is not torch.strided:
+            value = value.to_sparse(layout=tensor.layout)
+        tensor.data = value if _is_weight(tensor) else value.clone()
 
     def held_gradient(self, handle: Any) -> Array | None:
         gradient = self.tensor_of(handle).grad
@@ -85,7 +90,9 @@ class OnTorch(Backend):
             for tensor in watched:
                 tensor.grad = None
             if pairs:
-                torch.autograd.backward(*zip(*pairs, strict=True), retain_graph=self.retain_graph)
+                roots, gradients = zip(*pairs, strict=True)
+                with self.training_mode():
+                    torch.autograd.backward(roots, gradients, retain_graph=self.retain_graph)
             return [tensor.grad for tensor in watched], ()
 
         return outputs, pullback
@@ -96,6 +103,11 @@ class OnTorch(Backend):
     def survive_fork(self) -> bool:
         torch.set_num_threads(1)  # The child has none of OpenMP's threads, and would wait for them.
         return self.device.type == "cpu"
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    """Only weights share memory with NumPy, which stops torch resizing it, as observers do."""
+    return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
 
 
 def gpu(gpu_id: int | None) -> torch.device:

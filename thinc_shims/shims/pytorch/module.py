@@ -1,5 +1,6 @@
 """`torch.nn.Module`."""
 
+import contextlib
 import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from ...arrays import FLOAT32, is_float
 from ...errors import ShimError
+from ...registry.recipes import recipe_of
 from .. import modes
 from ..backend import MASKED, Variable
 from . import masks
@@ -21,6 +23,12 @@ _DROPOUT_RATES = (
     (torch.nn.modules.dropout._DropoutNd, "p"),
     ((torch.nn.MultiheadAttention, torch.nn.RNNBase), "dropout"),
 )
+_TABLES = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+
+
+def plain_path(path: str) -> str:
+    """Without the step that `torch.compile` adds, so that compiled and plain models share files."""
+    return path.replace("_orig_mod.", "")
 
 
 class TorchBackend(OnTorch):
@@ -60,7 +68,7 @@ class TorchBackend(OnTorch):
         for prefix, layer in self.module.named_modules(remove_duplicate=False):
             for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
                 if tensor is not None:
-                    yield f"{prefix}.{name}" if prefix else name, layer, name, tensor
+                    yield plain_path(f"{prefix}.{name}") if prefix else name, layer, name, tensor
 
     def variables(self) -> Iterator[Variable]:
         for path, layer, name, tensor in self._slots():
@@ -76,16 +84,21 @@ class TorchBackend(OnTorch):
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
         if not is_float(dtype):
             return super().input_dtype(dtype)
-        for tensor in self.module.parameters():
-            if tensor.is_floating_point():
-                return numpy.dtype(str(tensor.dtype).removeprefix("torch."))
+        # That of the first layer that could take floats, which an embedding can't.
+        for layer in self.module.modules():
+            for tensor in () if isinstance(layer, _TABLES) else layer._parameters.values():
+                if tensor is not None and tensor.is_floating_point():
+                    return numpy.dtype(str(tensor.dtype).removeprefix("torch."))
         return FLOAT32
 
+    def training_mode(self) -> contextlib.AbstractContextManager[None]:
+        layers = [] if self.module.training else list(self.module.modules())
+        layers = modes.to_train(layers, lambda layer: hasattr(layer, "running_mean"))
+        return modes.switched(layers, True, _set_mode)
+
     def call(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, None]:
-        layers = list(self.module.modules())
-        if training:
-            layers = modes.to_train(layers, lambda layer: hasattr(layer, "running_mean"))
-        with modes.switched(layers, training, _set_mode):
+        layers = [] if training else list(self.module.modules())
+        with self.training_mode() if training else modes.switched(layers, False, _set_mode):
             if not self.mixed_precision:
                 return self._invoke(inputs), None
             with torch.autocast(self.device.type, torch.bfloat16):
@@ -122,6 +135,9 @@ class TorchBackend(OnTorch):
 
     def freeze(self, handle: torch.Tensor) -> None:
         handle.requires_grad_(False)
+
+    def recipe(self) -> dict[str, Any] | None:
+        return recipe_of(masks.uncompiled(self.module))
 
     def extra_state(self) -> dict[str, Any] | None:
         variables = {id(tensor) for *_, tensor in self._slots()}

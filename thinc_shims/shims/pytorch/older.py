@@ -12,6 +12,7 @@ from thinc.util import get_torch_default_device
 from ...errors import LoadError
 from ..saved import Saved
 from ..weights import Weights
+from .module import plain_path
 from .script import TorchScriptBackend
 from .tensors import to_array
 
@@ -48,7 +49,7 @@ def with_tensors(saved: Saved, weights: Weights | None) -> Saved:
         for key, value in state.items()
         if key in extra_keys or not isinstance(value, torch.Tensor)
     }
-    arrays = {key: to_array(value) for key, value in state.items() if key not in extra}
+    arrays = {plain_path(key): to_array(value) for key, value in state.items() if key not in extra}
     return saved.holding(arrays, extra=lambda _backend: extra)
 
 

@@ -16,7 +16,6 @@ _ORIGIN = "_thinc_shims_origin"
 
 class TorchScriptBackend(TorchBackend):
     runs_saved_code = True
-    passes_masks = False
 
     @classmethod
     def accepts(cls, module: Any) -> bool:

@@ -1,6 +1,6 @@
 """The part of a backend that runs on TensorFlow: as graphs where it can, else eagerly."""
 
-import functools
+import contextlib
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,7 +15,7 @@ from ...arrays import Array, check_integers
 from ...errors import ShimError
 from ..backend import Backend, Gradients, Pullback
 from ..signatures import Recent, signature
-from . import graphs, tensors
+from . import graphs, probing, tensors
 
 # After this many graphs for one kind of input, further shapes run eagerly.
 MAX_TRACES = 8
@@ -41,6 +41,10 @@ class OnTensorFlow(Backend):
 
     def check_inputs(self, inputs: ArgsKwargs) -> None:
         """Refuse values that the model would corrupt."""
+
+    def has_own_code(self) -> bool:
+        """Whether tracing runs Python code that the user wrote."""
+        return True
 
     def fixed_axes(self, inputs: ArgsKwargs) -> dict[int, Any]:
         """The shapes that the model declares for these tensors, by their ids."""
@@ -128,24 +132,39 @@ class OnTensorFlow(Backend):
             if graph.takes(flat):
                 return graph
         if len(known) >= MAX_TRACES:
-            return f"it needs a graph for each shape, and has had {MAX_TRACES}."
+            return (
+                f"it needs a graph for each shape, and has had {MAX_TRACES}. If it reads x.shape, "
+                "use ops.shape(x) or tf.shape(x) there."
+            )
         template = structures.hollow(inputs, self.is_tensor)
 
-        def call(symbols: Sequence[tf.Tensor]) -> tuple[Any, Any]:
+        def call(symbols: Sequence[tf.Tensor], training: bool = False) -> tuple[Any, Any]:
             return self.call(structures.replace(template, structures.is_gap, symbols), training)
 
-        make: Any = graphs.Inference
-        if training:
-            make = functools.partial(graphs.Training, trainable=self._trainable)
         outcome: Any = None
         for specs in _signatures(flat, fixed, traced):
             try:
-                outcome = make(call, specs)
+                outcome = None if training else graphs.Inference(call, specs)
+                if probing.has_open_length(specs) and self.has_own_code():
+                    with self._state_kept():
+                        probing.check(call, outcome or graphs.Inference(call, specs), flat)
+                outcome = outcome or graphs.Training(
+                    lambda x: call(x, True), specs, self._trainable
+                )
                 break
             except Exception as error:
                 outcome = _first_line(error)
         known.append(outcome)
         return outcome
+
+    @contextlib.contextmanager
+    def _state_kept(self) -> Iterator[None]:
+        state = [(x, self.read(x)) for _, x, kind in self.variables() if kind != "trainable"]
+        try:
+            yield
+        finally:
+            for handle, value in state:
+                self.write(handle, value)
 
     def _trainable(self) -> list[tuple[Any, tf.Variable]]:
         found = {id(each): each for _, each, kind in self.variables() if kind == "trainable"}
