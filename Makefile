@@ -9,7 +9,7 @@ demo: $(VENV)/.demo
 	$(BIN)/thinc-shims demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

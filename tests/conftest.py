@@ -1,8 +1,14 @@
+import gc
+import os
+
 import pytest
 from hypothesis import settings
 
 from tests import kits
 from thinc_shims import fix_random_seed
+
+# The tests' models are tiny, so their time goes to compiling.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,7 +34,10 @@ def pytest_collection_modifyitems(items):
         test = item.originalname
         return name is None or test in getattr(kits.load(name), "ONLY", {test})
 
-    items[:] = filter(is_wanted, items)
+    # The slowest files go first, so that the workers finish together.
+    slow = ("test_configs.py", "test_other_backends.py", "test_pipelines.py")
+    items[:] = sorted(filter(is_wanted, items), key=lambda item: item.path.name not in slow)
+    gc.freeze()  # Four frameworks' objects make each full collection take a second.
 
 
 @pytest.fixture

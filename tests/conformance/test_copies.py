@@ -81,7 +81,8 @@ def test_a_new_process_loads_unpickles_predicts_without_numba_and_forks(kit, tmp
     model = train(wrap(kit.Net(width=5, squash=True)), optimizer, 3)
     model.to_disk(tmp_path / "model")
     parts = [pickle.dumps(model), pickle.dumps(optimizer), model.predict(X)]
-    parts.append(train(model, optimizer).predict(X))
+    # In training mode, where BatchNorm cancels a bias that Adam moves by rounding noise alone.
+    parts.append(train(model, optimizer).begin_update(X)[0])
     (tmp_path / "parts").write_bytes(pickle.dumps(parts))
     code = """
         import importlib, multiprocessing, pathlib, pickle, sys
@@ -95,7 +96,7 @@ def test_a_new_process_loads_unpickles_predicts_without_numba_and_forks(kit, tmp
         close(loaded.predict(X), expected, 1e-6)
         close(unpickled.predict(X), expected, 1e-6)
         assert "numba" not in sys.modules
-        close(train(unpickled, pickle.loads(optimizer)).predict(X), after_a_step, 1e-6)
+        close(train(unpickled, pickle.loads(optimizer)).begin_update(X)[0], after_a_step)
 
         def child(_):
             try:
@@ -103,6 +104,7 @@ def test_a_new_process_loads_unpickles_predicts_without_numba_and_forks(kit, tmp
             except ShimError as error:
                 return str(error)
 
+        sys.modules["torch"].set_num_threads(2)
         child(None)
         with multiprocessing.get_context("fork").Pool(1) as pool:
             result = pool.apply_async(child, [None]).get(30)

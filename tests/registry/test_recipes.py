@@ -69,11 +69,11 @@ def with_recipe(**recipe):
 
 
 def test_an_unknown_name_lists_near_ones_and_imports_nothing():
-    with pytest.raises(ts.LoadError, match=r"Near names: 'tests.stack.v1'.*Import.*'wave'"):
-        ts.wrap(None).shims[0].from_bytes(with_recipe(name="tests.stack.v2", module="wave"))
+    with pytest.raises(ts.LoadError, match=r"Near names: 'tests.stack.v1'.*Import.*'tabnanny'"):
+        ts.wrap(None).shims[0].from_bytes(with_recipe(name="tests.stack.v2", module="tabnanny"))
     with pytest.raises(ts.LoadError, match="No model is registered"):
-        ts.wrap(None).shims[0].from_bytes(with_recipe(name="wave.open"))
-    assert "wave" not in sys.modules
+        ts.wrap(None).shims[0].from_bytes(with_recipe(name="tabnanny.check"))
+    assert "tabnanny" not in sys.modules
 
 
 def test_another_package_supplies_a_model_through_an_entry_point(tmp_path):

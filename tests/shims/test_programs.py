@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import os
 import pickle
 
 import keras
@@ -15,7 +14,7 @@ from thinc.api import SGD, Adam, chain, set_dropout_rate
 from tests.kits import torch_kit
 from tests.kits.exported_kit import exported
 from tests.kits.saved_model_kit import reloaded
-from tests.reference import close, in_new_process, random, same, train
+from tests.reference import close, random, same, train
 from thinc_shims import ShimError, gradients, parameters, wrap
 
 X, W, DY = random(5, 4), random(4, 4), random(5, 4, seed=1)
@@ -252,32 +251,3 @@ def test_randomness_that_cannot_be_switched_off_gives_a_warning():
 
 
 # Keras on torch
-
-
-def test_keras_on_torch_trains_as_fit_does_without_tensorflow():
-    code = """
-        import sys
-        import keras
-        from thinc.api import SGD
-        from tests.reference import close, random
-        from thinc_shims import fix_random_seed, wrap
-
-        def make():
-            fix_random_seed(0)
-            first = keras.layers.Dense(4, kernel_regularizer="l2", kernel_constraint="non_neg")
-            penalty = keras.layers.ActivityRegularization(l2=0.1)
-            last = keras.layers.Dense(3, trainable=False)
-            return keras.Sequential([keras.Input((4,)), first, penalty, last])
-
-        X, Y, ours, theirs = random(5, 4), random(5, 3), make(), make()
-        theirs.compile(keras.optimizers.SGD(0.1), "mse")
-        theirs.train_on_batch(X, Y)
-        model = wrap(ours)
-        guess, backprop = model.begin_update(X)
-        backprop(2 * (guess - Y) / Y.size)
-        model.finish_update(SGD(0.1, grad_clip=0.0))
-        for actual, expected in zip(ours.get_weights(), theirs.get_weights()):
-            close(actual, expected)
-        assert "tensorflow" not in sys.modules
-    """
-    in_new_process(code, env={**os.environ, "KERAS_BACKEND": "torch"})

@@ -13,7 +13,7 @@ def snapshot(weights: Weights) -> Snapshot:
 
 
 def restore(weights: Weights, saved: Snapshot, only_spoilt: bool = False) -> list[str]:
-    """Put back those that changed, or only those that are no longer finite, and give their paths."""
+    """Put back those that changed, or only those that are no longer finite, and name them."""
     restored = []
     for path, value in saved.items():
         if (slot := weights.paths.get(path)) is None:

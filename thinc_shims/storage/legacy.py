@@ -1,10 +1,11 @@
 """Recognise what Thinc's own shims wrote, without a framework and without unpickling."""
 
+import gc
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from srsly import msgpack
+import srsly
 
 from thinc_shims.errors import LoadError
 
@@ -57,11 +58,14 @@ def unpack(data: bytes) -> Any:
 
     srsly builds arrays with `np.frombuffer`, which refuses object types, and never unpickles.
     """
+    collecting = gc.isenabled()
     try:
-        # `srsly.msgpack_loads` leaves the garbage collector switched off when it fails.
-        return msgpack.loads(data, raw=False)
+        return srsly.msgpack_loads(data)
     except (ValueError, TypeError, LookupError, OverflowError, SyntaxError) as error:
         raise _unknown(f"{len(data):,} bytes that start with {data[:16]!r}") from error
+    finally:
+        if collecting:
+            gc.enable()  # srsly 2 leaves it off when it fails.
 
 
 def _read_bytes(data: bytes) -> TorchState | TorchScript | KerasH5:

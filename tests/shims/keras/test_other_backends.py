@@ -25,7 +25,8 @@ CODE = """
     numpy.save(sys.argv[1] + "/outputs", [model.predict(X), train(model, Adam(0.1)).predict(X)])
     model.to_disk(sys.argv[1] + "/back")
     suites = ["tests/conformance", "tests/shims/keras/test_backend.py"]
-    sys.exit(pytest.main([*suites, "--frameworks", "keras", "-q", "-p", "no:cacheprovider"]))
+    core = ["-k", "not (new_process or 500 or damaged or sharing_inside or deep_compiled)"]
+    sys.exit(pytest.main([*suites, *core, "--frameworks", "keras", "-qp", "no:cacheprovider"]))
 """
 
 

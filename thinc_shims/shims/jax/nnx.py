@@ -9,7 +9,7 @@ from flax import nnx
 from thinc.types import ArgsKwargs
 
 from ...arrays import aligned_copy
-from ...errors import LoadError, ShimError
+from ...errors import LoadError, MissingFrameworkError, ShimError
 from .. import modes
 from ..backend import Kind, Variable
 from ..process import Seeds
@@ -33,6 +33,10 @@ class NnxBackend(JaxModel):
     rules = NnxRules()
 
     def __init__(self, module: Any, stream: Leaf | None = None) -> None:
+        if not hasattr(nnx.Variable, "get_raw_value"):
+            raise MissingFrameworkError(
+                'NNX modules need a newer Flax, and so Python 3.11. Run: pip install "flax>=0.12.8"'
+            )
         super().__init__(module, stream)
         self._graph: Graph | None = None
         # An object for each state that the module has been in, which is quicker to hash.

@@ -13,18 +13,12 @@ from keras.src.models.functional import Functional
 from keras.src.models.model import inject_functional_model_class
 from keras.src.ops.function import Function, map_graph
 from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.utils import tracking
 from keras.src.utils.backend_utils import DynamicBackend
-from keras.src.utils.tracking import (
-    TrackedDict,
-    TrackedList,
-    TrackedOrderedDict,
-    TrackedSet,
-    Tracker,
-)
 
 from ..packing import Rules
 
-_CONTAINERS = (TrackedList, TrackedDict, TrackedOrderedDict, TrackedSet)
+_CONTAINERS = tuple(kind for name, kind in vars(tracking).items() if name.startswith("Tracked"))
 _COMPILED = ("train_function", "test_function", "predict_function")
 
 
@@ -41,7 +35,7 @@ class KerasRules(Rules):
             # Losses of the last call, which may be tensors of a finished graph.
             state.update({key: [] for key in ("_losses", "_losses_override") if key in state})
             return _new_operation, (type(obj), isinstance(obj, Functional)), state
-        if isinstance(obj, KerasSaveable | Tracker):
+        if isinstance(obj, KerasSaveable | tracking.Tracker):
             return copyreg._reconstructor, (type(obj), object, None), dict(vars(obj))  # type: ignore[attr-defined]
         return None
 
@@ -56,7 +50,7 @@ class KerasRules(Rules):
 
     def repair(self, obj: Any) -> None:
         """Work out again what Keras keys by `id`."""
-        if isinstance(obj, Tracker):
+        if isinstance(obj, tracking.Tracker):
             obj.stored_ids = {name: set(map(id, store)) for name, (_, store) in obj.config.items()}
         elif isinstance(obj, Function):
             vars(obj)["_nodes"] = map_graph(obj._inputs, obj._outputs)[0]

@@ -3,7 +3,7 @@
 from typing import Any
 
 import keras
-from keras.src.backend.common import set_keras_mask
+from keras.src.backend.common.masking import set_keras_mask
 
 from .calling import declared, is_graph
 

@@ -57,7 +57,7 @@ class KerasModel(Backend):
     def settings(self) -> Hashable:
         """The Python state that a compiled graph of the model has built in."""
         layers = self.layers()
-        rates = [getattr(layer, attribute) for layer, attribute in _dropouts(layers)]
+        rates = [getattr(layer, attribute) for layer, attribute in self.dropouts(layers)]
         modes = [(layer.trainable, layer.dtype_policy.name) for layer in layers]
         return (*rates, *modes, adapted.constants(layers))
 
@@ -94,8 +94,12 @@ class KerasModel(Backend):
 
     # Dropout
 
+    @staticmethod
+    def dropouts(layers: list[keras.Layer]) -> list[tuple[keras.Layer, str]]:
+        return [(x, name) for x in layers for kind, name in _DROPOUT_RATES if isinstance(x, kind)]
+
     def set_dropout(self, rate: float) -> None:
-        for layer, attribute in _dropouts(self.layers()):
+        for layer, attribute in self.dropouts(self.layers()):
             if getattr(layer, attribute) == rate:
                 continue
             setattr(layer, attribute, rate)
@@ -217,7 +221,3 @@ class KerasModel(Backend):
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, state["module"])
         self._has_run = state["_has_run"]
-
-
-def _dropouts(layers: list[keras.Layer]) -> list[tuple[keras.Layer, str]]:
-    return [(x, name) for x in layers for kind, name in _DROPOUT_RATES if isinstance(x, kind)]

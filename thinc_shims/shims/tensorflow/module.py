@@ -131,7 +131,7 @@ class ModuleBackend(OnTensorFlow):
                 self.write(handle, generator.integers(2**30, size=tuple(handle.shape)))
 
     def set_dropout(self, rate: float) -> None:
-        layers = [layer for layer in self._layers() if layer._dropouts()]
+        layers = [layer for layer in self._layers() if layer.dropouts(layer.layers())]
         if not layers:
             raise ShimError(
                 "The model holds no Keras dropout layer, and the rate of tf.nn.dropout can't be "
