@@ -122,7 +122,7 @@ ENCODE = "components.tok2vec.model.encode"
         ({f"{ENCODE}.model": "thinc_shims.TorchCNN.v2"}, r"thinc_shims\.TorchCNN\.v1.*--code"),
         ({f"{ENCODE}.args.width": 64}, "(?s)`args` must make it take the width"),
         ({f"{ENCODE}.width": 64}, "(?s)nO is 64.*width 96.*`width`"),
-        ({f"{ENCODE}.args": {"width": 96, "layers": 2}}, "'layers'.*Check its args"),
+        ({f"{ENCODE}.args": {"width": 96, "layers": 2}}, "from its args.*'layers'"),
     ],
 )
 def test_a_mistake_in_a_config_stops_the_run_before_it_trains(paths, tmp_path, overrides, message):

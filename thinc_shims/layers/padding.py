@@ -15,11 +15,14 @@ MIN_ROWS, MIN_LENGTH = 8, 16
 
 def items_of(batch: Any, name: str) -> list[Array]:
     if isinstance(batch, Ragged):
+        if batch.lengths.sum() != len(batch.data) or (batch.lengths < 0).any():
+            raise ShimError(
+                f"{name} has {len(batch.data)} rows, but its lengths are {batch.lengths}."
+            )
         return _split(batch.dataXd, batch.lengths.tolist())
     if isinstance(batch, Padded):
-        columns = numpy.argsort(on(numpy, batch.indices)).tolist()
         lengths = batch.lengths.tolist()
-        return [batch.data[: lengths[column], column] for column in columns]
+        return [batch.data[: lengths[column], column] for column in _columns(batch)]
     if not isinstance(batch, list | tuple):
         raise ShimError(
             f"{name} is a {type(batch).__name__}. Pass a list of arrays, a Ragged or a Padded."
@@ -28,6 +31,11 @@ def items_of(batch: Any, name: str) -> list[Array]:
         if not is_xp_array(item) or not item.ndim:
             raise ShimError(f"{name}[{index}] must be an array with a row for each step.")
     return list(batch)
+
+
+def _columns(batch: Padded) -> list[int]:
+    """Where each item lies. The indices of a slice of a Padded have gaps."""
+    return numpy.argsort(on(numpy, batch.indices)).tolist()
 
 
 def _split(flat: Array, lengths: list[int]) -> list[Array]:
@@ -42,15 +50,22 @@ def _bucket(size: int, least: int) -> int:
 class Layout:
     """Where the items of one batch lie in the padded array. Empty items have no row there."""
 
-    def __init__(self, batch: Any, items: list[Array], bucket: bool, limit: int | None) -> None:
+    def __init__(
+        self,
+        batch: Any,
+        items: list[Array],
+        bucket_rows: bool,
+        bucket_steps: bool,
+        limit: int | None,
+    ) -> None:
         self.batch = batch
         self.lengths = [len(item) for item in items]
         self.filled = [index for index, length in enumerate(self.lengths) if length]
         rows, length = max(len(self.filled), 1), max(*self.lengths, 1)
         if limit is not None and length > limit:
             raise ShimError(f"An item has {length} steps, but max_length is {limit}. Split it.")
-        if bucket:
-            rows, length = _bucket(rows, MIN_ROWS), _bucket(length, MIN_LENGTH)
+        rows = _bucket(rows, MIN_ROWS) if bucket_rows else rows
+        length = _bucket(length, MIN_LENGTH) if bucket_steps else length
         used = numpy.zeros(rows, "int64")
         used[: len(self.filled)] = [self.lengths[index] for index in self.filled]
         self.xp = module_of(items[0])
@@ -89,7 +104,7 @@ class Layout:
             return [item.copy() for item in items]
         old = self.batch
         data = self.xp.zeros((*old.data.shape[:2], *flat.shape[1:]), flat.dtype)
-        for column, index in enumerate(old.indices.tolist()):
+        for index, column in enumerate(_columns(old)):
             data[: self.lengths[index], column] = items[index]
         return Padded(data, old.size_at_t, old.lengths, old.indices)
 

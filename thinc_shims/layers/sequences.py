@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from thinc.model import Model
-from thinc.types import ArgsKwargs
+from thinc.types import ArgsKwargs, Padded, Ragged, Unserializable
 from thinc.util import is_xp_array
 
 from .. import structures
@@ -36,7 +36,8 @@ def wrap_sequences(
     layer = wrapper.wrap(
         model, nI=nI, nO=nO, dropout=dropout, retain_graph=retain_graph, strict=strict
     )
-    layer.attrs["max_length"] = wrapper.checked_size("max_length", max_length)
+    # An option of this instance, which loading must not replace with the saved one's.
+    layer.attrs["max_length"] = Unserializable(wrapper.checked_size("max_length", max_length))
     layer.replace_callbacks(forward, init=init)
     return layer
 
@@ -45,22 +46,27 @@ def init(model: Model, X: Any = None, Y: Any = None) -> None:
     if not _has_items(X) and model.has_dim("nI"):
         X = [model.ops.alloc2f(2, model.get_dim("nI"))]
     if _has_items(X):
+        _check_padding(model, max(items_of(X, "X"), key=len))
         wrapper.init(model, X)
-        _warn_if_padding_shows(model, max(items_of(X, "X"), key=len))
 
 
-def _warn_if_padding_shows(model: Model, item: Array) -> None:
+def _check_padding(model: Model, item: Array) -> None:
     shim = wrapper.shim_of(model)
     if shim.module is None or not len(item):
         return
     # Just long enough to fall into another bucket.
-    steps = min(MIN_LENGTH + 1, model.attrs["max_length"] or MIN_LENGTH + 1)
+    steps = min(MIN_LENGTH + 1, model.attrs["max_length"].obj or MIN_LENGTH + 1)
     short, long = item[:3], item[model.ops.xp.arange(steps) % len(item)]
     try:
         with shim.initializing():
             alone, padded = model.predict([short])[0], model.predict([short, long])[0]
     except ShimError:
         return  # The model doesn't take these lengths.
+    if alone.shape != padded.shape:
+        raise ShimError(
+            f"{shim.label}: the output's width follows the length. For one number at each step, "
+            "return (batch, steps, 1)."
+        )
     if abs(alone - padded).max(initial=0) > 0.02 * abs(alone).max(initial=0):
         warnings.warn(
             f"{shim.label}: an item's output changes with the other items in its batch. Pass the "
@@ -70,7 +76,7 @@ def _warn_if_padding_shows(model: Model, item: Array) -> None:
 
 
 def _has_items(X: Any) -> bool:
-    return X is not None and len(X) > 0
+    return X is not None and bool(items_of(X, "X"))
 
 
 def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
@@ -80,12 +86,17 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
         items = items_of(X, "X")
         if not items:
             return _forward_nothing(model, X)
-        layout = Layout(X, items, backend.compiles_shapes, model.attrs["max_length"])
+        if not any(map(len, items)) and model.has_dim("nI"):
+            items = [model.ops.alloc2f(0, model.get_dim("nI"))] * len(items)
+        # Spare rows would count in a BatchNorm's statistics, even in one that takes the mask.
+        exact = is_train and (backend.is_lazy() or bool(shim.weights.statistics))
+        buckets = (backend.compiles_shapes and not exact, backend.compiles_shapes)
+        layout = Layout(X, items, *buckets, model.attrs["max_length"].obj)
         marker = {MASKED: True} if backend.passes_masks else {}
         inputs = ArgsKwargs((layout.pad(items, "X"), layout.mask), marker)
         # Without any steps, the model runs only to show the shape of its output.
         outputs, backprop_padded = wrapper.forward(model, inputs, is_train and bool(layout.filled))
-        output = _first_array(outputs, layout)
+        output = _first_array(outputs, layout, model.maybe_get_dim("nO"))
     shape, is_pooled = output.shape, output.ndim == 2
     template = structures.hollow(outputs, is_xp_array)
     padded_shape = inputs.args[0].shape
@@ -110,24 +121,33 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
 
 def _forward_nothing(model: Model, X: Any) -> tuple[Any, Callable]:
     """A batch of no items gives one, or no rows where the model is known to pool."""
-    Y = X if not isinstance(X, list | tuple) else []
     if model.has_dim("nI"):
         probe, _ = forward(model, [model.ops.alloc2f(0, model.get_dim("nI"))], False)
-        Y = probe[:0] if is_xp_array(probe) else Y
+        features = probe.shape[1:] if is_xp_array(probe) else probe[0].shape[1:]
+    else:
+        probe, features = None, (model.maybe_get_dim("nO") or 0,)
+    if is_xp_array(probe):
+        Y = model.ops.alloc((0, *features))
+    elif isinstance(X, Ragged):
+        Y = Ragged(model.ops.alloc((0, *features)), X.lengths)
+    elif isinstance(X, Padded):
+        Y = Padded(model.ops.alloc((len(X.data), 0, *features)), X.size_at_t, X.lengths, X.indices)
+    else:
+        Y = []
     return Y, lambda _dY: X
 
 
-def _first_array(outputs: Any, layout: Layout) -> Array:
+def _first_array(outputs: Any, layout: Layout, nO: int | None) -> Array:
     output = next(iter(structures.leaves(outputs, is_xp_array)), None)
     rows, steps = layout.mask.shape
     if output is None or output.ndim < 2 or len(output) != rows:
         is_valid = False
     else:
-        is_valid = output.ndim == 2 or output.shape[1] == steps
+        is_valid = output.shape[1] == (steps if output.ndim > 2 else nO or output.shape[1])
     if not is_valid:
         raise ShimError(
             f"For {rows} rows of {steps} steps the model returned "
             f"{getattr(output, 'shape', 'no array')}. It must return ({rows}, {steps}, nO), "
-            f"or ({rows}, nO)."
+            f"or ({rows}, {nO or 'nO'})."
         )
     return output

@@ -11,6 +11,7 @@ from thinc.util import is_xp_array
 from .. import structures
 from ..arrays import is_float, module_of
 from ..errors import ShimError
+from ..registry.recipes import unwrapped
 from ..shims.lookup import require
 from ..shims.named import PaddleShim, shim_for
 from ..shims.shim import FrameworkShim
@@ -38,6 +39,12 @@ def wrap(
     retain_graph: Allow each backprop to be called more than once.
     strict: If False, loading skips tensors that only the data or only the model has, and warns.
     """
+    if (inner := unwrapped(model)) is not model and (
+        model.attrs["convert_inputs"] is not converters.convert_inputs
+        or model.attrs["convert_outputs"] is not converters.convert_outputs
+    ):
+        raise ShimError(f"Layer {model.name!r} has converters, which wrapping it again would drop.")
+    model = inner
     shim = shim_for(model)
     shim.retain_graph, shim.strict = retain_graph, strict
     name = "wrap" if model is None else _NAMES.get(shim.backend.name, shim.backend.name)

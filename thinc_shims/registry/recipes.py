@@ -6,6 +6,8 @@ import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from thinc.model import Model
+
 from .. import values
 from ..errors import LoadError, ShimError
 from . import jax_values, models
@@ -33,6 +35,12 @@ def register(name: str) -> Callable[[Maker], Maker]:
     return decorate
 
 
+def unwrapped(model: Any) -> Any:
+    """The model inside a wrapper, which is the only form that a plain JAX function has."""
+    is_wrapper = isinstance(model, Model) and len(model.shims) == 1 and not model.layers
+    return getattr(model.shims[0], "module", model) if is_wrapper else model
+
+
 def recording(name: str, maker: Any) -> Any:
     """Make a class or factory leave its recipe on each model that it makes."""
     is_class = isinstance(maker, type)
@@ -52,9 +60,9 @@ def recording(name: str, maker: Any) -> Any:
     def factory(*args: Any, **kwargs: Any) -> Any:
         recipe = describe(args, kwargs)
         model = function(*args, **kwargs)
-        if not hasattr(model, "__dict__"):
+        if not hasattr(unwrapped(model), "__dict__"):
             raise ShimError(f"{name!r} returned a {type(model).__name__}. Return the model itself.")
-        vars(model)[_ATTRIBUTE] = recipe
+        vars(unwrapped(model))[_ATTRIBUTE] = recipe
         return model
 
     @functools.wraps(function)
@@ -130,7 +138,7 @@ def rebuild(recipe: dict[str, Any]) -> Any:
     args = values.decode(recipe["args"], _decode_other)
     kwargs = {key: values.decode(value, _decode_other) for key, value in recipe["kwargs"].items()}
     try:
-        return maker(*args, **kwargs)
+        return unwrapped(maker(*args, **kwargs))
     except Exception as error:
         raise LoadError(
             f"Can't rebuild {name!r} from its saved arguments {args} and {kwargs}: {error}. "

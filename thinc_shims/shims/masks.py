@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from ..errors import ShimError
+
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -20,3 +22,10 @@ def call_masked(function: Callable[..., Any], signature_of: Any, padded: Any, ma
     if inspect.Parameter.VAR_POSITIONAL in kinds or sum(kind in _POSITIONAL for kind in kinds) > 1:
         return function(padded, mask)
     return function(padded)
+
+
+def cannot_pass_mask(container: Any, layer: Any) -> ShimError:
+    return ShimError(
+        f"A {type(container).__name__} can't pass the mask on to its {type(layer).__name__}. "
+        "Write a model that takes (padded, mask), or wrap each layer alone."
+    )

@@ -57,4 +57,4 @@ def _call(maker: Any, name: str, args: dict[str, Any]) -> Any:
     except ModuleNotFoundError as error:
         raise missing_framework(error) from error
     except (TypeError, ValueError, RuntimeError) as error:
-        raise ShimError(f"Can't make {name!r}: {error}. Check its args, {args}.") from error
+        raise ShimError(f"Can't make {name!r} from its args, {args}: {error}") from error

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from thinc.model import Model
+from thinc.types import Unserializable
 from thinc.util import is_xp_array
 
 from ..arrays import Array
@@ -11,6 +12,12 @@ from ..errors import ShimError
 
 # Inference runs on about this many padded tokens at once. More gains nothing on a CPU.
 BUDGET = 4096
+
+
+class Settings(NamedTuple):
+    size: int
+    context: int
+    may_pool: bool
 
 
 class Window(NamedTuple):
@@ -32,13 +39,14 @@ def with_windows(layer: Model, size: int, context: int, may_pool: bool) -> Model
         forward,
         init=init,
         layers=[layer],
-        attrs={"max_length": size, "context": context, "may_pool": may_pool},
+        # The config decides these, also when a saved pipeline is loaded with overrides.
+        attrs={"settings": Unserializable(Settings(size, context, may_pool))},
         dims={"nO": layer.get_dim("nO")},
     )
 
 
 def init(model: Model, X: list[Array] | None = None, Y: Any = None) -> None:
-    sample = [item[: model.attrs["max_length"]] for item in X or () if len(item)]
+    sample = [item[: model.attrs["settings"].obj.size] for item in X or () if len(item)]
     try:
         model.layers[0].initialize(sample or None)
     except ShimError as error:
@@ -51,7 +59,7 @@ def init(model: Model, X: list[Array] | None = None, Y: Any = None) -> None:
 
 
 def _windows(model: Model, Xs: list[Array]) -> Iterator[Window]:
-    size, context = model.attrs["max_length"], model.attrs["context"]
+    size, context, _ = model.attrs["settings"].obj
     for doc, X in enumerate(Xs):
         first = 0
         while first < len(X):
@@ -82,7 +90,7 @@ def forward(model: Model, Xs: list[Array], is_train: bool) -> tuple[list[Array],
     for group in filter(None, [windows] if is_train else _groups(windows)):
         outputs, backprop_windows = layer([Xs[w.doc][w.start : w.stop] for w in group], is_train)
         is_pooled = is_xp_array(outputs)
-        if is_pooled and not model.attrs["may_pool"]:
+        if is_pooled and not model.attrs["settings"].obj.may_pool:
             raise ShimError(
                 f"Layer {layer.name!r} returned one row for each document. A token encoder must "
                 "return (batch, steps, width)."

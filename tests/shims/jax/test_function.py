@@ -6,6 +6,7 @@ import numpy
 import pytest
 from thinc.api import SGD, Adam
 
+import thinc_shims
 from tests.conformance.models import DY, W, X
 from tests.reference import close, in_new_process, train
 from thinc_shims import JaxWrapper, ShimError, gradients, parameters
@@ -117,3 +118,13 @@ def test_a_function_needs_no_flax():
         assert JaxWrapper(lambda s, X: s * X, 2.0).predict(numpy.ones(1)) == 2
     """
     in_new_process(code)
+
+
+def test_a_function_goes_into_wrap_sequences_and_a_registered_factory():
+    @thinc_shims.register("tests.jax_function.v1")
+    def make(scale):
+        return thinc_shims.JaxWrapper(lambda p, X, mask: X * p["s"], {"s": numpy.float32(scale)})
+
+    data = thinc_shims.wrap_sequences(make(3.0)).to_bytes()
+    (Y,) = thinc_shims.wrap_sequences(None).from_bytes(data).predict([numpy.ones((2, 1), "f")])
+    assert Y.tolist() == [[3.0], [3.0]]

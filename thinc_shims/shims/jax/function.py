@@ -1,6 +1,8 @@
 """A pure function and its parameters."""
 
 import functools
+import inspect
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -28,7 +30,7 @@ class JaxFunction:
                 f"apply must be a function, not a {type(apply).__name__}. Pass the function "
                 "first, and then its params."
             )
-        self.apply = apply
+        self.apply = _plain(apply)
         self.frozen: set[str] = set()
         self.tree = Tree(params)
 
@@ -43,6 +45,14 @@ class JaxFunction:
 
     def __repr__(self) -> str:
         return f"JaxFunction({getattr(self.apply, '__qualname__', type(self.apply).__name__)})"
+
+
+def _plain(apply: Any) -> Any:
+    """A module's own method, where it is behind a `jax.jit` or an empty `partial`."""
+    inner = inspect.unwrap(apply, stop=inspect.ismethod) if hasattr(apply, "lower") else apply
+    if isinstance(inner, functools.partial) and not inner.args and not inner.keywords:
+        inner = inner.func
+    return inner if inspect.ismethod(inner) else apply
 
 
 class FunctionBackend(JaxModel):
@@ -88,6 +98,12 @@ class FunctionBackend(JaxModel):
 
     def apply(self, values: Values, inputs: ArgsKwargs, training: bool) -> tuple[Any, None, Values]:
         function = functools.partial(self.module.apply, self.module.tree.filled(values))
+        if training and any(not self.is_weight(path) for path in self.module.tree.leaves):
+            warnings.warn(
+                "A plain function can't update batch_stats. Pass the Linen module's own apply "
+                "to JaxWrapper, or use wrap(module.bind(variables)).",
+                stacklevel=1,
+            )
         key, after = self.draw(values, training)
         offers = {**calling.flags(training), **dict.fromkeys(calling.KEYS, key)}
         inputs = calling.completed(function, masks.unmarked(function, inputs), offers)

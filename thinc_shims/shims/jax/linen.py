@@ -77,7 +77,7 @@ class LinenBackend(FunctionBackend):
         inputs = calling.completed(module.__call__, inputs, offers, module)
         # Linen takes any stream that it isn't given from "params".
         rngs = {"params": first, "dropout": second}
-        with linen.intercept_methods(functools.partial(self._intercept, training)):
+        with linen.intercept_methods(functools.partial(self._intercept, training, [None])):
             if method == "init":
                 return module.init(rngs, *inputs.args, **inputs.kwargs)
             mutable = [name for name in variables if name != "params"]
@@ -86,7 +86,13 @@ class LinenBackend(FunctionBackend):
             )
 
     def _intercept(
-        self, training: bool, call: Callable[..., Any], args: tuple, kwargs: dict, context: Any
+        self,
+        training: bool,
+        callers: list[Any],
+        call: Callable[..., Any],
+        args: tuple,
+        kwargs: dict,
+        context: Any,
     ) -> Any:
         """Gives inner layers, which exist only while the model runs, a mode if they have none."""
         layer = context.module
@@ -100,9 +106,15 @@ class LinenBackend(FunctionBackend):
         for parameter in calling.unfilled(layer.__call__, given):
             name = parameter.name
             is_open = parameter.default is None or parameter.default is inspect.Parameter.empty
+            # A Sequential has no way to pass a mode on, so there a default was not a choice.
+            is_open = is_open or isinstance(callers[-1], linen.Sequential)
             if name in flags and is_open and vars(layer).get(name) is None:
                 kwargs = {**kwargs, name: flags[name]}
-        return call(*args, **kwargs)
+        callers.append(layer)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            callers.pop()
 
     def set_dropout(self, rate: float) -> None:
         self.dropout_rate = rate

@@ -7,9 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from thinc.types import ArgsKwargs
 
-from ...errors import ShimError
 from ..backend import MASKED
-from ..masks import call_masked
+from ..masks import call_masked, cannot_pass_mask
 from .calling import KEYS, flags
 
 # Not LayerNorm, which would give NaN where all features are masked.
@@ -59,10 +58,7 @@ def _stock_arguments(
         return {"mask": jnp.broadcast_to(mask[:, :, None], padded.shape)}
     for layer in getattr(module, "layers", ()):
         if not inspect.isroutine(layer) and _wants_mask(layer, padded, mask):
-            raise ShimError(
-                f"A {type(module).__name__} can't pass the mask on to its {type(layer).__name__}. "
-                "Write a module whose __call__ takes (padded, mask), or wrap each layer alone."
-            )
+            raise cannot_pass_mask(module, layer)
     return {}
 
 

@@ -1,6 +1,8 @@
 """Flax NNX modules."""
 
-from collections.abc import Hashable
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -96,7 +98,8 @@ class NnxBackend(JaxModel):
         offers["rngs"] = nnx.Rngs(second)
         inputs = masks.unmarked(module.__call__, inputs, module)
         inputs = calling.completed(module.__call__, inputs, offers, module)
-        outputs = module(*inputs.args, **inputs.kwargs)
+        with _modes_in_sequentials(copied.layers, training):
+            outputs = module(*inputs.args, **inputs.kwargs)
         copied = Graph(module)
         for path, number in copied.numbers().items():
             if number is not numbers.get(path, number) and number != numbers[path]:
@@ -171,3 +174,18 @@ def _set_modes(layers: list[nnx.Module], training: bool) -> None:
     on += modes.to_train(switches, lambda switch: switch.name == "use_running_average")
     for switch in on if training else switches:
         setattr(switch.layer, switch.name, not training)
+
+
+@contextlib.contextmanager
+def _modes_in_sequentials(layers: list[nnx.Module], training: bool) -> Iterator[None]:
+    """A Sequential has no way to pass a mode on to a layer that takes it as an argument."""
+    first, flags = ArgsKwargs((None,), {}), calling.flags(training)
+    with contextlib.ExitStack() as stack:
+        for steps in [each.layers for each in layers if isinstance(each, nnx.Sequential)]:
+            for index, step in enumerate(steps):
+                if not isinstance(step, nnx.Module):
+                    continue
+                if mode := calling.completed(step, first, flags, step).kwargs:
+                    steps[index] = functools.partial(step, **mode)
+                    stack.callback(steps.__setitem__, index, step)
+        yield

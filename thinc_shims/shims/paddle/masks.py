@@ -7,7 +7,7 @@ from paddle import nn
 from paddle.jit.pir_translated_layer import PirTranslatedLayer
 from paddle.nn.layer.rnn import RNNBase
 
-from ..masks import call_masked
+from ..masks import call_masked, cannot_pass_mask
 
 _RECURRENT = (RNNBase.forward, nn.RNN.forward, nn.BiRNN.forward)
 _ENCODERS = (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward)
@@ -24,6 +24,10 @@ def call_with_mask(layer: nn.Layer, padded: paddle.Tensor, mask: paddle.Tensor) 
         return layer(padded, mask.unsqueeze([1, 2]))
     if forward is nn.MultiHeadAttention.forward:
         return layer(padded, None, None, mask.unsqueeze([1, 2]))
+    if forward is nn.Sequential.forward:
+        for inner in layer.sublayers():
+            if type(inner).forward in (*_RECURRENT, nn.MultiHeadAttention.forward):
+                raise cannot_pass_mask(layer, inner)
     if isinstance(layer, PirTranslatedLayer):  # Its signature is (*input).
         return layer(*(padded, mask)[: len(layer._input_spec())])
     signature_of = getattr(layer.forward, "dygraph_function", layer.forward)

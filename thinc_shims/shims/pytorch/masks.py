@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils import rnn
 
-from ...errors import ShimError
-from ..masks import call_masked
+from ..masks import call_masked, cannot_pass_mask
 
 _ATTENDING = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
@@ -31,10 +30,7 @@ def call(module: nn.Module, padded: torch.Tensor, mask: torch.Tensor) -> Any:
     if type(plain) is nn.Sequential:
         for layer in plain.modules():
             if isinstance(layer, (nn.RNNBase, *_ATTENDING)):
-                raise ShimError(
-                    f"A Sequential can't pass the mask on to its {type(layer).__name__}. Wrap that "
-                    "layer alone, or write a module whose forward takes (padded, mask)."
-                )
+                raise cannot_pass_mask(plain, layer)
     parameters = inspect.signature(plain.forward).parameters
     if "attention_mask" in parameters and "inputs_embeds" in parameters:  # Hugging Face
         if padded.is_floating_point():
