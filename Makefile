@@ -18,7 +18,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.training --memory
+	$(BIN)/python -m benchmarks.training --memory wide
 	$(BIN)/python -m benchmarks.saving
 
 $(BIN)/python:

@@ -1,6 +1,7 @@
-"""Keys and a cache for the programs of backends that compile."""
+"""What the backends that compile have in common: keys for programs, a cache, and a notice."""
 
 import enum
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
@@ -48,3 +49,32 @@ class Recent(Generic[Value]):
         if len(self._values) > self._size:
             self._values.popitem(last=False)
         return value
+
+
+class Same:
+    """Compares an object by identity, and keeps it alive so that its id isn't used again."""
+
+    def __init__(self, obj: Any) -> None:
+        self.obj = obj
+
+    def __hash__(self) -> int:
+        return id(self.obj)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.obj is self.obj
+
+
+class EagerNotice:
+    """Says once that a model runs eagerly."""
+
+    def __init__(self) -> None:
+        self._is_given = False
+
+    def give(self, module: Any, reason: str) -> None:
+        if reason and not self._is_given:
+            self._is_given = True
+            warnings.warn(
+                f"{type(module).__name__} can't be traced, and runs eagerly, which is slower: "
+                f"{reason}",
+                stacklevel=2,
+            )

@@ -37,7 +37,7 @@ def TextClassifier(
 ) -> Model:
     """For `textcat` and `textcat_multilabel`: the model's features, averaged, then classified."""
     layer = wrap_sequences(make(model, args), nO=width, dropout=dropout, max_length=max_length)
-    features = chain(tok2vec, with_windows(layer, max_length, context, may_pool=True))
+    features: Model = chain(tok2vec, with_windows(layer, max_length, context, may_pool=True))
     # The mean alone of spaCy's reductions takes an empty document.
     classifier = build_reduce_text_classifier(
         features,

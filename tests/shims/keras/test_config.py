@@ -9,7 +9,8 @@ from keras import ops
 
 from thinc_shims.errors import LoadError
 from thinc_shims.registry.recipes import register
-from thinc_shims.shims.keras.config import from_config, to_config
+from thinc_shims.shims.keras.describing import to_config
+from thinc_shims.shims.keras.rebuilding import from_config
 
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype("float32")
 

@@ -13,8 +13,9 @@ from keras import layers as L
 
 from tests.data import SHARED_DATA, needs_shared_data
 from thinc_shims.errors import LoadError
-from thinc_shims.shims.keras.config import from_config, to_config
+from thinc_shims.shims.keras.describing import to_config
 from thinc_shims.shims.keras.files import h5_weights, load_h5, load_keras
+from thinc_shims.shims.keras.rebuilding import from_config
 
 FIXTURES = Path(__file__).parent / "fixtures"
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype("float32")

@@ -138,3 +138,10 @@ def test_an_adapted_layer_copies_and_loads_into_a_model_that_has_run(make):
     assert (other.predict(ids) != expected).any()
     close(other.from_bytes(saved.to_bytes()).predict(ids), expected)
     close(saved.copy().predict(ids), expected)
+
+
+def test_a_variable_that_keras_does_not_track_is_warned_of():
+    module = Around(lambda X: X * module.scale)
+    module.scale = tf.Variable(2.0)
+    with pytest.warns(UserWarning, match=r"Around\.scale is a tf\.Variable"):
+        ts.wrap(module).begin_update(X)

@@ -11,8 +11,9 @@ from thinc.types import ArgsKwargs
 
 from ...errors import ShimError
 from ..backend import Kind, Variable
+from ..signatures import Same
 from . import calling, masks
-from .native import JaxModel, Same
+from .native import JaxModel
 from .runner import Values
 from .tensors import is_differentiable, is_key
 from .trees import Leaf, Tree

@@ -10,7 +10,7 @@ import numpy
 from flax import nnx
 
 from ...errors import ShimError
-from .native import Same
+from ..signatures import Same
 from .tensors import is_tensor
 
 _NUMBERS = (bool, int, float)

@@ -39,7 +39,7 @@ class LinenBackend(FunctionBackend):
 
     @property
     def definition(self) -> linen.Module:
-        return self.module.apply.__self__  # type: ignore[attr-defined]
+        return self.module.apply.__self__
 
     def is_weight(self, path: str) -> bool:
         return path.startswith("params.")

@@ -66,16 +66,3 @@ class JaxModel(OnJax):
 
 def new_key(generator: numpy.random.Generator) -> jax.Array:
     return jax.random.key(int(generator.integers(2**31)))
-
-
-class Same:
-    """Compares an object by identity, and keeps it alive so that its id isn't used again."""
-
-    def __init__(self, obj: Any) -> None:
-        self.obj = obj
-
-    def __hash__(self) -> int:
-        return id(self.obj)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and other.obj is self.obj

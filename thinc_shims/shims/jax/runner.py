@@ -1,7 +1,6 @@
 """The part of a backend that runs on JAX: compiled where it can be, else eagerly."""
 
 import functools
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from thinc.types import ArgsKwargs
 from ... import structures
 from ...arrays import Array
 from ..backend import Backend, Gradients, Pullback
-from ..signatures import Recent, signature
+from ..signatures import EagerNotice, Recent, signature
 from . import ids, passes, tensors
 from .passes import Result, Tensors
 
@@ -35,7 +34,7 @@ class OnJax(Backend):
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        self._warned = False
+        self._notice = EagerNotice()
         self._programs: Recent[Program] = Recent(MAX_PROGRAMS)
 
     @abstractmethod
@@ -106,13 +105,7 @@ class OnJax(Backend):
             ids.check(self.to_array(flat[index]), size, f"Input {index}")
         # If an eager run fails too, the fault is in the input, and this error is the one to show.
         result = program.run(arguments)
-        if program.failure and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"{type(self.module).__name__} can't be traced, and runs eagerly, which is "
-                f"slower: {program.failure}",
-                stacklevel=2,
-            )
+        self._notice.give(self.module, program.failure)
         for index, value in result.updates.items():
             self.set_value(handles[index], value)
         layout, residuals = result.layout, result.residuals(arguments) if training else []

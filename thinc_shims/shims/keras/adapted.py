@@ -6,24 +6,13 @@ from typing import Any
 import keras
 from keras.layers import Discretization, IntegerLookup, Normalization
 
-
-class _Same:
-    """Equal for one object, which it keeps alive so that no other can take its id."""
-
-    def __init__(self, obj: Any) -> None:
-        self.obj = obj
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.obj is other.obj
-
-    def __hash__(self) -> int:
-        return id(self.obj)
+from ..signatures import Same
 
 
 def constants(layers: Iterable[keras.Layer]) -> Hashable:
     """Changes when one of the layers is adapted or loaded, and a traced graph is out of date."""
     return tuple(
-        _Same(vars(layer).get(name))
+        Same(vars(layer).get(name))
         for layer in layers
         if hasattr(type(layer), "adapt")
         for name in ("mean", "bin_boundaries", "lookup_table")

@@ -16,9 +16,10 @@ from keras.src.saving import saving_lib
 
 from ...errors import LoadError
 from ...storage.hdf5 import open_checked
-from .config import Spec, blame, from_config, label
 from .keras2_config import convert, legal_name, parse, specs_in
 from .keras2_weights import read_weights
+from .rebuilding import from_config
+from .specs import Spec, blame, label
 
 # Keras stores its archives uncompressed, and weights hardly shrink when one is zipped again.
 MAX_EXPANSION = 100

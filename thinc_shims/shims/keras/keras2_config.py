@@ -8,9 +8,9 @@ from typing import Any
 
 import keras
 
-from .config import Spec, blame, label, tagged
 from .keras2_layers import MASKING, PACKAGE, RECURRENT, RECURRENT_CONVOLUTIONS
 from .keras2_ops import convert_op
+from .specs import Spec, blame, label, tagged
 
 _GRAPHS = ("Functional", "Model")
 _CONSTANT = "_CONSTANT_VALUE"

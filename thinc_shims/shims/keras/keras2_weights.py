@@ -7,8 +7,8 @@ import keras
 import numpy as np
 
 from ...errors import LoadError
-from .config import Spec
 from .keras2_config import legal_name
+from .specs import Spec
 
 _ADVICE = "Build the model as it was when it was saved. Nothing was changed."
 

@@ -15,10 +15,11 @@ from ...arrays import aligned_copy, check_integers, is_float
 from ..backend import MASKED, Backend, Variable
 from ..packing import Packed
 from . import adapted, calling, masks
-from .config import from_config, to_config
 from .copying import KerasRules
+from .describing import to_config
 from .files import load_h5
 from .paths import variable_paths
+from .rebuilding import from_config
 
 _layers = keras.layers
 _DROPOUT_RATES = (

@@ -1,11 +1,13 @@
 """Keras models on Keras's TensorFlow backend."""
 
+import warnings
 from typing import Any
 
 import keras
 import tensorflow as tf
 from thinc.types import ArgsKwargs
 
+from ..tensorflow import reducing
 from ..tensorflow.runner import OnTensorFlow, device_name
 from . import calling
 from .copying import KerasRules
@@ -13,24 +15,8 @@ from .model import KerasModel
 
 
 class _Rules(KerasRules):
-    """For what `compile`, `fit` and `predict` leave on a model."""
-
     def reduce(self, obj: Any) -> Any:
-        if isinstance(obj, tf.distribute.Strategy):
-            return tf.distribute.get_strategy, ()
-        if isinstance(obj, tf.types.experimental.PolymorphicFunction):
-            return tf.function, (obj.python_function, obj.input_signature)
-        if isinstance(obj, tf.lookup.StaticHashTable | tf.lookup.experimental.MutableHashTable):
-            return _new_table, (type(obj), *obj.export(), obj._default_value)
-        return super().reduce(obj)
-
-
-def _new_table(kind: type, keys: tf.Tensor, values: tf.Tensor, default: tf.Tensor) -> Any:
-    if issubclass(kind, tf.lookup.StaticHashTable):
-        return kind(tf.lookup.KeyValueTensorInitializer(keys, values), default)
-    table = kind(keys.dtype, values.dtype, default)
-    table.insert(keys, values)
-    return table
+        return reducing.reduce(obj) or super().reduce(obj)
 
 
 class KerasOnTensorFlow(KerasModel, OnTensorFlow):
@@ -38,6 +24,17 @@ class KerasOnTensorFlow(KerasModel, OnTensorFlow):
 
     def variable_of(self, handle: keras.Variable) -> tf.Variable:
         return handle._value
+
+    def trainable(self) -> list[tuple[Any, tf.Variable]]:
+        for layer in self.layers():
+            for name, value in vars(layer).items():
+                if isinstance(value, tf.Variable) and value.trainable:  # Keras 2 tracked these.
+                    warnings.warn(
+                        f"{type(layer).__name__}.{name} is a tf.Variable, which Keras 3 neither "
+                        "trains nor saves. Make it with add_weight.",
+                        stacklevel=1,
+                    )
+        return super().trainable()
 
     def has_own_code(self) -> bool:
         return any(

@@ -122,6 +122,9 @@ class TorchBackend(OnTorch):
             if isinstance(layer, torch.nn.modules.lazy.LazyModuleMixin)
         )
 
+    def needs_example(self) -> bool:
+        return False  # `allocate` needs only the saved shapes.
+
     def allocate(self, saved: Mapping[str, Any]) -> None:
         for path, _, _, tensor in self._slots():
             if path in saved and is_lazy(tensor):

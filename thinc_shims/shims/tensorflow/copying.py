@@ -3,7 +3,6 @@
 import copyreg
 import sys
 import tempfile
-import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from tensorflow.python.saved_model.save import save_and_return_nodes
 
 from ..lookup import require
 from ..packing import Rules
+from . import reducing
 from .endpoints import captured, is_function, is_loaded
 from .members import attributes, is_keras, is_node, is_variable
 
@@ -36,18 +36,7 @@ class ModuleRules(Rules):
     def reduce(self, obj: Any) -> Any:
         if is_loaded(obj) or is_function(obj):
             return _load, _save(obj)
-        if isinstance(obj, tf.types.experimental.PolymorphicFunction):
-            # Its graphs, and any closure, are tied to the variables of the original.
-            function = obj.python_function
-            cells = function.__closure__ if isinstance(function, types.FunctionType) else None
-            options = {
-                "input_signature": obj.input_signature,
-                "autograph": obj._autograph,
-                "jit_compile": obj._jit_compile,
-                "reduce_retracing": obj._reduce_retracing,
-            }
-            return _compile, (function, [cell.cell_contents for cell in cells or ()], options)
-        return self.keras.reduce(obj)
+        return reducing.reduce(obj) or self.keras.reduce(obj)
 
     def repair(self, obj: Any) -> None:
         if not _is_module(obj):
@@ -60,14 +49,6 @@ class ModuleRules(Rules):
 
 def _is_module(obj: Any) -> bool:
     return is_node(obj) and not is_loaded(obj) and not is_keras(obj, "Layer")
-
-
-def _compile(function: Any, closure: list[Any], options: dict[str, Any]) -> Any:
-    if closure:
-        old, cells = function, tuple(map(types.CellType, closure))
-        function = types.FunctionType(old.__code__, old.__globals__, None, old.__defaults__, cells)
-        function.__kwdefaults__ = old.__kwdefaults__
-    return tf.function(function, **options)
 
 
 def _save(program: Any) -> tuple[dict[str, bytes], list[tf.Variable], dict[str, str]]:

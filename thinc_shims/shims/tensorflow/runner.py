@@ -1,7 +1,6 @@
 """The part of a backend that runs on TensorFlow: as graphs where it can, else eagerly."""
 
 import contextlib
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from ... import structures
 from ...arrays import Array, check_integers
 from ...errors import ShimError
 from ..backend import Backend, Gradients, Pullback
-from ..signatures import Recent, signature
+from ..signatures import EagerNotice, Recent, signature
 from . import graphs, probing, tensors
 
 # After this many graphs for one kind of input, further shapes run eagerly.
@@ -26,7 +25,7 @@ class OnTensorFlow(Backend):
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        self._warned = False
+        self._notice = EagerNotice()
         self.forget_graphs()
 
     @abstractmethod
@@ -99,13 +98,7 @@ class OnTensorFlow(Backend):
             return graph(flat)
         # If this fails too, the fault is in the input, and this error is the one to show.
         result = eagerly()
-        if graph and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"{type(self.module).__name__} can't be traced, and runs eagerly, which is "
-                f"slower: {graph}",
-                stacklevel=2,
-            )
+        self._notice.give(self.module, graph)
         return result
 
     def _graph(self, inputs: ArgsKwargs, flat: list[tf.Tensor], training: bool) -> Any:
@@ -148,9 +141,7 @@ class OnTensorFlow(Backend):
                 if probing.has_open_length(specs) and self.has_own_code():
                     with self._state_kept():
                         probing.check(call, outcome or graphs.Inference(call, specs), flat)
-                outcome = outcome or graphs.Training(
-                    lambda x: call(x, True), specs, self._trainable
-                )
+                outcome = outcome or graphs.Training(lambda x: call(x, True), specs, self.trainable)
                 break
             except Exception as error:
                 outcome = _first_line(error)
@@ -166,7 +157,7 @@ class OnTensorFlow(Backend):
             for handle, value in state:
                 self.write(handle, value)
 
-    def _trainable(self) -> list[tuple[Any, tf.Variable]]:
+    def trainable(self) -> list[tuple[Any, tf.Variable]]:
         found = {id(each): each for _, each, kind in self.variables() if kind == "trainable"}
         return [(handle, self.variable_of(handle)) for handle in found.values()]
 
@@ -175,9 +166,9 @@ class OnTensorFlow(Backend):
         flat = [tf.identity(each) for each in structures.leaves(inputs, self.is_tensor)]
         inputs = structures.replace(inputs, self.is_tensor, flat)
         outputs, loss, tape = graphs.record(
-            lambda: self.call(inputs, True), flat, self._trainable, persistent=True
+            lambda: self.call(inputs, True), flat, self.trainable, persistent=True
         )
-        trainable = self._trainable()
+        trainable = self.trainable()
 
         def pullback(roots: Sequence[Any], gradients: Sequence[Any]) -> Gradients:
             pairs = [] if loss is None else [(loss, tf.ones_like(loss))]

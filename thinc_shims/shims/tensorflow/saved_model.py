@@ -87,7 +87,7 @@ class SavedModelBackend(ModuleBackend):
     def forward(self, inputs: ArgsKwargs) -> tuple[Any, Pullback]:
         with _gradient_needed():
             outputs, pullback = super().forward(inputs)
-        sources = [*structures.leaves(inputs, self.is_tensor), *(x for _, x in self._trainable())]
+        sources = [*structures.leaves(inputs, self.is_tensor), *(x for _, x in self.trainable())]
         expects_some = any(map(is_differentiable, sources))
 
         def checked(roots: Sequence[Any], gradients: Sequence[Any]) -> Gradients:
