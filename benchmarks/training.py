@@ -138,7 +138,7 @@ def memory_growth(step: Step, steps: int = 2000) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--memory", choices=WORKLOADS, help="also run 2,000 steps of this one")
     args = parser.parse_args()
     thinc_shims.fix_random_seed(0)
