@@ -43,10 +43,11 @@ def wrap_sequences(
 
 
 def init(model: Model, X: Any = None, Y: Any = None) -> None:
-    if not _has_items(X) and model.has_dim("nI"):
-        X = [model.ops.alloc2f(2, model.get_dim("nI"))]
-    if _has_items(X):
-        _check_padding(model, max(items_of(X, "X"), key=len))
+    items = [] if X is None else items_of(X, "X")
+    if not items and model.has_dim("nI"):
+        X = items = [model.ops.alloc2f(2, model.get_dim("nI"))]
+    if items:
+        _check_padding(model, max(items, key=len))
         wrapper.init(model, X)
 
 
@@ -75,10 +76,6 @@ def _check_padding(model: Model, item: Array) -> None:
         )
 
 
-def _has_items(X: Any) -> bool:
-    return X is not None and bool(items_of(X, "X"))
-
-
 def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
     shim = wrapper.shim_of(model)
     backend = shim.backend
@@ -88,10 +85,12 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
             return _forward_nothing(model, X)
         if not any(map(len, items)) and model.has_dim("nI"):
             items = [model.ops.alloc2f(0, model.get_dim("nI"))] * len(items)
+        bucket_steps = backend.compiles_shapes
         # Spare rows would count in a BatchNorm's statistics, even in one that takes the mask.
-        exact = is_train and (backend.is_lazy() or bool(shim.weights.statistics))
-        buckets = (backend.compiles_shapes and not exact, backend.compiles_shapes)
-        layout = Layout(X, items, *buckets, model.attrs["max_length"].obj)
+        bucket_rows = bucket_steps and not (
+            is_train and (backend.is_lazy() or shim.weights.statistics)
+        )
+        layout = Layout(X, items, bucket_rows, bucket_steps, model.attrs["max_length"].obj)
         marker = {MASKED: True} if backend.passes_masks else {}
         inputs = ArgsKwargs((layout.pad(items, "X"), layout.mask), marker)
         # Without any steps, the model runs only to show the shape of its output.

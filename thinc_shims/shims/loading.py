@@ -29,6 +29,7 @@ class Loaded(NamedTuple):
 class Plan(NamedTuple):
     saved: Saved
     sources: dict[Slot, str]
+    extra: dict[str, Any]
     missing: list[str]
     unused: list[str]
     rounded: list[str]
@@ -130,9 +131,9 @@ def _plan(saved: Saved, weights: Weights, strict: bool, rebuilt: bool) -> Plan:
             )
     missing = [path for path, slot in paths.items() if slot not in sources]
     unused = [path for path in stored if path not in paths]
-    extra, own_extra = saved.extra(backend), backend.extra_state()
-    missing += [key for key in own_extra or () if key not in (extra or ())]
-    unused += [key for key in extra or () if key not in (own_extra or ())]
+    extra, own_extra = saved.extra(backend) or {}, backend.extra_state() or {}
+    missing += [key for key in own_extra if key not in extra]
+    unused += [key for key in extra if key not in own_extra]
     unbuilt = "The model isn't built, and the data doesn't say how: call initialize(X) first. "
     if unused and not sources and backend.is_lazy():
         raise LoadError(unbuilt + UNCHANGED)
@@ -142,7 +143,8 @@ def _plan(saved: Saved, weights: Weights, strict: bool, rebuilt: bool) -> Plan:
             f"{unbuilt if unused and backend.is_lazy() else ''}To load the rest, pass "
             f"strict=False to wrap or to the shim's from_bytes. {UNCHANGED}"
         )
-    return Plan(saved, sources, missing, unused, rounded)
+    extra = {key: item for key, item in extra.items() if key not in unused}
+    return Plan(saved, sources, extra, missing, unused, rounded)
 
 
 def _fits(path: str, saved: Saved, source: str, dtype: numpy.dtype) -> bool:
@@ -167,13 +169,10 @@ def _apply(plan: Plan, weights: Weights, rebuilt: bool) -> list[str]:
     """Returns the paths that were saved tied, and that the backend can't tie."""
     saved, backend = plan.saved, weights.backend
     # First, because it runs the model's own code, which may refuse.
-    extra = {
-        key: item for key, item in (saved.extra(backend) or {}).items() if key not in plan.unused
-    }
-    if extra:
+    if plan.extra:
         before = copy.deepcopy(backend.extra_state())
         try:
-            backend.set_extra_state(extra)
+            backend.set_extra_state(plan.extra)
         except BaseException:
             backend.set_extra_state(before or {})
             raise

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import ShimError
 
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 def call_masked(function: Callable[..., Any], signature_of: Any, padded: Any, mask: Any) -> Any:
@@ -19,7 +19,7 @@ def call_masked(function: Callable[..., Any], signature_of: Any, padded: Any, ma
     if "mask" in parameters and parameters["mask"].kind is not inspect.Parameter.POSITIONAL_ONLY:
         return function(padded, mask=mask)
     kinds = [parameter.kind for parameter in parameters.values()]
-    if inspect.Parameter.VAR_POSITIONAL in kinds or sum(kind in _POSITIONAL for kind in kinds) > 1:
+    if inspect.Parameter.VAR_POSITIONAL in kinds or sum(kind in POSITIONAL for kind in kinds) > 1:
         return function(padded, mask)
     return function(padded)
 

@@ -7,8 +7,7 @@ import keras
 from thinc.types import ArgsKwargs
 
 from ..backend import MASKED
-
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+from ..masks import POSITIONAL
 
 
 def is_graph(model: keras.Layer) -> bool:
@@ -24,7 +23,7 @@ def arguments(model: keras.Layer, inputs: ArgsKwargs) -> tuple[tuple, dict[str, 
         return args, kwargs
     parameters = model._call_signature.parameters
     kinds = {parameter.kind for parameter in parameters.values()}
-    names = [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL]
+    names = [name for name, parameter in parameters.items() if parameter.kind in POSITIONAL]
     if args:
         # A second input must not end up as `training`.
         room = names.index("training") if "training" in names else len(names)
