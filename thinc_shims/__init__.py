@@ -10,6 +10,14 @@ if TYPE_CHECKING:
     from .errors import LoadError as LoadError
     from .errors import MissingFrameworkError as MissingFrameworkError
     from .errors import ShimError as ShimError
+    from .exporting.archive import ExportArchive as ExportArchive
+    from .exporting.archive import export as export
+    from .exporting.signature import signature as signature
+    from .hosts.hosting import as_jax as as_jax
+    from .hosts.hosting import as_keras as as_keras
+    from .hosts.hosting import as_paddle as as_paddle
+    from .hosts.hosting import as_torch as as_torch
+    from .hosts.pylayer import PyLayer as PyLayer
     from .layers.compat import PyTorchRNNWrapper as PyTorchRNNWrapper
     from .layers.compat import PyTorchWrapper as PyTorchWrapper
     from .layers.compat import PyTorchWrapper_v2 as PyTorchWrapper_v2
@@ -27,6 +35,9 @@ if TYPE_CHECKING:
     from .layers.wrapper import JaxWrapper as JaxWrapper
     from .layers.wrapper import PaddleWrapper as PaddleWrapper
     from .layers.wrapper import wrap as wrap
+    from .optimizers.stock import SGD as SGD
+    from .optimizers.stock import Adam as Adam
+    from .optimizers.stock import RAdam as RAdam
     from .registry.names import keras_model_fns as keras_model_fns
     from .registry.recipes import register as register
     from .shims.backend import Backend as Backend
@@ -35,6 +46,9 @@ if TYPE_CHECKING:
     from .shims.named import PaddleShim as PaddleShim
     from .shims.named import PyTorchShim as PyTorchShim
     from .shims.named import TensorFlowShim as TensorFlowShim
+    from .training.checkpoint import Checkpoint as Checkpoint
+    from .training.manager import CheckpointManager as CheckpointManager
+    from .training.parallel import DataParallel as DataParallel
     from .training.seeding import fix_random_seed as fix_random_seed
     from .training.state import gradients as gradients
     from .training.state import parameters as parameters
@@ -42,6 +56,10 @@ if TYPE_CHECKING:
 # Resolved on first use, because importing Thinc imports torch.
 _EXPORTS = {
     "errors": "LoadError MissingFrameworkError ShimError",
+    "exporting.archive": "ExportArchive export",
+    "exporting.signature": "signature",
+    "hosts.hosting": "as_jax as_keras as_paddle as_torch",
+    "hosts.pylayer": "PyLayer",
     "layers.compat": (
         "PyTorchRNNWrapper PyTorchWrapper PyTorchWrapper_v2 PyTorchWrapper_v3 TensorFlowWrapper "
         "TorchScriptWrapper_v1 keras_subclass maybe_handshake_model "
@@ -49,11 +67,15 @@ _EXPORTS = {
     ),
     "layers.sequences": "wrap_sequences",
     "layers.wrapper": "JaxWrapper PaddleWrapper wrap",
+    "optimizers.stock": "Adam RAdam SGD",
     "registry.names": "keras_model_fns",
     "registry.recipes": "register",
     "shims.backend": "Backend",
     "shims.lookup": "load_keras",
     "shims.named": "JaxShim PaddleShim PyTorchShim TensorFlowShim",
+    "training.checkpoint": "Checkpoint",
+    "training.manager": "CheckpointManager",
+    "training.parallel": "DataParallel",
     "training.seeding": "fix_random_seed",
     "training.state": "gradients parameters",
 }

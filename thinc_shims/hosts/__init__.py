@@ -1,0 +1,1 @@
+"""Thinc models and custom gradients inside the frameworks."""
