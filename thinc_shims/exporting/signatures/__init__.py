@@ -1,0 +1,1 @@
+"""What a model takes, holds and gives, and how that is found out."""

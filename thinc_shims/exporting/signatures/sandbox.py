@@ -1,0 +1,148 @@
+"""Running a model without leaving a trace in it."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+from thinc.backends import ParamServer
+from thinc.model import Model
+from thinc.shims import Shim
+from thinc.util import is_xp_array
+
+from ...arrays import aligned_copy
+from ...errors import ShimError
+from ...layers.wrapper import wrap
+from ...shims.backend import Backend
+from ...shims.building import spare
+from ...shims.lookup import backend_for
+from ...shims.shim import FrameworkShim
+from ...shims.slots import replace_value
+from ...shims.weights import PARAMETERS, Weights
+from ...training.state import nodes
+from . import streams
+
+
+@contextlib.contextmanager
+def sandbox(model: Any) -> Iterator[Model]:
+    """A Thinc tree that stands for `model`, with no pending gradients, whose changes are dropped.
+
+    It is the user's own tree with copies inside, because a layer may reach its sublayers through
+    a closure, which in a copy of the tree would lead back to the original.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(streams.kept())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(numpy.errstate(all="ignore"))
+        if isinstance(model, Model):
+            _swap(model, stack)
+        else:
+            model = _wrapped(model, stack)
+        for _, shim in shims(model):
+            clear_gradients(shim.weights)
+        yield model
+
+
+def shims(model: Model) -> Iterator[tuple[str, FrameworkShim]]:
+    """Each shim, with what comes before the paths of its variables."""
+    for prefix, node in nodes(model):
+        yield from shims_of(prefix, node)
+
+
+def shims_of(prefix: str, node: Model) -> Iterator[tuple[str, FrameworkShim]]:
+    for index, shim in enumerate(node.shims):
+        place = f"Layer {node.name!r}" + (f" at {prefix!r}" if prefix else "")
+        if not isinstance(shim, FrameworkShim):
+            raise ShimError(
+                f"{place} holds a {type(shim).__module__}.{type(shim).__name__}, whose weights "
+                "can't be listed. Wrap its model with thinc_shims.wrap."
+            )
+        if shim.module is None:
+            raise ShimError(f"{place} has no model yet. Fill it with from_bytes or from_disk.")
+        yield f"{prefix}shim{index}/" if index else prefix, shim
+
+
+def clear_gradients(weights: Weights) -> None:
+    for slot in weights.of_kind(*PARAMETERS):
+        weights.set_gradient(slot, None)
+
+
+def _wrapped(module: Any, stack: contextlib.ExitStack) -> Model:
+    """`wrap` itself would move the module, and drop the gradients that it has."""
+    if module is None or isinstance(module, Shim):
+        raise ShimError(f"Pass a Thinc layer or a framework's model, not {type(module).__name__}.")
+    kind: Any = backend_for(module)
+    first = next(module.parameters(), None) if kind.name == "torch" else None
+    stays = first is not None and not first.is_meta
+    backend = kind(module, device=first.device) if stays else kind(module)  # type: ignore[union-attr]
+    if (other := spare(backend)) is None:
+        stack.enter_context(_undone(backend))
+    return wrap((other or backend).module)
+
+
+def _swap(model: Model, stack: contextlib.ExitStack) -> None:
+    own = {id(shim): shim for _, shim in shims(model)}
+    try:
+        copies = copy.deepcopy(own)
+    except Exception:  # It holds a lock or an open file, or is a program that Paddle loaded.
+        copies = own
+        for shim in own.values():
+            stack.callback(_reset, vars(shim), dict(vars(shim)))
+            stack.enter_context(_undone(shim.backend, shim.weights))
+    memo: dict[int, Any] = {}
+    for _, node in nodes(model):
+        params = {
+            (node.id, name): copy.deepcopy(node.get_param(name), memo)
+            for name in node.param_names
+            if node.has_param(name)
+        }
+        stand_ins = {
+            "_params": ParamServer(params),
+            "_has_params": dict(node._has_params),
+            "_dims": dict(node._dims),
+            "_attrs": {key: _private(value, memo) for key, value in node.attrs.items()},
+            "_shims": [copies[id(shim)] for shim in node.shims],
+        }
+        for name, value in stand_ins.items():
+            stack.callback(setattr, node, name, getattr(node, name))
+            setattr(node, name, value)
+
+
+def _private(value: Any, memo: dict[int, Any]) -> Any:
+    """Not a deep copy of everything, since an attribute may be a whole vocabulary."""
+    if is_xp_array(value) or isinstance(value, numpy.random.Generator | numpy.random.RandomState):
+        return copy.deepcopy(value, memo)
+    return copy.copy(value) if isinstance(value, list | dict | set) else value
+
+
+def _reset(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
+    attributes.clear()
+    attributes.update(saved)
+
+
+@contextlib.contextmanager
+def _undone(backend: Backend, weights: Weights | None = None) -> Iterator[None]:
+    """Put back the values and gradients of a model that can't be copied."""
+    if backend.is_lazy():
+        raise ShimError(
+            f"This {type(backend.module).__name__} has no weights yet and can't be copied, so "
+            "running it would build it. Run it once first."
+        )
+    weights = weights or Weights(backend, FrameworkShim(None).id).refresh()
+    saved = {path: aligned_copy(weights.read(slot)) for slot, path in weights.slots.items()}
+    pending = {slot: weights.gradient(slot) for slot in weights.of_kind(*PARAMETERS)}
+    attributes = dict(vars(backend))
+    try:
+        yield
+    finally:
+        for name in vars(backend).keys() - attributes.keys():
+            delattr(backend, name)
+        for path, value in saved.items():
+            slot = weights.refresh().paths[path]
+            if weights.read(slot).tobytes() != value.tobytes():
+                replace_value(backend, slot, value)
+        for slot, gradient in pending.items():
+            weights.set_gradient(slot, gradient)
