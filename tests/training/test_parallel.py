@@ -1,0 +1,118 @@
+import pytest
+import torch
+from thinc.api import Adam, Linear, chain
+from thinc.util import has_cupy_gpu
+
+import thinc_shims as ts
+from tests.kits import torch_kit
+from tests.ranks import launch
+from tests.reference import layer_weights, native, random, same, train
+
+from .on_ranks import CHECKS
+
+
+def run_checks(size, frameworks, checks):
+    return launch(size, "-m", "tests.training.on_ranks", frameworks, *checks)
+
+
+@pytest.fixture(scope="module")
+def job():
+    return run_checks(2, "torch,jax", CHECKS)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_two_ranks(job, check):
+    for code, output in job:
+        assert f"passed {check}\n" in output and code == 0, output[-4000:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("size", "frameworks", "checks"),
+    [(2, "torch,keras,jax,paddle", CHECKS[:3]), (3, "torch", CHECKS[:-1])],
+)
+def test_four_frameworks_and_three_ranks(size, frameworks, checks):
+    for code, output in run_checks(size, frameworks, checks):
+        assert code == 0 and output.count("passed check_") == len(checks), output[-4000:]
+
+
+def make(seed=0):
+    return chain(
+        ts.wrap(torch_kit.dense(layer_weights(4, 4, seed=seed))), native(layer_weights(4, 3))
+    )
+
+
+def test_without_a_launcher_it_is_the_model_alone():
+    model = ts.DataParallel(make())
+    assert (model.rank, model.world_size, model.get_dim("nO")) == (0, 1, 3)
+    trained, alone = (ts.parameters(train(x, Adam(0.01), 3)) for x in (model, make()))
+    assert same(trained, alone) and not torch.distributed.is_initialized()
+
+
+def test_bytes_pass_between_it_and_the_plain_model(tmp_path):
+    X, model = random(2, 4), ts.DataParallel(make())
+    assert model.to_bytes() == make().to_bytes() and model.can_from_bytes(make(1).to_bytes())
+    model.to_disk(tmp_path / "model")
+    assert (make(1).from_disk(tmp_path / "model").predict(X) == model.predict(X)).all()
+    assert model.from_bytes(make(2).to_bytes()) is model
+    assert (model.predict(X) == make(2).predict(X)).all()
+    outer, other = (
+        chain(ts.DataParallel(make(seed)), Linear(2, 3).initialize()) for seed in (0, 1)
+    )
+    assert (other.from_bytes(outer.to_bytes()).predict(X) == outer.predict(X)).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ts.DataParallel(torch.nn.Linear(2, 2)), "through wrap"),
+        (lambda: ts.DataParallel(chain(ts.DataParallel(Linear()), Linear())), "already holds"),
+        (lambda: ts.DataParallel(Linear(), timeout=0), "timeout must be"),
+        (lambda: ts.DataParallel(Linear(), timeout="60"), "timeout must be"),
+    ],
+)
+def test_bad_arguments_are_refused(call, message):
+    with pytest.raises(ts.ShimError, match=message):
+        call()
+
+
+def test_half_a_launchers_environment_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("RANK", raising=False)
+    with pytest.raises(ts.ShimError, match="unset WORLD_SIZE"):
+        ts.DataParallel(Linear())
+
+
+ON_GPU = """
+import sys, cupy, numpy, thinc.api as thinc, torch, thinc_shims as ts
+from tests.reference import close, random
+thinc.require_gpu(0)
+if sys.argv[1] == "gloo":  # NCCL refuses two ranks on one GPU.
+    torch.distributed.init_process_group("gloo")
+def make(norm):
+    ts.fix_random_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(4, 4), norm(4))
+    return thinc.chain(ts.wrap(net), thinc.Linear(3, 4).initialize())
+def train(model, rank, size):
+    sgd = thinc.SGD(0.1)
+    for seed in range(5):
+        Y, backprop = model.begin_update(cupy.asarray(random(8, 4, seed=seed)[rank::size]))
+        backprop((Y - 1) / len(Y))
+        model.finish_update(sgd)
+    return model
+model = ts.DataParallel(make(torch.nn.LayerNorm))
+assert sys.argv[1] in torch.distributed.get_backend_config()
+found = ts.parameters(train(model, model.rank, model.world_size))
+for path, expected in ts.parameters(train(make(torch.nn.LayerNorm), 0, 1)).items():
+    close(found[path].get(), expected.get(), 1e-5)
+model = train(ts.DataParallel(make(torch.nn.BatchNorm1d)), model.rank, model.world_size)
+print("saved", __import__("zlib").crc32(model.to_bytes()))
+"""
+
+
+@pytest.mark.skipif(not (has_cupy_gpu and torch.cuda.is_available()), reason="needs a GPU")
+@pytest.mark.parametrize(("size", "backend"), [(1, "nccl"), (2, "gloo")])
+def test_ranks_on_a_gpu_match_one_process(size, backend):
+    results = launch(size, "-c", ON_GPU, backend)
+    assert all(code == 0 for code, _ in results), results
+    assert len({output.split("saved ")[1].split()[0] for _, output in results}) == 1
