@@ -20,7 +20,11 @@ _DIGEST = slice(32, 48)
 _REMEDY = "Get an intact copy, or save the model again."
 
 
-class ChecksumError(LoadError):
+class DamageError(LoadError):
+    """The data is no whole container."""
+
+
+class ChecksumError(DamageError):
     """A container's bytes are not the ones that were written."""
 
 
@@ -42,7 +46,7 @@ def verify(stream: BinaryIO, body: Iterable[bytes | memoryview]) -> int:
     stream.seek(0)
     block = bytearray(stream.read(SIZE))
     if not block.startswith(MAGIC):
-        raise LoadError(
+        raise DamageError(
             f"The data starts with {bytes(block[: len(MAGIC)])!r}, so thinc-shims didn't write it, "
             "or its start is damaged. Check that this is the right file."
         )

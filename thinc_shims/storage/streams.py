@@ -1,5 +1,6 @@
 """Streams that the standard library lacks."""
 
+import errno
 import io
 import os
 import secrets
@@ -7,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+
+_TEMPORARY = ".thinc-shims.tmp"
 
 
 @contextmanager
@@ -16,13 +19,14 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise OSError(f"Can't save to {os.fspath(path)!r}: it is a device, pipe or socket.")
     # `tempfile` would make the file private to its owner, whatever the umask.
-    temporary = target.parent / f".thinc-shims-{secrets.token_hex(8)}.tmp"
+    temporary = target.parent / f".{target.name[:32]}.{secrets.token_hex(8)}{_TEMPORARY}"
     try:
         with temporary.open("xb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
         temporary.replace(target)
+        _sync(target.parent)
     except OSError as error:
         if error.filename == str(temporary):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
@@ -30,6 +34,26 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         if os.path.exists(temporary):
             temporary.unlink()
+
+
+def leftovers(directory: Path, prefix: str) -> list[Path]:
+    """What killed processes left of the files whose names start with `prefix`."""
+    return list(directory.glob(f".{prefix}*{_TEMPORARY}"))
+
+
+def _sync(directory: Path) -> None:
+    """Put a rename on the disk, before the caller removes the files that the new one replaces."""
+    try:
+        descriptor = os.open(directory, os.O_RDONLY)
+    except PermissionError:  # Windows opens no folders, and some may be written but not read.
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network file systems don't sync folders.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 class ViewReader(io.RawIOBase):

@@ -1,0 +1,104 @@
+"""All that a training run needs in order to go on, in one file."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..errors import LoadError, ShimError
+from ..shims.loading import UNCHANGED
+from ..storage import container
+from . import randomness
+from .graph import walking
+from .graph.plan import Plan
+from .graph.records import KIND, Reader
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Restored:
+    """The paths that a restore dealt with."""
+
+    path: str
+    matched: tuple[str, ...] = dataclasses.field(repr=False)
+    missing: tuple[str, ...]
+    """Here, but not in the file."""
+    unused: tuple[str, ...]
+    """In the file, but not here."""
+    deferred: tuple[str, ...]
+    """To be checked and applied when their model is built."""
+
+
+class Checkpoint:
+    """Models, optimizers and other state by name. Each is also an attribute.
+
+    The random state of the process is saved and restored with them.
+    """
+
+    def __init__(self, **objects: Any) -> None:
+        for name, obj in objects.items():
+            setattr(self, name, obj)
+
+    def __setattr__(self, name: str, obj: Any) -> None:
+        if hasattr(type(self), name):
+            raise ShimError(f"A Checkpoint has {name!r} itself. Give the object another name.")
+        # Refuses now what couldn't be saved later, and starts to count the steps of schedules.
+        for _ in walking.parts({name: obj}):
+            pass
+        vars(self)[name] = obj
+
+    def save(self, path: PathLike) -> None:
+        """Write the file. If that fails, any file that was there stays as it was."""
+        prepare(self, copy=False)(path)
+
+    def restore(self, path: PathLike, *, strict: bool = True) -> Restored:
+        """Restore everything, or raise `LoadError` and change nothing.
+
+        With `strict=False`, what only the file or only this checkpoint has is left out.
+        """
+        path = os.path.expanduser(path)
+        streams = randomness.of_process()
+        try:
+            plan = _plan(vars(self), path, strict)
+            plan.apply()
+        except Exception:
+            randomness.set_process(streams)  # Trying to build a model draws from them.
+            raise
+        for note in plan.notes:
+            warnings.warn(note, stacklevel=2)
+        found = (plan.matched, plan.missing, plan.unused, plan.deferred)
+        return Restored(path, *map(tuple, found))
+
+
+def prepare(checkpoint: Checkpoint, copy: bool) -> Callable[[PathLike], None]:
+    """Gather the state, and give the function that writes it. With `copy`, training may go on."""
+    writer = walking.save(vars(checkpoint), copy)
+    return lambda path: container.dump(
+        os.path.expanduser(path), KIND, writer.meta(), writer.tensors, writer.aliases
+    )
+
+
+def _plan(objects: dict[str, Any], path: str, strict: bool) -> Plan:
+    with container.load(path, KIND) as opened:
+        try:
+            plan = walking.plan_restore(objects, Reader(opened), strict)
+        except (ShimError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            raise LoadError(
+                f"Can't restore {path!r}: {type(error).__name__}: {error}. {UNCHANGED}"
+            ) from error
+    if strict and (plan.missing or plan.unused):
+        raise LoadError(
+            f"{path!r} doesn't fit these objects. {_some('Not in the file', plan.missing)}"
+            f"{_some('Only in the file', plan.unused)}To restore the rest, pass strict=False. "
+            + UNCHANGED
+        )
+    return plan
+
+
+def _some(title: str, paths: Sequence[str]) -> str:
+    more = f" and {len(paths) - 10} more" if len(paths) > 10 else ""
+    return f"{title}: {', '.join(map(repr, paths[:10]))}{more}. " if paths else ""

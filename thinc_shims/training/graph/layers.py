@@ -1,0 +1,127 @@
+"""A Thinc layer's own state: its parameters, gradients, dimensions and attributes."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from thinc.model import Model, deserialize_attr, serialize_attr
+
+from ...arrays import Array, module_of, on
+from ...shims.shim import FrameworkShim
+from .deferring import keep_through_initialize
+from .part import Child, Part
+from .plain import filled, is_plain
+from .plan import Plan, Target, check_shape, refusal
+from .records import Record, Writer, label
+from .shims import ForeignShim, WrappedModel
+
+
+class Layer(Part):
+    type = "layer"
+    obj: Model
+
+    def children(self) -> Iterator[Child]:
+        node = self.obj
+        for index, shim in enumerate(node.shims):
+            path = f"{self.path}/shim{index}"
+            if isinstance(shim, FrameworkShim):
+                # The paths that `parameters` gives.
+                part: Part = WrappedModel(shim, path, path if index else self.path, node)
+            else:
+                part = ForeignShim(shim, path)
+            yield Child(f"shim{index}", part)
+        yield from (Child(str(index), layer) for index, layer in enumerate(node.layers))
+
+    def own_names(self) -> list[str]:
+        return [f"{self.path}/{name}" for name in self.obj.param_names]
+
+    def save(self, writer: Writer) -> Record:
+        node, path = self.obj, self.path
+        params, gradients = {}, {}
+        for name in filter(node.has_param, node.param_names):
+            params[name] = writer.tensor(f"{path}/{label(name)}", node.get_param(name))
+            writer.weights[node.id, name].append(params[name])
+            # Thinc leaves zeros after a step, and steps on them, so they differ from no gradient.
+            if (gradient := node.maybe_get_grad(name)) is not None:
+                is_pending = gradient.any()
+                where = f"{params[name]}#gradient"
+                gradients[name] = writer.tensor(where, gradient) if is_pending else None
+        dims = {name: int(node.get_dim(name)) for name in node.dim_names if node.has_dim(name)}
+        attrs = {name: item for name, item in node.attrs.items() if is_plain(item)}
+        serialized = {
+            name: serialize_attr(item, item, name, node)
+            for name, item in node.attrs.items()
+            if name not in attrs and serialize_attr.dispatch(type(item)) is not _MSGPACK
+        }
+        return {
+            "dims": dims,
+            "params": params,
+            "gradients": gradients,
+            "attrs": writer.value(f"{path}#attrs", [attrs, serialized]),
+        }
+
+    def check(self, record: Record, source: str, plan: Plan) -> None:
+        node, saved = self.obj, plan.saved
+        # One that is unset on both sides waits for `initialize`, or is never used.
+        own = [x for x in node.param_names if node.has_param(x) or x in record["params"]]
+        names = plan.compare(self.path, own, record["params"])
+        for name in filter(node.has_param, names):
+            shape = saved.info(record["params"][name]).shape
+            check_shape(f"{self.path}/{name}", shape, node.get_param(name).shape)
+        for name, size in record["dims"].items():
+            if node.has_dim(name) is None:
+                plan.change(node.set_dim, name, size)
+            elif node.has_dim(name) and node.get_dim(name) != size and names:
+                raise refusal(
+                    self.path,
+                    f"{name} was saved as {size}, but here it is {node.get_dim(name)}. "
+                    "Build the model with the sizes it was saved with",
+                )
+        for name in names:
+            stored, gradient = record["params"][name], record["gradients"].get(name, False)
+            gradient = saved.read(gradient) if gradient else gradient
+            plan.change(self._set, name, saved.read(stored), gradient, plan.target(stored))
+        self._check_attrs(*saved.value(record["attrs"]), plan)
+        if not all(node.has_param(x) for layer in node.walk() for x in layer.param_names):
+            plan.change(keep_through_initialize, node, names)
+
+    def _check_attrs(self, attrs: dict[str, Any], serialized: dict[str, bytes], plan: Plan) -> None:
+        node = self.obj
+        for name, item in attrs.items():
+            if is_plain(node.attrs.get(name)):
+                plan.change(self._set_attr, name, item)
+        for name in serialized.keys() & node.attrs.keys():
+            old = serialize_attr(node.attrs[name], node.attrs[name], name, node)
+            assign = functools.partial(self._deserialize_attr, name)
+            plan.attempt(f"{self.path}/{name}", assign, serialized[name], old)
+
+    def _set_attr(self, name: str, item: Any) -> None:
+        # Not in place: layers share attributes with each other, and with their defaults.
+        attrs = self.obj.attrs
+        own = attrs.get(name)
+        is_container = isinstance(own, dict | list | set) and isinstance(item, dict | list | set)
+        if is_container and type(own) is not type(item):
+            item = filled(own.copy(), item)  # Keeps a subclass, such as a defaultdict.
+        elif hasattr(own, "flags") and hasattr(item, "flags"):
+            item = on(module_of(own), item)
+        attrs[name] = item
+
+    def _deserialize_attr(self, name: str, data: bytes) -> None:
+        node = self.obj
+        node.attrs[name] = deserialize_attr(node.attrs[name], data, name, node)
+
+    def _set(self, name: str, array: Array, gradient: Any, target: Target) -> None:
+        """`gradient` is an array, None for zeros, or False where there was none."""
+        node = self.obj
+        own = node.maybe_get_param(name)
+        xp = node.ops.xp if own is None else module_of(own)
+        value = filled(own, on(xp, array))
+        node.set_param(name, value)
+        if gradient is False:
+            node._params._grads.pop((node.id, name), None)
+        else:
+            node.set_grad(name, xp.zeros_like(value) if gradient is None else on(xp, gradient))
+        target.found((node.id, name), xp)
+
+
+_MSGPACK = serialize_attr.dispatch(object)

@@ -1,0 +1,116 @@
+"""What a restore is going to change, gathered while nothing has been changed yet."""
+
+import contextlib
+import functools
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from ...errors import LoadError
+from ...shims.loading import UNCHANGED
+from .records import Reader
+
+Action = Callable[[], object]
+
+
+class Target:
+    """A weight that is being restored. Its optimizer key may not be known until it is built."""
+
+    def __init__(self) -> None:
+        self._place: tuple[Any, Any] | None = None
+        self._waiting: list[Callable[[Any, Any], None]] = []
+
+    def found(self, key: Any, xp: Any) -> None:
+        self._place = key, xp
+        while self._waiting:
+            self._waiting.pop()(key, xp)
+
+    def then(self, action: Callable[[Any, Any], None]) -> None:
+        """Call `action` with the weight's key and array module."""
+        if self._place is None:
+            self._waiting.append(action)
+        else:
+            action(*self._place)
+
+
+class Plan:
+    def __init__(self, saved: Reader, strict: bool) -> None:
+        self.saved = saved
+        self.strict = strict
+        self.matched: list[str] = []
+        self.missing: list[str] = []
+        self.unused: list[str] = []
+        self.deferred: list[str] = []
+        self.notes: list[str] = []
+        self.targets: dict[str, list[Target]] = {}  # By the weight's name in the file.
+        self.owners: dict[str, int] = {}  # The id of each shim that isn't ours, by saved path.
+        # The steps, in the order in which they are taken:
+        self.searches: list[Action] = []  # Only move iterators on.
+        self._attempts: list[tuple[str, Action, Action]] = []  # May fail, and can be undone.
+        self.changes: list[Action] = []  # Can't fail.
+        self.closing: list[Action] = []  # Need the final random state.
+
+    def compare(self, prefix: str, own: Iterable[str], saved: Iterable[str]) -> list[str]:
+        """Report names under `prefix`, and give those that both sides have."""
+        own, saved = dict.fromkeys(own), dict.fromkeys(saved)
+        both = [name for name in own if name in saved]
+        self.matched += [f"{prefix}/{name}" for name in both]
+        self.missing += [f"{prefix}/{name}" for name in own if name not in saved]
+        self.unused += [f"{prefix}/{name}" for name in saved if name not in own]
+        return both
+
+    def target(self, name: str) -> Target:
+        self.targets.setdefault(name, []).append(target := Target())
+        return target
+
+    def change(self, function: Callable[..., object], *args: Any) -> None:
+        self.changes.append(functools.partial(function, *args))
+
+    def attempt(self, path: str, assign: Callable[[Any], object], new: Any, old: Any) -> None:
+        """For code that isn't ours, and may refuse `new`."""
+        self._attempts.append((path, lambda: assign(new), lambda: assign(old)))
+
+    def apply(self) -> None:
+        for search in self.searches:
+            search()
+        with _uninterrupted():
+            with contextlib.ExitStack() as undoing:
+                for path, do, undo in self._attempts:
+                    undoing.callback(undo)
+                    try:
+                        do()
+                    except Exception as error:
+                        raise refusal(path, f"{type(error).__name__}: {error}") from error
+                undoing.pop_all()
+            for action in (*self.changes, *self.closing):
+                action()
+
+
+def refusal(path: str, problem: str) -> LoadError:
+    problem = problem.removesuffix(UNCHANGED).strip().removesuffix(".")
+    return LoadError(f"Can't restore {path!r}: {problem}. {UNCHANGED}")
+
+
+def check_shape(path: str, saved: tuple[int, ...], own: tuple[int, ...]) -> None:
+    if saved != own:
+        raise refusal(
+            path,
+            f"saved as {saved}, but here it is {own}. Build it with the sizes it was saved with",
+        )
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C, which would leave half of the objects restored."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught = []
+    handler = signal.signal(signal.SIGINT, lambda number, _frame: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            signal.raise_signal(signal.SIGINT)

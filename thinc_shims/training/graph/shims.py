@@ -1,0 +1,206 @@
+"""Wrapped models: what their own bytes hold, and what training adds to that."""
+
+import copy
+import types
+from typing import Any
+
+from thinc.model import Model
+
+from ...arrays import aligned_copy, module_of, on
+from ...errors import LoadError, ShimError
+from ...shims import loading, saving
+from ...shims.building import spare
+from ...shims.saved import Saved, _from_container
+from ...shims.shim import FrameworkShim
+from ...shims.weights import PARAMETERS, Weights
+from .. import randomness
+from .deferring import WhenBuilt
+from .part import Part
+from .plan import Plan, Target, refusal
+from .records import Reader, Record, Writer
+
+
+class WrappedModel(Part):
+    type = "shim"
+    obj: FrameworkShim
+
+    def __init__(self, shim: FrameworkShim, path: str, prefix: str, node: Model | None) -> None:
+        super().__init__(shim, path)
+        self.prefix = prefix  # Of the paths of its weights.
+        self.node = node
+
+    def own_names(self) -> list[str]:
+        paths = {} if self.obj.module is None else self.obj.weights.paths
+        kinds = self.obj.weights.kinds if paths else {}
+        names = [path for path, slot in paths.items() if kinds[slot] in loading.SAVED]
+        return [f"{self.prefix}/{name}" for name in names] or [self.path]
+
+    def save(self, writer: Writer) -> Record:
+        shim, prefix = self.obj, self.prefix
+        if self.node is not None and isinstance(self.node._func, WhenBuilt):
+            raise ShimError(
+                f"Can't save {prefix!r}: restored weights are waiting for it to be built. "
+                "Call initialize(X) first."
+            )
+        weights = None if shim.module is None else shim.weights
+        with shim.blame():
+            _, meta, tensors, aliases = saving.contents(
+                weights, shim.cfg, shim.input_spec, None, shim._trusts_saved_code
+            )
+        record = {"prefix": prefix, "meta": meta, "tensors": list(tensors), "aliases": aliases}
+        slots = {} if weights is None else weights.paths
+        for name, array in tensors.items():
+            writer.tensor(f"{prefix}/{name}", array, slots.get(name))
+        if weights is None:
+            return record
+        gradients, masters = {}, {}
+        for slot in weights.of_kind(*PARAMETERS):
+            local = weights.slots[slot]
+            name = f"{prefix}/{local}"
+            writer.weights[slot.key].append(name)
+            if (gradient := weights.gradient(slot)) is not None:
+                gradients[local] = writer.tensor(f"{name}#gradient", gradient)
+            if slot.master is not None:
+                masters[local] = writer.tensor(f"{name}#master", slot.master)
+        scale = getattr(shim, "loss_scale", None)
+        progress = {
+            "random": randomness.of_shim(shim),
+            "loss_scale": scale and (float(scale.scale), int(scale.good_steps)),
+            "clean_statistics": shim._clean_statistics,
+        }
+        progress = writer.value(self.path, progress)
+        return {**record, "gradients": gradients, "masters": masters, "progress": progress}
+
+    def check(self, record: Record, source: str, plan: Plan) -> None:
+        shim = self.obj
+        saved = _read(record, plan.saved)
+        own = None if shim.module is None else shim.backend.name
+        if saved.framework is None:
+            plan.missing += self.own_names() if own else []
+            return
+        if own not in (None, saved.framework):
+            raise refusal(self.prefix, f"it was saved from {saved.framework}, but here is in {own}")
+        restoring = _Restoring(self, saved, record, plan)
+        try:
+            restoring.check()
+        except LoadError as error:
+            problem = str(error).replace("Can't load '", f"Can't load '{self.prefix}/")
+            raise refusal(self.prefix, problem) from error
+
+
+class _Restoring:
+    """Holds all that was saved of one wrapped model, so that it can outlast the open file."""
+
+    def __init__(self, part: WrappedModel, saved: Saved, record: Record, plan: Plan) -> None:
+        self.shim, self.node, self.prefix = part.obj, part.node, part.prefix
+        self.saved, self.plan, self.stored_prefix = saved, plan, record["prefix"]
+        read = plan.saved.read
+        self.gradients = {path: read(name) for path, name in record["gradients"].items()}
+        self.masters = {path: read(name) for path, name in record["masters"].items()}
+        self.progress = plan.saved.value(record["progress"])
+        self.targets: dict[str, Target] = {}
+
+    def check(self) -> None:
+        shim, saved, plan = self.shim, self.saved, self.plan
+        if shim.module is None:
+            weights = self._load(None).weights
+            plan.change(setattr, shim, "_weights", weights)
+        elif not shim.backend.is_lazy():
+            weights = shim.weights
+        else:
+            trial = spare(shim.backend)
+            weights = shim.weights if trial is None else Weights(trial, shim.id)
+            weights = loading._built(saved, weights)
+            if weights.backend.is_lazy() and saved.tensors and self.node is not None:
+                self._defer(self.node)
+                return
+        assert weights is not None
+        found = loading._plan(saved, weights, strict=False, rebuilt=False)
+        plan.missing += [f"{self.prefix}/{path}" for path in found.missing]
+        plan.unused += [f"{self.prefix}/{path}" for path in found.unused]
+        plan.matched += [f"{self.prefix}/{weights.slots[slot]}" for slot in found.sources]
+        if found.rounded:
+            plan.notes.append(f"{self.prefix!r} has narrower floats than it was saved with.")
+        self._aim(found.sources.values())
+        if found.extra:  # It runs the model's own code. A copy is tried, or else it is undone.
+            old = copy.deepcopy(weights.backend.extra_state())
+            plan.attempt(self.prefix, weights.backend.set_extra_state, found.extra, old)
+        plan.change(self._apply)
+        plan.closing.append(self._mark_seeded)
+
+    def _aim(self, paths: Any) -> None:
+        self.targets = {path: self.plan.target(f"{self.stored_prefix}/{path}") for path in paths}
+
+    def _load(self, weights: Weights | None, strict: bool = False) -> loading.Loaded:
+        shim = self.shim
+        return loading.load(
+            self.saved,
+            weights,
+            lambda module: shim._adopt(shim._new_backend(module)),
+            strict=strict,
+            deserialize=None,
+            trusts_code=shim._trusts_saved_code,
+        )
+
+    def _defer(self, node: Model) -> None:
+        def apply() -> None:
+            with self.shim.blame():
+                self._apply(strict=self.plan.strict)
+            self._mark_seeded()
+
+        self._aim(self.saved.tensors)
+        self.plan.deferred += [f"{self.prefix}/{path}" for path in self.saved.tensors]
+        self.plan.change(WhenBuilt, node, self.shim, apply)
+
+    def _apply(self, strict: bool = False) -> None:
+        shim, saved, progress = self.shim, self.saved, self.progress
+        self._load(shim.weights, strict)
+        if self.node is not None:
+            WhenBuilt.cancel(self.node)
+        shim.cfg, shim.input_spec = saved.config, saved.inputs or shim.input_spec
+        weights = shim.weights
+        paths = {saved.aliases.get(path, path): slot for path, slot in weights.paths.items()}
+        for path in self.targets.keys() & paths.keys():
+            slot = paths[path]
+            xp = module_of(weights.read(slot))
+            if path in self.masters:
+                slot.master = on(xp, self.masters[path])
+            if path in self.gradients and weights.kinds[slot] == "trainable":
+                weights.set_gradient(slot, on(xp, aligned_copy(self.gradients[path])))
+            self.targets[path].found(slot.key, xp)
+        dropout = self.node and self.node.attrs.get("dropout_rate")
+        randomness.set_shim(shim, progress["random"], dropout)
+        shim._clean_statistics = progress["clean_statistics"]
+        if (scale := getattr(shim, "loss_scale", None)) and progress["loss_scale"]:
+            scale.scale, scale.good_steps = progress["loss_scale"]
+
+    def _mark_seeded(self) -> None:
+        randomness.mark_seeded(self.shim, self.progress["random"])
+
+
+def _read(record: Record, reader: Reader) -> Saved:
+    arrays = {name: reader.read(f"{record['prefix']}/{name}") for name in record["tensors"]}
+    aliases = record["aliases"]
+    view: Any = types.SimpleNamespace(
+        meta=record["meta"],
+        tensors=arrays,
+        aliases=aliases,
+        read=lambda name: arrays[aliases.get(name, name)],
+    )
+    return _from_container(view)
+
+
+class ForeignShim(Part):
+    """One of Thinc's own shims, or another package's, which is known only by its bytes."""
+
+    type = "foreign shim"
+
+    def save(self, writer: Writer) -> Record:
+        writer.owners[self.obj.id] = self.path
+        return {"state": writer.value(self.path, self.obj.to_bytes())}
+
+    def check(self, record: Record, source: str, plan: Plan) -> None:
+        shim = self.obj
+        plan.owners[source] = shim.id
+        plan.attempt(self.path, shim.from_bytes, plan.saved.value(record["state"]), shim.to_bytes())
+        plan.matched.append(self.path)
