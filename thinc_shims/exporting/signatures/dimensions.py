@@ -2,14 +2,13 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...errors import ShimError
 from ...training.state import nodes
 from . import nesting
-from .example import Example, noise, unique
+from .example import Example
 from .nesting import Flat
 from .requests import Axis, Request
 from .specs import Dimension, Shape
@@ -55,10 +54,10 @@ class Search:
         shapes = [[sizes[i, axis] for axis in range(x.ndim)] for i, x in enumerate(arrays)]
         return nesting.resized_inputs(self.example.structure, arrays, shapes)
 
-    def attempt(self, arrays: list[Any]) -> Flat | None:
+    def attempt(self, arrays: list[Any], training: bool = True) -> Flat | None:
         """The outputs, if the model gives ones of the example's structure and ranks."""
         try:
-            flat = self.example.run(arrays)[0]
+            flat = self.example.run(arrays, training)[0]
         except Exception as error:
             if type(error).__name__.endswith(("MemoryError", "ExhaustedError")):
                 raise
@@ -120,7 +119,6 @@ class Search:
         for size in dict.fromkeys(self.sizes[x] for x in sorted(remaining, key=lambda x: x[1])):
             self._among([axis for axis in remaining if self.sizes[axis] == size])
         self.groups = sorted(filter(self._is_used, self.groups), key=lambda x: min(x.axes)[::-1])
-        self._name()
 
     def _among(self, axes: list[Axis]) -> None:
         left = set(axes)
@@ -135,6 +133,9 @@ class Search:
         one, two = group.sizes
         for count in range(1, min(len(group.axes) // 2, 2) + 1):
             for part in itertools.combinations(group.axes, count):
+                rest = tuple([axis for axis in group.axes if axis not in part])
+                if self._are_masks(part) or self._are_masks(rest):
+                    continue
                 shorter = self.shapes(group.at(one) | dict.fromkeys(part, two))
                 if shorter is None or self.shapes(group.at(two) | dict.fromkeys(part, one)) is None:
                     continue
@@ -142,9 +143,13 @@ class Search:
                 is_rows = all(axis == 0 for _, axis in group.axes)
                 if is_rows and shorter in (self.shapes(group.at(one)), self.shapes(group.at(two))):
                     continue
-                rest = tuple([axis for axis in group.axes if axis not in part])
                 return [x for y in (part, rest) for x in self._split(Group(y, [one, two]))]
         return [group]
+
+    def _are_masks(self, axes: tuple[Axis, ...]) -> bool:
+        """Hugging Face's models, for one, cut or pad a mask of the wrong length."""
+        arrays = [self.example.arrays[index] for index, _ in axes]
+        return all(((array == 0) | (array == 1)).all() for array in arrays)
 
     def _is_used(self, group: Group) -> bool:
         """Thinc's embeddings read one column of their ids, and so take any number of columns."""
@@ -158,68 +163,6 @@ class Search:
             return True
         self.base |= group.at(self.sizes[index, axis])
         return False
-
-    def _name(self) -> None:
-        ordered = list(self.groups)
-        if self._is_time_first():
-            ordered[:2] = ordered[1::-1]
-        taken = {group.name for group in ordered}
-        for group in (group for group in ordered if not group.name):
-            index, axis = min(group.axes, key=lambda x: x[::-1])
-            array = self.example.arrays[index]
-            inner = [x for x in ordered if any(i == index and a > 0 for i, a in x.axes)]
-            if group is ordered[0] and any(a == 0 for x in ordered for _, a in x.axes):
-                name = "batch"
-            elif axis == 0:
-                name = (
-                    "sequence" if group is ordered[1 % len(ordered)] and self._swapped else "rows"
-                )
-            elif axis == array.ndim - 1 and array.dtype.kind == "f" and self._is_width(inner, axis):
-                name = "width"
-            elif array.ndim == 4 and len(inner) > 1:
-                name = "height" if group is inner[0] else "width"
-            else:
-                name = "sequence"
-            group.name = unique([name], taken)[0]
-
-    @staticmethod
-    def _is_width(inner: list[Group], axis: int) -> bool:
-        return len(inner) > 1 and inner[-1].axes[0][1] == axis
-
-    _swapped = False
-
-    def _is_time_first(self) -> bool:
-        """Whether items lie along the second axis, and steps along the first, as in torch's RNNs."""
-        first, second, *_ = [*self.groups, None, None]
-        if first is None or second is None or self.example.training or not self.outputs.arrays:
-            return False
-        if (min(first.axes), min(second.axes)) != ((0, 0), (0, 1)) or first.name or second.name:
-            return False
-        if nesting.nodes(self.example.structure, nesting.Sequences):
-            return False
-        self._swapped = self._are_independent(first) is False and bool(
-            self._are_independent(second)
-        )
-        return self._swapped
-
-    def _are_independent(self, group: Group) -> bool | None:
-        """Whether the first output's later slices along these axes ignore the first slice."""
-        arrays = noise(self.inputs({}), 1)
-        others = [array.copy() for array in arrays]
-        for index, axis in group.axes:
-            slices = others[index].swapaxes(0, axis)
-            slices[0] = slices[-1]
-        before, after = self.attempt(arrays), self.attempt(others)
-        if before is None or after is None or before.arrays[0].shape != after.arrays[0].shape:
-            return None
-        changed = before.arrays[0] != after.arrays[0]
-        if not changed.any():
-            return None
-        grown = self.shapes(group.at(group.sizes[0])) or [()]
-        along = [a for a, (x, y) in enumerate(zip(changed.shape, grown[0], strict=False)) if x != y]
-        return len(along) == 1 and not changed.swapaxes(0, along[0])[1:].any()
-
-    # Results
 
     def dimensions(self) -> tuple[Dimension, ...]:
         found = []
@@ -235,30 +178,6 @@ class Search:
         arrays = self.example.arrays
         return [tuple([names[i, axis] for axis in range(x.ndim)]) for i, x in enumerate(arrays)]
 
-    def output_shapes(self, names: list[str], other: Shapes | None) -> list[Shape]:
-        """`other` are the shapes for other values of the example's shape, which may differ."""
-        for group in self.groups:
-            for size in group.sizes:
-                self.works(group.axes, size)
-        grouped = {axis for group in self.groups for axis in group.axes}
-        runs = []
-        for key, shapes in self.runs.items():
-            sizes = dict(zip(self.sizes, key, strict=True))
-            seen = {group.name: sizes[group.axes[0]] for group in self.groups}
-            wanted = {axis: seen[x.name] for x in self.groups for axis in x.axes}
-            wanted |= {axis: size for axis, size in self.sizes.items() if axis not in grouped}
-            if shapes is not None and sizes == wanted:
-                runs.append((seen, shapes))
-        if other is not None:
-            runs.append((runs[0][0], other))
-        return [
-            tuple(
-                _formula([(seen, shapes[index][axis]) for seen, shapes in runs], f"{name}_{axis}")
-                for axis in range(array.ndim)
-            )
-            for index, (name, array) in enumerate(zip(names, self.outputs.arrays, strict=True))
-        ]
-
 
 def _subsets(axes: list[Axis], left: set[Axis]) -> Iterator[tuple[Axis, ...]]:
     """Of those still `left`: first the axes at one position of all inputs, then small sets."""
@@ -270,22 +189,3 @@ def _subsets(axes: list[Axis], left: set[Axis]) -> Iterator[tuple[Axis, ...]]:
         for subset in itertools.combinations([x for x in axes if x in left], count):
             if left.issuperset(subset):
                 yield subset
-
-
-def _formula(runs: list[tuple[dict[str, int], int]], otherwise: str) -> int | str:
-    """The size of an output's axis, from the input's dimensions and that size in each run."""
-    first, size = runs[0]
-    if all(found == size for _, found in runs):
-        return size
-    for count in range(1, min(len(first), 3) + 1):
-        for names in itertools.combinations(first, count):
-            for sign, join in (("*", math.prod), ("+", sum)):
-                points = [(join(seen[name] for name in names), found) for seen, found in runs]
-                x, y = next((point for point in points if point[0] != points[0][0]), points[0])
-                slope = (y - size) // (x - points[0][0] or 1)
-                offset = y - slope * x
-                fits = all(found == slope * at + offset for at, found in points)
-                if fits and (slope == 1 or (slope > 1 and sign == "*")):
-                    factor = "" if slope == 1 else f"{slope}*"
-                    return factor + sign.join(names) + (f"{offset:+}" if offset else "")
-    return otherwise

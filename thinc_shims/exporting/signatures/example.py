@@ -40,9 +40,11 @@ class Example:
         if not self.arrays:
             raise ShimError("X holds no array. Pass an example batch, as for predict.")
 
-    def run(self, arrays: Sequence[Array]) -> tuple[Flat, Any, Callable[[Any], Any]]:
+    def run(
+        self, arrays: Sequence[Array], training: bool = True
+    ) -> tuple[Flat, Any, Callable[[Any], Any]]:
         """The flat outputs, the outputs and their backprop. The model may change the arrays."""
-        Y, backprop = self.model(self.nested(arrays), self.training)
+        Y, backprop = self.model(self.nested(arrays), training and self.training)
         mask = nesting.mask_of(self.structure, arrays)
         lengths = None if mask is None else mask.sum(axis=1).tolist()
         return nesting.flatten(Y, lengths=lengths), Y, backprop
@@ -56,13 +58,10 @@ class Example:
     def names(self) -> list[str]:
         """Those of the model's own arguments where it has them, as in `torch.export`."""
         arguments = _arguments(self.model, self.like)
-        masks = {batch.mask for batch in nesting.nodes(self.structure, nesting.Sequences)}
         names = []
-        for index, key in enumerate(self.keys):
+        for key in self.keys:
             first = key[0] if key else 0
-            if index in masks and len(key) == 1:
-                names.append("mask")
-            elif isinstance(first, int) and first < len(arguments):
+            if isinstance(first, int) and first < len(arguments):
                 names.append(name_of("input", (arguments[first], *key[1:])))
             else:
                 names.append(name_of("input", key))
@@ -81,7 +80,7 @@ def noise(arrays: Sequence[Array], scale: float) -> list[Array]:
 
 
 def path_of(root: str, key: tuple[Any, ...]) -> str:
-    return root + "".join(f"[{step!r}]" for step in key)
+    return root + "".join(".mask" if step is nesting.MASK else f"[{step!r}]" for step in key)
 
 
 def name_of(default: str, key: tuple[Any, ...]) -> str:

@@ -43,6 +43,13 @@ class Opaque:
     type: str
 
 
+class _Mask(str):
+    """Not a key of the user's."""
+
+
+MASK = _Mask("mask")
+
+
 class Flat(NamedTuple):
     structure: Any
     arrays: list[Array]
@@ -78,7 +85,7 @@ def flatten(obj: Any, is_sequences: bool = False, lengths: list[int] | None = No
             form = type(item).__name__.lower() if isinstance(item, Ragged | Padded) else "list"
             masks[len(arrays)] = mask
             is_shared = mask.sum(axis=1).tolist() == lengths
-            return Sequences(form, add(data, key), None if is_shared else add(mask, (*key, "mask")))
+            return Sequences(form, add(data, key), None if is_shared else add(mask, (*key, MASK)))
         items = structures.children(item)
         if items is None:
             is_plain = item is None or type(item) in (bool, int, float, str, bytes)

@@ -42,7 +42,10 @@ def sandbox(model: Any) -> Iterator[Model]:
         else:
             model = _wrapped(model, stack)
         for _, shim in shims(model):
-            clear_gradients(shim.weights)
+            for slot in shim.weights.of_kind(*PARAMETERS):
+                shim.weights.set_gradient(slot, None)
+        if any(shim.backend.name == "torch" for _, shim in shims(model)):
+            stack.enter_context(streams.support("torch").uncompiled())
         yield model
 
 
@@ -63,11 +66,6 @@ def shims_of(prefix: str, node: Model) -> Iterator[tuple[str, FrameworkShim]]:
         if shim.module is None:
             raise ShimError(f"{place} has no model yet. Fill it with from_bytes or from_disk.")
         yield f"{prefix}shim{index}/" if index else prefix, shim
-
-
-def clear_gradients(weights: Weights) -> None:
-    for slot in weights.of_kind(*PARAMETERS):
-        weights.set_gradient(slot, None)
 
 
 def _wrapped(module: Any, stack: contextlib.ExitStack) -> Model:
@@ -134,12 +132,9 @@ def _undone(backend: Backend, weights: Weights | None = None) -> Iterator[None]:
     weights = weights or Weights(backend, FrameworkShim(None).id).refresh()
     saved = {path: aligned_copy(weights.read(slot)) for slot, path in weights.slots.items()}
     pending = {slot: weights.gradient(slot) for slot in weights.of_kind(*PARAMETERS)}
-    attributes = dict(vars(backend))
     try:
         yield
     finally:
-        for name in vars(backend).keys() - attributes.keys():
-            delattr(backend, name)
         for path, value in saved.items():
             slot = weights.refresh().paths[path]
             if weights.read(slot).tobytes() != value.tobytes():

@@ -35,7 +35,7 @@ def cells(signature: "Signature", spec: Spec) -> tuple[str, ...]:
 
 
 def shape_of(spec: Spec) -> str:
-    return f"({', '.join(map(str, spec.shape))})"
+    return f"({', '.join(map(str, spec.shape))}{',' * (len(spec.shape) == 1)})"
 
 
 def printable(text: str) -> str:
