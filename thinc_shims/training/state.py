@@ -38,6 +38,7 @@ def nodes(model: Model) -> Iterator[tuple[str, Model]]:
     pending = collections.deque([("", model)])
     while pending:
         prefix, node = pending.popleft()
+        node = getattr(node, "_stands_for", node)  # DataParallel adds nothing to the paths.
         if id(node) not in seen:
             seen.add(id(node))
             yield prefix, node
