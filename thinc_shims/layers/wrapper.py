@@ -13,6 +13,7 @@ from ..arrays import is_float, module_of
 from ..errors import ShimError
 from ..registry.recipes import unwrapped
 from ..shims.lookup import require
+from ..shims.modes import EVALUATING
 from ..shims.named import PaddleShim, shim_for
 from ..shims.shim import FrameworkShim
 from . import converters
@@ -90,6 +91,7 @@ def layer(
 def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
     shim = shim_of(model)
     backend = shim.backend
+    is_train = is_train or EVALUATING.get()
     with shim.blame():
         inputs, get_dX = model.attrs["convert_inputs"](model, X, is_train)
         if not is_train:

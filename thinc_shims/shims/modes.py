@@ -3,7 +3,11 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
+
+EVALUATING = ContextVar("evaluating", default=False)
+"""Set by a host that is in inference mode and needs gradients: `forward` then runs in that mode."""
 
 _lock = threading.RLock()
 # For each layer that is switched: the user's own mode, and how many calls are relying on ours.

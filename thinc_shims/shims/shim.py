@@ -105,7 +105,7 @@ class FrameworkShim(Shim):
 
     @property
     def label(self) -> str:
-        inside = "empty" if self._weights is None else type(self.module).__name__
+        inside = "empty" if self._weights is None else type(self.backend.module).__name__
         return f"Layer {self.layer_name!r} ({inside})"
 
     @contextlib.contextmanager
@@ -339,5 +339,7 @@ class FrameworkShim(Shim):
         )
         self._weights, self.skipped = loaded.weights, loaded.skipped
         self.cfg, self.input_spec, self._clean_statistics = saved.config, saved.inputs, None
+        if loaded.weights is not None:
+            loaded.weights.settle()  # A host takes the new values over.
         for note in loaded.notes:
             warnings.warn(f"{self.label}: {note}", stacklevel=3)

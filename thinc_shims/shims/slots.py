@@ -14,11 +14,12 @@ from .backend import Backend
 class Slot:
     """One variable's optimizer key and gradient. Shims that share a variable share its slot."""
 
-    __slots__ = ("__weakref__", "gradient", "handle", "key", "master", "segment")
+    __slots__ = ("__weakref__", "gradient", "handle", "host", "key", "master", "segment")
 
     def __init__(self, handle: Any, key: Key) -> None:
         self.handle = handle
         self.key = key
+        self.host: Any = None  # The `hosts.ownership.Ownership` that lends it its value.
         self.gradient: Array | None = None
         self.segment: Array | None = None  # Its part of a flat gradient buffer.
         self.master: Array | None = None  # Float32 weights, for a variable of a narrower type.
@@ -75,7 +76,7 @@ class Tape:
 
 
 def can_overwrite(backend: Backend, slot: Slot) -> bool:
-    return backend.in_place and not Tape.reading(slot)
+    return backend.in_place and slot.host is None and not Tape.reading(slot)
 
 
 def replace_value(backend: Backend, slot: Slot, array: Array) -> None:

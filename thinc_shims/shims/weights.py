@@ -33,6 +33,7 @@ class Weights:
         self.statistics: list[Slot] = []
         self._overlapping: set[Slot] | None = None
         self._loans = Loans()
+        self.follow_host: Callable[[], None] | None = None
 
     def refresh(self) -> "Weights":
         """Follow the user's model, whose variables may be added, replaced or frozen at any time."""
@@ -117,6 +118,8 @@ class Weights:
         """Apply and clear the gradients. If any aren't finite, only clear them, and name those."""
         pending = {}
         for slot in self.of_kind(*PARAMETERS):
+            if slot.host is not None:
+                slot.host.refuse_step()
             gradient = self.gradient(slot)
             if gradient is not None and gradient.size and self.kinds[slot] == "trainable":
                 pending[slot] = (self.read(slot), gradient)
@@ -138,6 +141,8 @@ class Weights:
 
     def settle(self) -> None:
         """Take over what an optimizer function has done to the weights since it returned."""
+        if self.follow_host is not None:
+            self.follow_host()
         if not self._loans:
             return
         slots = {slot.key: slot for slot in self.slots}

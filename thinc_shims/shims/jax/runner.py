@@ -12,6 +12,7 @@ from thinc.types import ArgsKwargs
 from ... import structures
 from ...arrays import Array
 from ..backend import Backend, Gradients, Pullback
+from ..modes import EVALUATING
 from ..signatures import EagerNotice, Recent, signature
 from . import ids, passes, tensors
 from .passes import Result, Tensors
@@ -129,12 +130,13 @@ class OnJax(Backend):
     ) -> Program:
         structure = signature(self, inputs, lambda _: None)
         types = tuple([(each.shape, each.dtype) for each in arguments])
-        key = (training, structure, types, kinds, self.settings(), jax.config.jax_disable_jit)
+        mode = training and not EVALUATING.get()
+        key = (training, mode, structure, types, kinds, self.settings(), jax.config.jax_disable_jit)
         if (program := self._programs.get(key)) is not None:
             return program
         count = len(arguments) - len(handles)
         apply = functools.partial(
-            self._apply_flat, structures.hollow(inputs, self.is_tensor), handles, training
+            self._apply_flat, structures.hollow(inputs, self.is_tensor), handles, mode
         )
         trainable = [i for i, (_, kind) in enumerate(kinds, count) if kind == "trainable"]
 

@@ -14,6 +14,7 @@ from ...arrays import FLOAT32, Array, is_float
 from ...errors import ShimError
 from .. import eager
 from ..backend import MASKED, Backend, Gradients, Pullback
+from ..modes import EVALUATING
 from ..packing import Packed
 from . import tensors
 from .autograd import backward
@@ -103,7 +104,7 @@ class PaddleBackend(Backend):
             if not tensor.is_leaf:
                 tensor.retain_grads()
         with paddle.enable_grad():
-            outputs = self._call(inputs, True)
+            outputs = self._call(inputs, not EVALUATING.get())
         members = self.variables()
         # The frozen ones too, so that no gradient is left on them.
         weights = {id(x): x for _, x, kind in members if kind in ("trainable", "frozen")}.values()

@@ -13,6 +13,7 @@ from ...arrays import Array
 from ...errors import ShimError
 from .. import eager
 from ..backend import Backend, Gradients, Pullback
+from ..modes import EVALUATING
 from . import tensors
 
 
@@ -77,7 +78,7 @@ class OnTorch(Backend):
         with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
             if torch.is_inference_mode_enabled():
                 raise ShimError("Can't train inside torch.inference_mode(). Use predict there.")
-            outputs, loss = self.call(eager.private(self, inputs), True)
+            outputs, loss = self.call(eager.private(self, inputs), not EVALUATING.get())
 
         def pullback(roots: Sequence[Any], gradients: Sequence[Any]) -> Gradients:
             pairs = [

@@ -92,6 +92,8 @@ class TorchBackend(OnTorch):
         return FLOAT32
 
     def training_mode(self) -> contextlib.AbstractContextManager[None]:
+        if modes.EVALUATING.get():
+            return modes.switched(list(self.module.modules()), False, _set_mode)
         layers = [] if self.module.training else list(self.module.modules())
         layers = modes.to_train(layers, lambda layer: hasattr(layer, "running_mean"))
         return modes.switched(layers, True, _set_mode)

@@ -13,6 +13,7 @@ from ... import structures
 from ...arrays import Array, check_integers
 from ...errors import ShimError
 from ..backend import Backend, Gradients, Pullback
+from ..modes import EVALUATING
 from ..signatures import EagerNotice, Recent, signature
 from . import graphs, probing, tensors
 
@@ -109,7 +110,7 @@ class OnTensorFlow(Backend):
         if kind is None:
             return "an input is neither an array nor a plain value."
         variables = tuple([(id(handle), role) for _, handle, role in self.variables()])
-        key = (training, kind, variables, self.settings())
+        key = (training, EVALUATING.get(), kind, variables, self.settings())
         shapes = tuple([tuple(tensor.shape) for tensor in flat])
         known, by_shape = self._graphs.get(key) or self._graphs.put(key, ([], Recent(1024)))
         return by_shape.get(shapes) or by_shape.put(
@@ -141,7 +142,9 @@ class OnTensorFlow(Backend):
                 if probing.has_open_length(specs) and self.has_own_code():
                     with self._state_kept():
                         probing.check(call, outcome or graphs.Inference(call, specs), flat)
-                outcome = outcome or graphs.Training(lambda x: call(x, True), specs, self.trainable)
+                outcome = outcome or graphs.Training(
+                    lambda x: call(x, not EVALUATING.get()), specs, self.trainable
+                )
                 break
             except Exception as error:
                 outcome = _first_line(error)
@@ -166,7 +169,7 @@ class OnTensorFlow(Backend):
         flat = [tf.identity(each) for each in structures.leaves(inputs, self.is_tensor)]
         inputs = structures.replace(inputs, self.is_tensor, flat)
         outputs, loss, tape = graphs.record(
-            lambda: self.call(inputs, True), flat, self.trainable, persistent=True
+            lambda: self.call(inputs, not EVALUATING.get()), flat, self.trainable, persistent=True
         )
         trainable = self.trainable()
 
