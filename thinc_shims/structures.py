@@ -12,13 +12,24 @@ from thinc.types import ArgsKwargs, Padded, Ragged
 
 from .errors import ShimError
 
-_leaf_types: set[type] = {Ragged, Padded}
+_leaf_types: dict[type, bool] = {Ragged: True, Padded: True}
+
+
+def _is_leaf_type(kind: type) -> bool:
+    if kind not in _leaf_types:
+        is_container = issubclass(kind, tuple | list | Mapping) or dataclasses.is_dataclass(kind)
+        _leaf_types[kind] = not is_container
+    return _leaf_types[kind]
+
+
+# What `torch.compiler.assume_constant_result` sets. Without it, the cache breaks a PyLayer's graph.
+vars(_is_leaf_type)["_dynamo_marked_constant"] = True
 
 
 def children(obj: Any) -> Mapping[Any, Any] | None:
     """The items of a container by index, key or field. None for a leaf."""
     kind = type(obj)
-    if kind in _leaf_types:
+    if _is_leaf_type(kind):
         return None
     if kind is ArgsKwargs:
         return {**dict(enumerate(obj.args)), **obj.kwargs}
@@ -26,10 +37,7 @@ def children(obj: Any) -> Mapping[Any, Any] | None:
         return dict(enumerate(obj))
     if isinstance(obj, Mapping):
         return obj
-    if dataclasses.is_dataclass(kind):
-        return {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
-    _leaf_types.add(kind)
-    return None
+    return {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
 
 
 def _refill(obj: Any, items: dict[Any, Any]) -> Any:
