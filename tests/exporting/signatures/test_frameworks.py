@@ -42,7 +42,7 @@ def test_training_mutates_statistics_and_describing_changes_nothing(framework):
     def note_changes(model):
         return buffers(model.layers[0])
 
-    found, after = go_on(model, lambda model: signature(model, X, training=True))
+    found, after = go_on(model, lambda model: signature(model, X, dims=False, training=True))
     before, expected = go_on(twin, note_changes)
     numpy.testing.assert_equal(after, expected)
 
@@ -55,7 +55,6 @@ def test_training_mutates_statistics_and_describing_changes_nothing(framework):
     ]
     assert gradient_paths(found) == (list(found.parameters), ["input"])
     assert found.backward_signature.loss_output is None
-    assert shapes(found.user_input_specs + found.user_output_specs) == [("batch", 4), ("batch", 2)]
     assert "<numpy>" in found.rng_states
     assert len(found.rng_states) > 1
     assert not found.constants and not found.parameters_to_mutate

@@ -12,6 +12,7 @@ from torch.export.experimental import _export_forward_backward
 
 from tests.exporting.signatures.helpers import floats, gradient_paths, shapes
 from thinc_shims import ShimError, parameters, signature, wrap
+from thinc_shims.exporting.signatures.torch_trials import InRange
 
 OUTSIDE = torch.arange(4.0)
 
@@ -44,6 +45,8 @@ def test_state_and_mutations_agree_with_torch_export(training):
     args, kwargs = (X, (X, X)), {"extra": X}
     ours = signature(module, ArgsKwargs(args, kwargs), training=training)
     program = torch.export.export(copy.deepcopy(module), tensors(args), tensors(kwargs))
+    # Decomposing shows the mutations, but moves the buffers of a BatchNorm.
+    inputs = [x for x in program.graph_signature.input_specs if x.target != "last.weight"]
     program = program.run_decompositions({})
     theirs = program.graph_signature
 
@@ -63,16 +66,15 @@ def test_state_and_mutations_agree_with_torch_export(training):
     mutated = list(theirs.user_inputs_to_mutate.values())
     assert list(ours.user_inputs_to_mutate.values()) == mutated == ["pair_1"]
 
+    sizes = {dimension.name: dimension.example for dimension in ours.dimensions}
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
-    inputs = [spec for spec in theirs.input_specs if spec.target != "last.weight"]
-    for spec, other in zip(
-        (*ours.input_specs, *ours.output_specs), (*inputs, *theirs.output_specs), strict=True
-    ):
+    specs = [x for x in ours.input_specs + ours.output_specs if "gradient" not in x.kind]
+    for spec, other in zip(specs, (*inputs, *theirs.output_specs), strict=True):
         kind = other.kind.name.replace("_TENSOR", "").replace("USER_INPUT_", "INPUT_")
         value = values[other.arg.name]
         assert spec.kind.name == kind
         assert f"torch.{spec.dtype}" == str(value.dtype)
-        assert tuple(3 if size == "batch" else size for size in spec.shape) == tuple(value.shape)
+        assert [sizes.get(size, size) for size in spec.shape] == list(value.shape)
 
 
 class WithLoss(nn.Module):
@@ -93,9 +95,11 @@ def test_the_backward_signature_agrees_with_torchs_joint_graph():
     program = _export_forward_backward(torch.export.export(module, (x.requires_grad_(), target)))
     theirs = program.graph_signature
     backward = theirs.backward_signature
+    # The joint graph refers to an input by its position.
+    names = {f"arg{index}_1": spec.arg.name for index, spec in enumerate(theirs.input_specs)}
     assert gradient_paths(ours) == (
         list(backward.gradients_to_parameters.values()),
-        list(backward.gradients_to_user_inputs.values()),
+        [names[name] for name in backward.gradients_to_user_inputs.values()],
     )
     assert gradient_paths(ours) == (["last.weight", "last.bias"], ["x"])
     assert ours.user_outputs.index(ours.backward_signature.loss_output) == (
@@ -164,6 +168,35 @@ def test_writes_to_a_weight_or_to_a_plain_tensor_are_mutations():
     assert module.seen.item() == 0
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_trial_past_a_table_of_positions_leaves_the_gpu_working():
+    class Positioned(nn.Embedding):
+        def forward(self, x):
+            return x + super().forward(torch.arange(x.shape[1], device=x.device))
+
+    module = Positioned(8, 4).cuda()
+    found = signature(module, floats(2, 8, 4))
+    assert shapes(found.user_input_specs) == [("batch", "sequence", 4)]
+    assert module(torch.ones(1, 2, 4).cuda()).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, n: nn.functional.embedding(torch.tensor([n]), x),
+        lambda x, n: x[:, torch.tensor([-n - 1])],
+        lambda x, n: x.index_select(1, torch.tensor([n])),
+        lambda x, n: x.gather(0, torch.tensor([[n]])),
+        lambda x, n: nn.functional.binary_cross_entropy(x / 2, x * n),
+    ],
+)
+def test_values_on_which_a_gpu_would_assert_are_refused_first(use):
+    with InRange():
+        use(torch.ones(2, 2), 1)
+        with pytest.raises(ShimError, match="out of range"):
+            use(torch.ones(2, 2), 2)
+
+
 class Scaled(nn.Linear):
     def __init__(self):
         super().__init__(4, 2)
@@ -196,7 +229,10 @@ def test_a_module_may_branch_with_cond():
                 x.sum() > 0, lambda x: x @ self.weight.T, lambda x: x[:, :2] * 2, (x,)
             )
 
-    found = signature(Branching(4, 2), floats(3, 4), dims=("batch", 4))
+    module = Branching(4, 2)
+    found = signature(module, floats(3, 4), dims=("batch", 4), training=True)
+    assert module(torch.ones(5, 4)).shape == (5, 2)
+    assert gradient_paths(found) == (["weight"], ["x"])
     assert (shapes(found.user_output_specs), found.constants) == ([("batch", 2)], ())
 
 

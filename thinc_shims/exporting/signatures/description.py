@@ -5,12 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...arrays import Array
+import numpy
+
+from ...arrays import Array, check_integers
 from ...errors import ShimError
 from . import nesting, stored
 from .diagram import diagram
 from .specs import BackwardSignature, Dimension, InputKind, OutputKind, Spec
-from .table import table
+from .table import shape_of, table
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -140,8 +142,7 @@ class Signature:
     def flatten_inputs(self, X: Any) -> list[Array]:
         flat = nesting.flatten(X, isinstance(self.input_structure, nesting.Sequences))
         arrays = nesting.arranged(flat, self.input_structure, "X")
-        pairs = zip(arrays, self.user_input_specs, strict=True)
-        return [array.astype(spec.dtype, casting="same_kind", copy=False) for array, spec in pairs]
+        return list(map(_fitted, arrays, self.user_input_specs))
 
     def unflatten_inputs(self, arrays: Sequence[Array]) -> Any:
         return nesting.unflatten(self.input_structure, arrays)
@@ -187,6 +188,25 @@ class Signature:
 
     def _repr_html_(self) -> str:
         return diagram(self)
+
+
+def _fitted(array: Array, spec: Spec) -> Array:
+    dtype = numpy.dtype(spec.dtype)
+    pairs = zip(spec.shape, array.shape, strict=False)
+    if (
+        array.ndim != len(spec.shape)
+        or any(isinstance(wanted, int) and wanted != size for wanted, size in pairs)
+        or not (
+            numpy.can_cast(array.dtype, dtype, "same_kind")
+            or {array.dtype.kind, dtype.kind} <= {"i", "u"}
+        )
+    ):
+        raise ShimError(
+            f"{spec.path} is {array.dtype} {array.shape}, but the signature has {spec.dtype} "
+            f"{shape_of(spec)}."
+        )
+    check_integers(array, dtype, spec.path)
+    return array.astype(dtype, copy=False)
 
 
 def check_name(name: Any) -> str:

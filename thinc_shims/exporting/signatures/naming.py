@@ -9,6 +9,9 @@ from .dimensions import Group, Search, Shapes
 from .example import noise, unique
 from .specs import Shape
 
+# Longer than the strides of usual models, under which a short example gives a length of 1 always.
+_LONG = 67
+
 
 def name_dimensions(search: Search) -> None:
     groups = search.groups
@@ -66,7 +69,8 @@ def _are_independent(search: Search, group: Group) -> bool | None:
 def output_shapes(search: Search, names: list[str], other: Shapes | None) -> list[Shape]:
     """`other` are the shapes for other values of the example's shape, which may differ."""
     for group in search.groups:
-        for size in group.sizes:
+        is_short = group.name != "batch" and max(group.sizes) < _LONG
+        for size in group.sizes + [_LONG] * is_short:
             search.works(group.axes, size)
     runs = []
     for key, shapes in search.runs.items():

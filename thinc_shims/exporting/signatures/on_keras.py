@@ -1,32 +1,19 @@
 """The random stream that Keras uses where a layer has no seed generator."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
 
-import keras
 import numpy
-from keras.src.backend.common import global_state
+from keras.src.backend.common.global_state import set_global_attribute
 
-_NAME = "global_seed_generator"
+from ...shims.keras import randomness
 
 
 def stream_states() -> dict[str, numpy.ndarray]:
-    generator = global_state.get_global_attribute(_NAME)
-    return {} if generator is None else {"keras": _state(generator)}
+    state = randomness.get_state()
+    return {} if state is None else {"keras": numpy.array(state, "uint32")}
 
 
-def _state(generator: Any) -> numpy.ndarray:
-    return numpy.array(keras.ops.convert_to_numpy(generator.state))
-
-
-@contextlib.contextmanager
-def streams_kept() -> Iterator[None]:
-    generator = global_state.get_global_attribute(_NAME)
-    state = None if generator is None else _state(generator)
-    try:
-        yield
-    finally:
-        global_state.set_global_attribute(_NAME, generator)  # It is made on first use.
-        if generator is not None:
-            generator.state.assign(state)
+def keep_streams(stack: contextlib.ExitStack) -> None:
+    if (state := randomness.get_state()) is None:  # It is made on first use, from Python's stream.
+        stack.callback(set_global_attribute, "global_seed_generator", None)
+    stack.callback(randomness.set_state, state)

@@ -1,14 +1,13 @@
 """The tensors that a Paddle layer writes to, and Paddle's random stream."""
 
 import contextlib
-import pickle
 from collections.abc import Iterator
 from typing import Any
 
 import numpy
-import paddle
 
 from ... import structures
+from ...shims.paddle import randomness
 from .watching import Seen
 
 
@@ -36,14 +35,9 @@ def watching(backend: Any, seen: Seen) -> Iterator[None]:
 
 
 def stream_states() -> dict[str, numpy.ndarray]:
-    # A state shows its contents only to pickle.
-    return {"paddle": numpy.frombuffer(pickle.dumps(paddle.get_rng_state("cpu")), "uint8")}
+    *_, engine = randomness.get_state()["cpu"][0]
+    return {"paddle": numpy.array([int(word) for word in engine.split()], "uint64")}
 
 
-@contextlib.contextmanager
-def streams_kept() -> Iterator[None]:
-    state = paddle.get_rng_state("cpu")
-    try:
-        yield
-    finally:
-        paddle.set_rng_state(state, "cpu")
+def keep_streams(stack: contextlib.ExitStack) -> None:
+    stack.callback(randomness.set_state, randomness.get_state())

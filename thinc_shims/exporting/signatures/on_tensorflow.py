@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
 
 import numpy
 from tensorflow.python.eager import context
@@ -14,13 +13,11 @@ def stream_states() -> dict[str, numpy.ndarray]:
     return {} if generator is None else {"tensorflow": generator.state.numpy()}
 
 
-@contextlib.contextmanager
-def streams_kept() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if (generator := stateful_random_ops.global_generator) is not None:
-            stack.callback(generator.state.assign, generator.state.numpy())
-        if hasattr(eager := context.context(), "_rng"):
-            # Other seeds for operations, because a kernel that has run with one keeps a count.
-            stack.callback(setattr, eager, "_rng", eager._rng)
-            eager._rng = random.Random("signature")
-        yield
+def keep_streams(stack: contextlib.ExitStack) -> None:
+    """Without `set_seed`, which would restart each operation that has a seed of its own."""
+    if (generator := stateful_random_ops.global_generator) is not None:
+        stack.callback(generator.state.assign, generator.state.numpy())
+    if hasattr(eager := context.context(), "_rng"):
+        # Other seeds for operations, because a kernel that has run with one keeps a count.
+        stack.callback(setattr, eager, "_rng", eager._rng)
+        eager._rng = random.Random("signature")

@@ -1,23 +1,24 @@
 """The tensors that a torch model reads and writes, and torch's random streams."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ... import structures
+from ...shims.pytorch import randomness
 from .attributes import attributes
+from .torch_trials import Passive, prepare
 from .watching import Seen, intercepted
 
+__all__ = ["keep_streams", "prepare", "stream_states", "watching"]
 
-class _Operations(TorchDispatchMode):
+
+class _Operations(Passive):
     """Tensors are known by their memory, which their views share."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, known: set[int], named: dict[int, str]) -> None:
         super().__init__()
@@ -25,10 +26,6 @@ class _Operations(TorchDispatchMode):
         self.written: set[int] = set()
         self.constants: dict[str, torch.Tensor] = {}
         self.lifted = 0
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # Or torch.compile would give up for good on each function that it met here.
 
     def __torch_dispatch__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -82,19 +79,11 @@ def watching(backend: Any, seen: Seen) -> contextlib.AbstractContextManager[None
     return intercepted(backend, "call", call)
 
 
-def uncompiled() -> Any:
-    """Each size would be compiled, and count towards the limit of the user's own function."""
-    return torch.compiler.set_stance("force_eager")
-
-
 def stream_states() -> dict[str, numpy.ndarray]:
-    devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    states = {f"torch.cuda.{index}": state for index, state in enumerate(devices)}
-    return {name: x.numpy() for name, x in ({"torch": torch.get_rng_state()} | states).items()}
+    state = randomness.get_state()
+    found = {"torch": state["cpu"]} | {f"torch.cuda.{i}": x for i, x in enumerate(state["gpus"])}
+    return {name: numpy.frombuffer(data, "uint8") for name, data in found.items()}
 
 
-@contextlib.contextmanager
-def streams_kept() -> Iterator[None]:
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(devices):
-        yield
+def keep_streams(stack: contextlib.ExitStack) -> None:
+    stack.callback(randomness.set_state, randomness.get_state())

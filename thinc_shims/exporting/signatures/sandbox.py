@@ -44,8 +44,8 @@ def sandbox(model: Any) -> Iterator[Model]:
         for _, shim in shims(model):
             for slot in shim.weights.of_kind(*PARAMETERS):
                 shim.weights.set_gradient(slot, None)
-        if any(shim.backend.name == "torch" for _, shim in shims(model)):
-            stack.enter_context(streams.support("torch").uncompiled())
+            if "torch" in shim.backend.packages():
+                streams.support("torch").prepare(shim.backend, stack)
         yield model
 
 

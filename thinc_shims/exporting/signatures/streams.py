@@ -3,14 +3,15 @@
 import contextlib
 import importlib
 import random
-import sys
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 import numpy
 from thinc.compat import has_cupy_gpu
 
 from ...shims.process import Seeds
+from ...training import randomness
 
 
 def support(framework: str) -> ModuleType:
@@ -18,16 +19,14 @@ def support(framework: str) -> ModuleType:
 
 
 def _frameworks() -> list[ModuleType]:
-    """JAX has no global stream."""
-    names = filter(sys.modules.get, ("torch", "paddle", "tensorflow", "keras"))
-    return list(map(support, names))
+    return list(map(support, randomness.frameworks()))
 
 
 def states() -> dict[str, numpy.ndarray]:
-    _, keys, position, *_ = numpy.random.get_state()
+    state: Any = numpy.random.get_state()
     found = {
         "python": numpy.array(random.getstate()[1], "uint32"),
-        "numpy": numpy.append(keys, numpy.uint32(position)),
+        "numpy": numpy.append(state[1], numpy.uint32(state[2])),
     }
     for framework in _frameworks():
         found |= framework.stream_states()
@@ -48,5 +47,5 @@ def kept() -> Iterator[None]:
             stack.callback(cupy.random.set_random_state, cupy.random.get_random_state())
             cupy.random.set_random_state(cupy.random.RandomState(0))
         for framework in _frameworks():
-            stack.enter_context(framework.streams_kept())
+            framework.keep_streams(stack)
         yield
