@@ -1,0 +1,146 @@
+"""One handle for each weight or statistic of a Thinc model, native or wrapped."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy
+from thinc.model import Model
+
+from ..arrays import Array, aligned_copy, is_float, module_of
+from ..errors import ShimError
+from ..shims.shim import FrameworkShim
+from ..shims.slots import replace_value
+from ..shims.weights import SAVED, Weights
+from ..training.state import nodes
+
+
+class Entry(ABC):
+    path: str
+    kind: str
+    shown: Array
+    """The value that a host last saw here. Another one means that the user has assigned it."""
+
+    @abstractmethod
+    def read(self) -> Array: ...
+
+    @abstractmethod
+    def write(self, array: Array) -> None:
+        """Take the array itself where possible, and leave the old memory unchanged."""
+
+    @abstractmethod
+    def swap_gradient(self, array: Array | None) -> Array | None:
+        """Put `array` in the gradient's place, and return the gradient for good."""
+
+
+class Native(Entry):
+    def __init__(self, path: str, node: Model, name: str) -> None:
+        self.path, self.node, self.key = path, node, (node.id, name)
+        self.kind = "trainable" if is_float(self.read().dtype) else "buffer"
+
+    def read(self) -> Array:
+        return self.node._params._params[self.key]
+
+    def write(self, array: Array) -> None:
+        self.node._params._params[self.key] = array
+
+    def swap_gradient(self, array: Array | None) -> Array | None:
+        gradients = self.node._params._grads
+        found = gradients.pop(self.key, None)
+        if array is not None:
+            gradients[self.key] = array
+        return found
+
+
+class Wrapped(Entry):
+    def __init__(self, path: str, weights: Weights, name: str) -> None:
+        self.path, self.weights, self.name = path, weights, name
+        self.slot = weights.paths[name]
+        self.kind = weights.kinds[self.slot]
+
+    def read(self) -> Array:
+        return self.weights.read(self.slot)
+
+    def write(self, array: Array) -> None:
+        replace_value(self.weights.backend, self.slot, array)
+
+    def swap_gradient(self, array: Array | None) -> Array | None:
+        found, segment = self.weights.gradient(self.slot), self.slot.segment
+        if found is not None and segment is not None and address(found) == address(segment):
+            found = aligned_copy(found)  # The next sum goes to the same buffer.
+        if found is not None or array is not None:
+            self.weights.set_gradient(self.slot, array)
+        return found
+
+
+def entries_of(model: Model) -> list[Entry]:
+    """Under the paths of `parameters(model)`, and with the statistics."""
+    found: dict[Any, Entry] = {}
+    for prefix, node in nodes(model):
+        for name in filter(node.has_param, node.param_names):
+            found[node.id, name] = Native(prefix + name, node, name)
+        for index, shim in enumerate(node.shims):
+            if isinstance(shim, FrameworkShim):
+                where, weights = f"{prefix}shim{index}/" if index else prefix, shim.weights
+                for slot in weights.of_kind(*SAVED):
+                    if slot not in found:
+                        name = weights.slots[slot]
+                        found[slot] = Wrapped(where + name, weights, name)
+    return list(found.values())
+
+
+def check_ready(model: Any, host_owns: bool) -> None:
+    if not isinstance(model, Model):
+        raise ShimError(
+            f"Can't host a {type(model).__name__}: it is not a Thinc Model. "
+            "Pass another framework's model through wrap first."
+        )
+    for node in model.walk():
+        shims = [shim for shim in node.shims if isinstance(shim, FrameworkShim)]
+        if host_owns and len(shims) < len(node.shims):
+            raise ShimError(
+                f"Layer {node.name!r} has a shim whose weights a host can't reach. Make it with "
+                'thinc_shims.wrap, or pass owner="thinc".'
+            )
+        if not all(map(node.has_param, node.param_names)) or any(
+            shim.backend.is_lazy() for shim in shims
+        ):
+            raise ShimError(
+                f"Layer {node.name!r} has no weights yet. Call model.initialize(X) before hosting."
+            )
+
+
+def address(array: Array) -> int:
+    return array.ctypes.data if isinstance(array, numpy.ndarray) else array.data.ptr
+
+
+def is_same_memory(first: Array, second: Array) -> bool:
+    return first is second or (
+        address(first) == address(second)
+        and (first.shape, first.strides, first.dtype) == (second.shape, second.strides, second.dtype)
+    )
+
+
+def is_equal(first: Array, second: Array) -> bool:
+    if is_same_memory(first, second):
+        return True
+    xp = module_of(first)
+    if xp is not module_of(second) or first.shape != second.shape:
+        return False
+    # Trained weights nearly always differ at the start, which saves reading them all.
+    return all(
+        xp.array_equal(a.view("uint8"), b.view("uint8"))
+        for a, b in ((first.ravel()[:n], second.ravel()[:n]) for n in (64, None))
+    )
+
+
+class _Writable:
+    def __init__(self, array: numpy.ndarray) -> None:
+        self.array = array
+        self.__array_interface__ = {**array.__array_interface__, "data": (address(array), False)}
+
+
+def unlocked(array: Array) -> Array:
+    """A view without the read-only flag, which DLPack and Thinc's kernels refuse even to read."""
+    if not isinstance(array, numpy.ndarray) or array.flags.writeable:
+        return array
+    return numpy.asarray(_Writable(array)).view(array.dtype)

@@ -1,0 +1,153 @@
+"""A Thinc model as a Keras layer, on any of Keras's three backends."""
+
+import importlib
+from typing import Any
+
+import keras
+import numpy
+from thinc.model import Model
+
+from ..arrays import Array, aligned_copy, on
+from ..errors import ShimError
+from .entries import Entry
+from .guest import Call, Guest, constraint_of
+from .shapes import Spec
+
+_BACKEND = keras.backend.backend()
+if _BACKEND not in ("tensorflow", "torch", "jax"):
+    raise ShimError(f"Keras's {_BACKEND} backend has no gradients. Use tensorflow, torch or jax.")
+_bridge = importlib.import_module(f"{__package__}.in_{_BACKEND}")
+
+
+def _unchanged(variable: keras.Variable) -> Any:
+    return variable.value
+
+
+class _Variable(keras.Variable):
+    """Tells the Thinc model of new values, which TensorFlow and JAX put in new memory."""
+
+    guest: Guest
+    index: int
+
+    def _direct_assign(self, value: Any) -> None:
+        super()._direct_assign(value)
+        ownership = self.guest.ownership if hasattr(self, "guest") else None
+        if ownership is None:
+            return
+        if _BACKEND != "tensorflow" or _bridge.tf.executing_eagerly():
+            ownership.follow([self.index], overrule=True)
+        elif self.trainable:
+            # An optimizer assigns each weight its constrained value, in order, after a step.
+            variables = [x for x in ownership.store.variables if x.trainable]  # type: ignore[union-attr]
+            if self is variables[-1]:
+                _bridge.after_assignment(ownership.follow, [x._value for x in variables])
+
+
+class _Variables:
+    def __init__(self, variables: list[_Variable]) -> None:
+        self.variables = variables
+
+    def get(self, index: int) -> Array | None:
+        value = self.variables[index]._value  # None while `fit` on JAX holds it.
+        return None if value is None else _bridge.view(value)
+
+    def put(self, index: int, array: Array) -> None:
+        variable = self.variables[index]
+        if _BACKEND == "jax":
+            variable._direct_assign(keras.ops.convert_to_tensor(on(numpy, array)))
+        else:
+            _bridge.rebind(variable._value, array)
+
+
+@keras.saving.register_keras_serializable("thinc_shims")
+class ThincLayer(keras.Layer):
+    def __init__(self, guest: Guest, **options: Any) -> None:
+        super().__init__(**{**options, "autocast": False})
+        self._guest = guest
+        # XLA can't call Python from TensorFlow, though it can from JAX.
+        self.supports_jit = _BACKEND != "tensorflow"
+        self._allow_non_tensor_positional_args = True
+        self._hosted = [self._variable(index, entry) for index, entry in enumerate(guest.entries)]
+        if not guest.host_owns:
+            self._hosted = [self.add_weight((), "zeros", "float32", name="anchor")]
+        self.built = True
+        self._joined()
+
+    def _variable(self, index: int, entry: Entry) -> _Variable:
+        array = aligned_copy(on(numpy, entry.read()))
+        tensor = keras.ops.convert_to_tensor(array, None if _BACKEND == "jax" else array.dtype.name)
+        with keras.name_scope(self.name, caller=self):
+            variable = _Variable(
+                lambda *_, **__: tensor,
+                array.shape,
+                keras.backend.standardize_dtype(tensor.dtype),
+                trainable=entry.kind == "trainable",
+                autocast=False,
+                name=entry.path.replace("/", "."),
+            )
+        variable.guest, variable.index = self._guest, index
+        variable.constraint = constraint_of(entry)
+        if variable.constraint is None and _BACKEND == "tensorflow":
+            variable.constraint = _unchanged  # Without one, an optimizer bypasses `assign`.
+        self._track_variable(variable)
+        return variable
+
+    def _joined(self) -> Guest:
+        self._guest.join(self, lambda: _Variables(list(self._hosted)))
+        return self._guest
+
+    @property
+    def thinc_model(self) -> Model:
+        return self._joined().follow()
+
+    def release(self) -> Model:
+        """Give the weights back to the Thinc model, and return it. The layer can't run after."""
+        return self._joined().release()
+
+    def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        guest, variables = self._joined(), self._hosted
+        # As with Keras's own BatchNormalization, a frozen layer keeps its statistics.
+        training = bool(training) and self.trainable
+        values = [variable.value for variable in variables]
+        trainable = [variable.trainable and self.trainable for variable in variables]
+        if _BACKEND == "torch":
+            pairs = zip(values, trainable, strict=True)
+            weights = [value if is_trainable else value.detach() for value, is_trainable in pairs]
+            outputs, state = _bridge.run(guest, args, kwargs, weights, training)
+        else:
+            given = dict(enumerate(values)) if _BACKEND == "jax" else values
+            outputs, state = _bridge.run(guest, args, kwargs, given, training, trainable)
+        for index, value in state.items():
+            variables[index].assign(value)
+        return outputs
+
+    def compute_output_spec(self, *args: Any, training: Any = None, **kwargs: Any) -> Any:
+        def is_tensor(obj: Any) -> bool:
+            return isinstance(obj, keras.KerasTensor) or _bridge.is_tensor(obj)
+
+        call, inputs = Call.of(args, kwargs, is_tensor, False)
+        specs = [
+            Spec(tuple(x.shape), numpy.dtype(keras.backend.standardize_dtype(x.dtype)))
+            for x in inputs
+        ]
+        promised = self._guest.shapes.of(self._joined(), call, specs)
+        return promised.fill([keras.KerasTensor(x.shape, x.dtype.name) for x in promised.specs])
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        inputs = keras.tree.map_shape_structure(keras.KerasTensor, input_shape)
+        return keras.tree.map_structure(lambda x: x.shape, self.compute_output_spec(inputs))
+
+    def get_config(self) -> dict[str, Any]:
+        owner = "host" if self._guest.host_owns else "thinc"
+        return {"name": self.name, "trainable": self.trainable, "owner": owner}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "ThincLayer":
+        given = keras.saving.get_registered_object(config["name"])
+        if not isinstance(given, ThincLayer):
+            raise ShimError(
+                f"The layer {config['name']!r} hosts a Thinc model, which is code and not part of "
+                f"a Keras config. Pass custom_objects={{{config['name']!r}: as_keras(model)}}."
+            )
+        given.name, given.trainable = config["name"], config["trainable"]
+        return given

@@ -1,0 +1,130 @@
+"""A Thinc model as a `paddle.nn.Layer`."""
+
+from typing import Any
+
+import numpy
+import paddle
+from paddle.base.framework import EagerParamBase
+from thinc.model import Model
+
+from ..arrays import Array, aligned_copy, on
+from ..errors import ShimError
+from ..shims.paddle.tensors import assign, to_array, to_tensor
+from .guest import NOT_EXPORTABLE, SECOND_DERIVATIVE, Call, Guest
+from .passes import Pass
+
+
+
+class _Hosted(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, done: Pass, *tensors: paddle.Tensor) -> tuple:
+        outputs = [to_tensor(array) for array in done.take_outputs()]
+        ctx.mark_non_differentiable(*[x for x in outputs if not x.is_floating_point()])
+        ctx.set_materialize_grads(False)
+        ctx.done, ctx.sources = done, tensors
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: paddle.Tensor | None) -> tuple:
+        creates_graph = paddle.is_grad_enabled()
+        found = ctx.done.backward([x if x is None else to_array(x) for x in gradients])
+        results = [x if x is None else to_tensor(x) for x in found]
+        if creates_graph:  # A constant would pass for a zero slope.
+            sources = [x for x in (*ctx.sources, *gradients) if x is not None]
+            results = [x if x is None else _Final.apply(x, *sources) for x in results]
+        return tuple(results)
+
+
+class _Final(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, gradient: paddle.Tensor, *sources: paddle.Tensor) -> paddle.Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: paddle.Tensor) -> tuple:
+        raise ShimError(SECOND_DERIVATIVE)
+
+
+class _Tensors:
+    """Holds the layer's tables and not the layer, which the Thinc model must not keep alive."""
+
+    def __init__(self, layer: "ThincLayer") -> None:
+        self.names, self.tables = layer._names, (layer._parameters, layer._buffers)
+
+    def __getitem__(self, index: int) -> paddle.Tensor:
+        name = self.names[index]
+        for table in self.tables:
+            if name in table:
+                return table[name]
+        raise ShimError(f"The host no longer has {name!r} as a parameter. Put it back.")
+
+    def get(self, index: int) -> Array:
+        return to_array(self[index])
+
+    def put(self, index: int, array: Array) -> None:
+        assign(self[index], array)
+
+
+class ThincLayer(paddle.nn.Layer):
+    def __init__(self, guest: Guest) -> None:
+        super().__init__()
+        guest.warn_of_constraints()
+        self._guest, self._names = guest, []
+        for entry in guest.entries:
+            name = entry.path.replace(".", "/")
+            while name in self._names or hasattr(self, name):
+                name += "_"
+            self._names.append(name)
+            tensor = to_tensor(aligned_copy(on(numpy, entry.read())))
+            if entry.kind == "buffer":
+                self.register_buffer(name, tensor)
+            else:
+                parameter = EagerParamBase.from_tensor(tensor, trainable=entry.kind == "trainable")
+                self.add_parameter(name, parameter)
+        self._joined()
+
+    def _joined(self) -> Guest:
+        self._guest.join(self, lambda: _Tensors(self))
+        return self._guest
+
+    @property
+    def thinc_model(self) -> Model:
+        return self._joined().follow()
+
+    def release(self) -> Model:
+        """Give the weights back to the Thinc model, and return it. The layer can't run after."""
+        return self._joined().release()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return _run(self, args, kwargs)
+
+    def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
+        self._joined().follow()
+        return super()._state_dict_impl(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._guest.follow()
+        return super().__getstate__()
+
+    def extra_repr(self) -> str:
+        return self._guest.model.name
+
+
+@paddle.jit.not_to_static
+def _run(layer: ThincLayer, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if not paddle.in_dynamic_mode():
+        raise ShimError(NOT_EXPORTABLE)
+    guest = layer._joined()
+    call, inputs = Call.of(args, kwargs, lambda x: isinstance(x, paddle.Tensor), layer.training)
+    weights = [getattr(layer, name) for name in layer._names]
+    if not guest.host_owns:
+        weights = [paddle.to_tensor(0.0, stop_gradient=False)]
+    tensors = [*inputs, *weights]
+    wanted = [not x.stop_gradient and x.is_floating_point() for x in tensors]
+    records = paddle.is_grad_enabled() and any(wanted)
+    done = guest.forward(call, [to_array(x) for x in tensors], wanted if records else None)
+    for index, array in done.statistics.items():
+        to_array(weights[index])[...] = on(numpy, array)
+    if records:
+        return done.fill(_Hosted.apply(done, *tensors))
+    return done.fill([to_tensor(array) for array in done.take_outputs()])

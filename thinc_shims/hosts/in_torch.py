@@ -1,0 +1,198 @@
+"""A Thinc model as a `torch.nn.Module`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import torch
+from thinc.model import Model
+
+from ..arrays import Array, aligned_copy
+from ..errors import ShimError
+from ..shims.pytorch.tensors import to_array, to_tensor
+from .guest import NOT_BATCHABLE, NOT_EXPORTABLE, SECOND_DERIVATIVE, Call, Guest
+from .passes import Pass
+
+_CPU = torch.device("cpu")
+
+
+def is_tensor(obj: Any) -> bool:
+    return isinstance(obj, torch.Tensor)
+
+
+def view(tensor: torch.Tensor) -> Array:
+    return to_array(tensor)
+
+
+def rebind(tensor: torch.Tensor, array: Array) -> None:
+    with torch.inference_mode(False):
+        tensor.data = to_tensor(array, tensor.device)
+
+
+def _device_of(array: Array) -> torch.device:
+    return _CPU if isinstance(array, numpy.ndarray) else torch.device("cuda", array.device.id)
+
+
+def refuse_export() -> None:
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        raise ShimError(NOT_EXPORTABLE)
+
+
+@torch.compiler.disable(reason="A hosted Thinc model is a Python callback. Use fullgraph=False.")
+def run(
+    guest: Guest, args: tuple, kwargs: dict[str, Any], weights: Sequence[Any], training: bool
+) -> tuple[Any, dict[int, torch.Tensor]]:
+    """The outputs, and the new values of the statistics among the weights."""
+    refuse_export()
+    if torch._C._are_functorch_transforms_active():
+        raise ShimError(NOT_BATCHABLE)
+    call, inputs = Call.of(args, kwargs, is_tensor, training)
+    tensors = [*inputs, *weights]
+    if any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in inputs):
+        raise ShimError("A hosted model has no forward-mode derivative. Use backward.")
+    wanted = [x.requires_grad for x in tensors]
+    records = torch.is_grad_enabled() and any(wanted)
+    arrays = [to_array(x) for x in tensors]
+    # A torch model inside must neither be autocast nor be lent inference tensors.
+    with torch.inference_mode(False), torch.autocast(_CPU.type, enabled=False):
+        done = guest.forward(call, arrays, wanted if records else None)
+    device = inputs[0].device if inputs else _CPU
+    if records:
+        outputs = _Hosted.apply(done, device, *tensors)
+    else:
+        outputs = [to_tensor(array, device) for array in done.take_outputs()]
+    statistics = {i: to_tensor(x, weights[i].device) for i, x in done.statistics.items()}
+    return done.fill(outputs), statistics
+
+
+class _Hosted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, done: Pass, device: torch.device, *tensors: torch.Tensor) -> tuple:
+        outputs = [to_tensor(array, device) for array in done.take_outputs()]
+        ctx.mark_non_differentiable(*[x for x in outputs if not x.is_floating_point()])
+        ctx.set_materialize_grads(False)
+        size = done.call.size
+        # Saved, so that torch frees the pass with its graph, and notices a step in between.
+        weights = [x for x in tensors[size:] if isinstance(x, torch.nn.Parameter) or x.requires_grad]
+        ctx.save_for_backward(*weights)
+        ctx.done, ctx.inputs = done, tensors[:size]
+        ctx.devices = [x.device for x in tensors]
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple:
+        weights, again = ctx.saved_tensors, torch._C._autograd._get_current_graph_task_keep_graph()
+        done, inputs = ctx.done, ctx.inputs
+        if done is None:
+            raise ShimError("This graph is freed. Pass retain_graph=True to the first backward.")
+        if not again:
+            ctx.done = ctx.inputs = None
+        found = done.backward([x if x is None else to_array(x) for x in gradients], again)
+        results = [
+            x if x is None else to_tensor(x, device)
+            for x, device in zip(found, ctx.devices, strict=True)
+        ]
+        if torch.is_grad_enabled():  # With create_graph, a constant would pass for a zero slope.
+            sources = [x for x in (*inputs, *weights, *gradients) if x is not None]
+            results = [x if x is None else _Final.apply(x, *sources) for x in results]
+        return None, None, *results
+
+
+class _Final(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple:
+        raise ShimError(SECOND_DERIVATIVE)
+
+
+class _Tensors:
+    """Holds the module's tables and not the module, which the Thinc model must not keep alive."""
+
+    def __init__(self, module: "ThincModule") -> None:
+        self.names, self.tables = module._names, (module._parameters, module._buffers)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        name = self.names[index]
+        for table in self.tables:
+            if name in table:
+                return table[name]
+        raise ShimError(f"The host no longer has {name!r} as a parameter. Put it back.")
+
+    def get(self, index: int) -> Array:
+        return to_array(self[index])
+
+    def put(self, index: int, array: Array) -> None:
+        rebind(self[index], array)
+
+
+class ThincModule(torch.nn.Module):
+    def __init__(self, guest: Guest) -> None:
+        super().__init__()
+        guest.warn_of_constraints()
+        self._guest, self._names = guest, []
+        for entry in guest.entries:
+            name, array = entry.path.replace(".", "/"), aligned_copy(entry.read())
+            while name in self._names or hasattr(self, name):
+                name += "_"
+            self._names.append(name)
+            tensor = to_tensor(array, _device_of(array))
+            if entry.kind == "buffer":
+                self.register_buffer(name, tensor)
+            else:
+                self.register_parameter(name, torch.nn.Parameter(tensor, entry.kind == "trainable"))
+        self._joined()
+
+    def _joined(self) -> Guest:
+        self._guest.join(self, lambda: _Tensors(self))
+        return self._guest
+
+    @property
+    def thinc_model(self) -> Model:
+        return self._joined().follow()
+
+    def release(self) -> Model:
+        """Give the weights back to the Thinc model, and return it. The module can't run after."""
+        return self._joined().release()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_export()
+        return self._forward(args, kwargs)
+
+    @torch.compiler.disable(reason="A hosted Thinc model is a Python callback. Use fullgraph=False.")
+    def _forward(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        guest = self._joined()
+        # By attribute, so that parametrizations and pruning apply.
+        weights = [getattr(self, name) for name in self._names]
+        if not guest.host_owns:
+            weights = [torch.zeros((), requires_grad=True)]
+        outputs, statistics = run(guest, args, kwargs, weights, self.training)
+        for index, value in statistics.items():
+            weights[index].data.copy_(value)
+        return outputs
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self._joined().follow()
+        super()._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._joined().follow()
+        super()._load_from_state_dict(*args)
+        self._guest.follow()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "ThincModule":
+        super()._apply(*args, **kwargs)
+        self._guest.follow()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._guest.follow()
+        return super().__getstate__()
+
+    def __prepare_scriptable__(self) -> None:
+        raise ShimError(NOT_EXPORTABLE)
+
+    def extra_repr(self) -> str:
+        return self._guest.model.name

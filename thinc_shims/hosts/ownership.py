@@ -1,0 +1,243 @@
+"""Who holds a hosted model's weights, and how the Thinc model keeps showing them.
+
+The host's memory is lent to the model, not copied. Each way into the model's weights first calls
+`follow`, so that it shows the host's latest values and the host gets what the user assigned.
+"""
+
+import contextlib
+import functools
+import gc
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+from thinc.backends import ParamServer
+from thinc.model import Model
+
+from ..arrays import Array, aligned_copy, is_adoptable, module_of, on
+from ..errors import ShimError
+from .entries import Native, Wrapped, entries_of, is_equal, is_same_memory, unlocked
+
+
+class Store(Protocol):
+    """A host's variables, in the order of the entries."""
+
+    def get(self, index: int) -> Array | None:
+        """A view of the value. None while the host has moved it out of reach."""
+
+    def put(self, index: int, array: Array) -> None:
+        """Take the array, and leave the old memory unchanged."""
+
+
+class Ownership:
+    """Without a store, the weights rest in the model, and others are lent to it pass by pass."""
+
+    def __init__(self, model: Model, host: Any, store: Store | None) -> None:
+        self.model, self.store = model, store
+        self.host, self.host_name = weakref.ref(host), type(host).__name__
+        self.entries = entries_of(model)
+        self.lock = threading.RLock()
+        self.is_released = False
+        self._is_busy = False
+        self._own: dict[int, Array] = {}
+        groups: dict[Any, list[int]] = {}
+        for index, entry in enumerate(self.entries):
+            entry.shown = entry.read()
+            if isinstance(entry, Wrapped):
+                entry.slot.host = self
+            group = entry.weights if isinstance(entry, Wrapped) else entry.node  # type: ignore[attr-defined]
+            groups.setdefault(group, []).append(index)
+        self._groups = groups
+        for group, indices in groups.items():
+            if isinstance(group, Model):
+                group._params = _Served(group._params, self, indices)
+            else:
+                group.follow_host = functools.partial(self.follow, indices)
+        self.follow()
+
+    def refuse_step(self) -> None:
+        if self.host() is None:
+            self.release()
+            return
+        raise ShimError(
+            f"The weights of {self.model.name!r} belong to a {self.host_name}, whose optimizer "
+            'trains them. To use finish_update, host the model with owner="thinc", or call '
+            "release() on the host."
+        )
+
+    def release(self) -> None:
+        """Leave the model with the host's values, in memory of its own."""
+        with self.lock:
+            if self.is_released:
+                return
+            self.follow()
+            self.is_released = True
+            for entry in self.entries:
+                if self.store is not None:
+                    entry.write(aligned_copy(entry.read()))
+                if isinstance(entry, Wrapped):
+                    entry.slot.host = entry.weights.follow_host = None
+                elif isinstance(entry, Native):
+                    entry.node._params = _plain(entry.node._params)
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """Inside, the model keeps the values that it was lent."""
+        with self.lock:
+            before, self._is_busy = self._is_busy, True
+            try:
+                yield
+            finally:
+                self._is_busy = before
+
+    def follow(self, indices: Sequence[int] | None = None, *, overrule: bool = False) -> None:
+        """Make the model show its owner's values. With `overrule`, drop what the user assigned."""
+        with self.lock:
+            if self._is_busy or self.is_released:
+                return
+            with self.busy():
+                if self.store is None:
+                    while self._own:
+                        index, array = self._own.popitem()
+                        self.entries[index].write(array)
+                    return
+                self._refresh()
+                for index in range(len(self.entries)) if indices is None else indices:
+                    if (value := self.store.get(index)) is not None:
+                        self._lend(index, value, overrule=overrule)
+
+    def lend(self, values: Sequence[Array | None], fleeting: bool) -> None:
+        """Give the model these values. Call it while `busy`.
+
+        fleeting: The memory is valid only until the host's callback returns.
+        """
+        self._refresh()
+        for index, value in enumerate(values):
+            if value is not None:
+                self._lend(index, value, fleeting=fleeting)
+
+    def _lend(
+        self, index: int, value: Array, fleeting: bool = False, overrule: bool = False
+    ) -> None:
+        entry = self.entries[index]
+        now = entry.read()
+        if self.store is not None and not overrule and not is_equal(now, entry.shown):
+            value, fleeting = self._take_over(self.store, index, now), False
+        if value.shape != now.shape:
+            raise ShimError(
+                f"{entry.path!r} has shape {now.shape} in the Thinc model, but the host gave "
+                f"shape {value.shape}. Give each weight the model's shape."
+            )
+        if not fleeting and is_same_memory(value, now):
+            entry.shown = now
+            return
+        value = unlocked(on(module_of(now), value))
+        # The model changes its statistics in place.
+        if fleeting or entry.kind == "buffer" or value.dtype != now.dtype or not is_adoptable(value):
+            if value.dtype == now.dtype and is_equal(value, now):
+                entry.shown = now
+                return
+            value = aligned_copy(value, now.dtype)
+        if self.store is None:
+            self._own.setdefault(index, unlocked(now))
+        entry.write(value)
+        if self.store is not None:
+            entry.shown = entry.read()
+
+    def _take_over(self, store: Store, index: int, assigned: Array) -> Array:
+        path, held = self.entries[index].path, store.get(index)
+        if held is None or held.shape != assigned.shape:
+            raise ShimError(
+                f"{path!r} was assigned in the Thinc model, and the {self.host_name} that owns it "
+                "can't take the new value. Assign it through the host, or call release() first."
+            )
+        value = aligned_copy(assigned, held.dtype)
+        store.put(index, value)
+        taken = store.get(index)
+        return value if taken is None else taken
+
+    def statistics(self) -> dict[int, Array]:
+        """Copies of the statistics after a pass, for the host to keep. Call it while `busy`."""
+        found = {}
+        for index, entry in enumerate(self.entries):
+            if entry.kind == "buffer":
+                if not found:
+                    self._refresh()
+                entry.shown = entry.read()
+                found[index] = aligned_copy(entry.shown)
+        return found
+
+    def _refresh(self) -> None:
+        """A wrapped model may put a new variable in an old one's place, or freeze it."""
+        for group, indices in self._groups.items():
+            if isinstance(group, Model):
+                continue
+            group.refresh()
+            for index in indices:
+                entry: Any = self.entries[index]
+                if entry.name not in group.paths:
+                    raise ShimError(
+                        f"{entry.path!r} has left the model since it was hosted. Call release() "
+                        "before changing a model's structure, and then host it again."
+                    )
+                entry.slot = group.paths[entry.name]
+                entry.slot.host, entry.kind = self, group.kinds[entry.slot]
+            if added := [x for x in group.of_kind("trainable") if x.host is None]:
+                raise ShimError(
+                    f"{group.slots[added[0]]!r} was added to the model after it was hosted, so "
+                    "nothing would train it. Call release(), and host the model again."
+                )
+
+
+def check_free(model: Model) -> None:
+    """Refuse a model any of whose weights has a host that is still in use."""
+    for entry in entries_of(model):
+        if (owner := _owner_of(entry)) is None:
+            continue
+        if owner.host() is not None:
+            gc.collect()  # Keras's layers are freed no other way.
+        if owner.host() is not None:
+            raise ShimError(
+                f"{entry.path!r} already belongs to a {owner.host_name}, and a weight can't have "
+                "two owners. Use that one again, call its release(), or host model.copy()."
+            )
+        owner.release()
+
+
+def _owner_of(entry: Any) -> Ownership | None:
+    if isinstance(entry, Wrapped):
+        return entry.slot.host
+    return entry.node._params.owner if isinstance(entry.node._params, _Served) else None
+
+
+class _Served(ParamServer):
+    """Holds a native layer's weights while a host owns them."""
+
+    def __init__(self, plain: ParamServer, owner: Ownership, indices: list[int]) -> None:
+        super().__init__(plain._params, plain._grads, proxy=plain.proxy)
+        self.owner, self.indices = owner, indices
+
+    def get_param(self, model_id: int, name: str) -> Array:
+        self.owner.follow(self.indices)
+        return super().get_param(model_id, name)
+
+    def set_param(self, model_id: int, name: str, value: Array) -> None:
+        self.owner.follow(self.indices)
+        super().set_param(model_id, name, value)
+        self.owner.follow(self.indices)
+
+    def has_grad(self, model_id: int, name: str) -> bool:
+        # This is all that finish_update asks of a layer that has no gradient.
+        if sys._getframe(2).f_code is Model.finish_update.__code__:
+            self.owner.refuse_step()
+        return super().has_grad(model_id, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.owner.follow(self.indices)
+        return ParamServer, (self._params, self._grads)
+
+
+def _plain(served: ParamServer) -> ParamServer:
+    return ParamServer(served._params, served._grads, proxy=served.proxy)
