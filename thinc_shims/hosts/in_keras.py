@@ -2,6 +2,7 @@
 
 import importlib
 from typing import Any
+from weakref import WeakValueDictionary
 
 import keras
 import numpy
@@ -26,26 +27,30 @@ def _unchanged(variable: keras.Variable) -> Any:
 class _Variable(keras.Variable):
     """Tells the Thinc model of new values, which TensorFlow and JAX put in new memory."""
 
-    guest: Guest
-    index: int
-
     def _direct_assign(self, value: Any) -> None:
         super()._direct_assign(value)
-        ownership = self.guest.ownership if hasattr(self, "guest") else None
-        if ownership is None:
+        store = _stores.get(id(self))
+        ownership = None if store is None else store.guest.ownership
+        if store is None or ownership is None:
             return
         if _BACKEND != "tensorflow" or _bridge.tf.executing_eagerly():
-            ownership.follow([self.index], overrule=True)
+            ownership.follow([store.positions[id(self)]], overrule=True)
         elif self.trainable:
             # An optimizer assigns each weight its constrained value, in order, after a step.
-            variables = [x for x in ownership.store.variables if x.trainable]  # type: ignore[union-attr]
+            variables = [x for x in store.variables if x.trainable]
             if self is variables[-1]:
                 _bridge.after_assignment(ownership.follow, [x._value for x in variables])
 
 
+# By the ids of their variables. Not an attribute, which each copy of a variable would take along.
+_stores: WeakValueDictionary[int, "_Variables"] = WeakValueDictionary()
+
+
 class _Variables:
-    def __init__(self, variables: list[_Variable]) -> None:
-        self.variables = variables
+    def __init__(self, guest: Guest, variables: list[_Variable]) -> None:
+        self.guest, self.variables = guest, variables
+        self.positions = {id(variable): index for index, variable in enumerate(variables)}
+        _stores.update(dict.fromkeys(self.positions, self))
 
     def get(self, index: int) -> Array | None:
         value = self.variables[index]._value  # None while `fit` on JAX holds it.
@@ -67,13 +72,13 @@ class ThincLayer(keras.Layer):
         # XLA can't call Python from TensorFlow, though it can from JAX.
         self.supports_jit = _BACKEND != "tensorflow"
         self._allow_non_tensor_positional_args = True
-        self._hosted = [self._variable(index, entry) for index, entry in enumerate(guest.entries)]
+        self._hosted = [self._variable(entry) for entry in guest.entries]
         if not guest.host_owns:
             self._hosted = [self.add_weight((), "zeros", "float32", name="anchor")]
         self.built = True
         self._joined()
 
-    def _variable(self, index: int, entry: Entry) -> _Variable:
+    def _variable(self, entry: Entry) -> _Variable:
         array = aligned_copy(on(numpy, entry.read()))
         tensor = keras.ops.convert_to_tensor(array, None if _BACKEND == "jax" else array.dtype.name)
         with keras.name_scope(self.name, caller=self):
@@ -85,7 +90,6 @@ class ThincLayer(keras.Layer):
                 autocast=False,
                 name=entry.path.replace("/", "."),
             )
-        variable.guest, variable.index = self._guest, index
         variable.constraint = constraint_of(entry)
         if variable.constraint is None and _BACKEND == "tensorflow":
             variable.constraint = _unchanged  # Without one, an optimizer bypasses `assign`.
@@ -93,7 +97,7 @@ class ThincLayer(keras.Layer):
         return variable
 
     def _joined(self) -> Guest:
-        self._guest.join(self, lambda: _Variables(list(self._hosted)))
+        self._guest.join(self, lambda: _Variables(self._guest, list(self._hosted)))
         return self._guest
 
     @property

@@ -95,8 +95,9 @@ class ThincLayer(paddle.nn.Layer):
         """Give the weights back to the Thinc model, and return it. The layer can't run after."""
         return self._joined().release()
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return _run(self, args, kwargs)
+    # With *args alone, to_static would complain of the signature and hide the real reason.
+    def forward(self, first: Any = Ellipsis, /, *args: Any, **kwargs: Any) -> Any:
+        return _run(self, args if first is Ellipsis else (first, *args), kwargs)
 
     def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
         self._joined().follow()

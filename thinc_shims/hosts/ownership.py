@@ -42,6 +42,7 @@ class Ownership:
         self.is_released = False
         self._is_busy = False
         self._own: dict[int, Array] = {}
+        self._superseded: dict[int, Array] = {}
         groups: dict[Any, list[int]] = {}
         for index, entry in enumerate(self.entries):
             entry.shown = entry.read()
@@ -115,16 +116,29 @@ class Ownership:
         """
         self._refresh()
         for index, value in enumerate(values):
-            if value is not None:
-                self._lend(index, value, fleeting=fleeting)
+            if value is None:
+                continue
+            # A graph may have read the variable for a second call before the first replaced it.
+            old = self._superseded.pop(index, None)
+            if self.store is not None and old is not None and is_same_memory(value, old):
+                self._superseded[index], value = old, self.store.get(index)
+            if self._lend(index, value, fleeting=fleeting) and not fleeting:
+                self._superseded[index] = value
 
     def _lend(
         self, index: int, value: Array, fleeting: bool = False, overrule: bool = False
-    ) -> None:
+    ) -> bool:
+        """True if the user had assigned another value, which the host has now taken instead."""
         entry = self.entries[index]
         now = entry.read()
         if self.store is not None and not overrule and not is_equal(now, entry.shown):
-            value, fleeting = self._take_over(self.store, index, now), False
+            self._show(index, self._take_over(self.store, index, now), now, False)
+            return True
+        self._show(index, value, now, fleeting)
+        return False
+
+    def _show(self, index: int, value: Array, now: Array, fleeting: bool) -> None:
+        entry = self.entries[index]
         if value.shape != now.shape:
             raise ShimError(
                 f"{entry.path!r} has shape {now.shape} in the Thinc model, but the host gave "

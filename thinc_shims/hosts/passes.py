@@ -81,7 +81,7 @@ class Pass:
             finally:
                 d_weights = [x.swap_gradient(y) for x, y in zip(guest.entries, before, strict=True)]
         guest.rest()
-        found = self._d_inputs(dX) + d_weights
+        found = self._d_inputs(dX) + (d_weights if guest.host_owns else [numpy.zeros((), FLOAT32)])
         results: list[Array | None] = [None] * len(self._given)
         taken: set[int] = set()
         for index, (gradient, given) in enumerate(zip(found, self._given, strict=False)):

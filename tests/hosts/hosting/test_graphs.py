@@ -35,7 +35,7 @@ def square(kept=None):
             kept.add(backprop)
         return X * X, backprop
 
-    return Model("square", forward, params={"unused": numpy.zeros(2, "float32")})
+    return Model("square", forward)
 
 
 def positive_rows():

@@ -97,9 +97,11 @@ def test_a_thinc_optimizer_can_keep_the_weights(driver):
     model, plain = mixed(), mixed()
     hosted = driver.host(model, owner="thinc")
     assert sum(x.size for x in driver.weights(hosted)) <= 1
-    driver.train(hosted, X, TRUTH, steps=2) if driver.name in ("keras", "jax") else [
-        _backward(driver, hosted) for _ in range(2)
-    ]
+    for _ in range(2):
+        if driver.name in ("keras", "jax"):
+            driver.train(hosted, X, TRUTH, steps=1)
+        else:
+            _backward(driver, hosted)
     assert same(parameters(model), parameters(plain))
     for _ in range(2):
         Y, backprop = plain.begin_update(X)
