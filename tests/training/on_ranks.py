@@ -76,7 +76,7 @@ def check_shares_of_a_batch_match_one_process_clipping_after_the_average():
 
 def check_several_buckets_and_accumulated_gradients():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(buckets, "BUCKET_BYTES", 100)
+        patch.setattr(buckets, "MIN_BUCKET_SIZE", 25)
         model, alone, sgd = ts.DataParallel(mixed(10 * RANK)), mixed(0), SGD(0.1, grad_clip=0.0)
         for seed in range(3):
             X = random(ROWS, 4, seed=seed)

@@ -9,18 +9,21 @@ import numpy
 from ..arrays import FLOAT32, Array, aligned_empty, module_of, on
 from .shared import Tensor
 
-BUCKET_BYTES = 25 * 2**20
+# Several, so that one travels while the next is filled, but none so small that latency counts.
+_BUCKETS = 8
+MIN_BUCKET_SIZE = 2**20
 
 
 def buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
     """The tensors' positions, in groups that are on one device and about fill a message."""
+    full = max(MIN_BUCKET_SIZE, sum(tensor.value.size for tensor in tensors) / _BUCKETS)
     for on_cpu in (True, False):
         bucket, size = [], 0
         for index, tensor in enumerate(tensors):
             if isinstance(tensor.value, numpy.ndarray) == on_cpu and tensor.value.size:
                 bucket.append(index)
-                size += tensor.value.size * FLOAT32.itemsize
-                if size >= BUCKET_BYTES:
+                size += tensor.value.size
+                if size >= full:
                     yield bucket
                     bucket, size = [], 0
         if bucket:
