@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import ShimError
-from . import demo, inspect
+from . import demo, inspect, train
 
 # Each imports the frameworks that it needs only when it runs.
-_COMMANDS = {"demo": demo, "inspect": inspect}
+_COMMANDS = {"demo": demo, "inspect": inspect, "train": train}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
-    args = parser.parse_args(argv)
+    args, rest = parser.parse_known_args(argv)
+    if "overrides" in args:
+        args.overrides = rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         return _COMMANDS[args.command].run(args)
     except (ShimError, OSError) as error:

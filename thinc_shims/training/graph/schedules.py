@@ -85,7 +85,11 @@ class Schedule(Part):
                 "it. Restore into a new optimizer with the schedule that was saved",
             )
         index = (start or 0) + record["steps"]
-        if not tape.reach(index) or tape.values[index] != last or (start is None and record["start"]):
+        if (
+            not tape.reach(index)
+            or tape.values[index] != last
+            or (start is None and record["start"])
+        ):
             index = min(index, len(tape.values) - 1)
             plan.notes.append(
                 f"{self.path!r} is not the schedule that was saved. It goes on from step {index}, "

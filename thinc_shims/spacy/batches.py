@@ -1,0 +1,113 @@
+"""spaCy's training batches, in an order that can be repeated.
+
+Shuffling and augmenting draw from Python's and NumPy's global streams, and so do the parser and
+Thinc's dropout between two batches. A resumed run reads the batches again without training on
+them, so wherever the model had moved a stream that the data then used, its state is marked.
+"""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy
+import xxhash
+
+Batch = tuple[int, list[Any]]  # The epoch, and its examples.
+Marks = dict[str, numpy.ndarray]  # By stream, rows of a batch's number and a state.
+
+# After this many marks the data keeps the stream to itself, so that checkpoints stop growing.
+MAX_MARKS = 500
+
+
+class _Source(NamedTuple):
+    """A Mersenne Twister as float64s: its words, its position, and a spare normal or infinity."""
+
+    get: Callable[[], numpy.ndarray]
+    put: Callable[[numpy.ndarray], None]
+
+
+def _get_python() -> numpy.ndarray:
+    _, words, spare = random.getstate()
+    return numpy.array([*words, numpy.inf if spare is None else spare])
+
+
+def _put_python(state: numpy.ndarray) -> None:
+    spare = None if state[-1] == numpy.inf else float(state[-1])
+    random.setstate((random.Random.VERSION, tuple(state[:-1].astype("int64").tolist()), spare))
+
+
+def _get_numpy() -> numpy.ndarray:
+    state: Any = numpy.random.get_state()
+    _, words, position, has_spare, spare = state
+    return numpy.append(words, [position, spare if has_spare else numpy.inf])
+
+
+def _put_numpy(state: numpy.ndarray) -> None:
+    spare = (0, 0.0) if state[-1] == numpy.inf else (1, state[-1])
+    numpy.random.set_state(("MT19937", state[:-2].astype("uint32"), int(state[-2]), *spare))
+
+
+_SOURCES = {"python": _Source(_get_python, _put_python), "numpy": _Source(_get_numpy, _put_numpy)}
+
+
+def first_marks() -> Marks:
+    """The marks of a run that starts now."""
+    return {name: numpy.append(0, source.get())[None] for name, source in _SOURCES.items()}
+
+
+class _Stream:
+    def __init__(self, source: _Source, rows: numpy.ndarray) -> None:
+        self.source = source
+        self.marks = {int(row[0]): row[1:] for row in rows}
+        self.state = self.marks[0]  # Where the data left it.
+
+    @contextlib.contextmanager
+    def lent(self, number: int, share: bool) -> Iterator[None]:
+        """Set the global stream for reading a batch."""
+        outside = self.source.get()
+        share = share and len(self.marks) < MAX_MARKS
+        before = outside if share else self.marks.get(number, self.state)
+        if not share:
+            self.source.put(before)
+        try:
+            yield
+        finally:
+            if not numpy.array_equal(after := self.source.get(), before):
+                if not numpy.array_equal(before, self.state):
+                    self.marks[number] = before
+                self.state = after
+            if not share:
+                self.source.put(outside)
+
+
+class Batches(Iterator[Batch]):
+    def __init__(self, batches: Iterator[Batch], marks: Marks) -> None:
+        self._batches = batches
+        self._streams = {name: _Stream(_SOURCES[name], rows) for name, rows in marks.items()}
+        self._hash = xxhash.xxh3_64()
+        self._count = 0
+        self.share = False
+        """Whether the data draws from the model's streams, as it does in `spacy train`."""
+
+    def __next__(self) -> Batch:
+        with contextlib.ExitStack() as stack:
+            for stream in self._streams.values():
+                stack.enter_context(stream.lent(self._count, self.share))
+            epoch, batch = next(self._batches)
+            batch = list(batch)
+        self._count += 1
+        for example in batch:
+            self._hash.update(example.reference.to_array("ORTH").tobytes() + b" ")
+        self._hash.update(b"\n")
+        return epoch, batch
+
+    def digest(self) -> str:
+        """Of the words of all batches so far."""
+        return self._hash.hexdigest()
+
+    def marks(self) -> Marks:
+        return {
+            name: numpy.array([numpy.append(*mark) for mark in stream.marks.items()])
+            for name, stream in self._streams.items()
+        }

@@ -1,0 +1,51 @@
+"""From the arguments of `thinc-shims train` to an initialized pipeline, as in `spacy train`."""
+
+import argparse
+import logging
+import os
+
+import click
+import spacy
+from spacy.cli._util import import_code, parse_config_overrides, setup_gpu, show_validation_error
+from spacy.training.initialize import init_nlp
+from wasabi import Printer
+
+from ..errors import ShimError
+from ..training.parallel import join
+from .output import Output
+from .ranks import Ranks
+from .run import Run
+
+
+def train(args: argparse.Namespace) -> int:
+    if args.verbose:
+        spacy.util.logger.setLevel(logging.DEBUG)
+    try:
+        overrides = parse_config_overrides(args.overrides)
+    except click.NoSuchOption as error:
+        raise ShimError(
+            f"There is no option {error.option_name}. A setting of the config is given with its "
+            "section, as in --training.max_steps 100."
+        ) from None
+    if str(args.config) != "-" and not args.config.is_file():
+        raise ShimError(f"There is no config file {str(args.config)!r}.")
+    if args.output is None and (args.resume or args.checkpoint_every):
+        raise ShimError("Checkpoints are kept in the output folder. Name it with --output.")
+    import_code(args.code)
+    ranks = Ranks(join(args.timeout))
+    say = Printer(no_print=ranks.rank != 0)
+    with show_validation_error(args.config):
+        config = spacy.util.load_config(args.config, overrides=overrides, interpolate=False)
+    output = Output(args.output if ranks.rank == 0 else None)
+    output.open(args.resume, say)
+    gpu = args.gpu_id
+    if gpu >= 0 and ranks.group is not None:
+        gpu += int(os.environ.get("LOCAL_RANK", 0))
+    setup_gpu(gpu, silent=ranks.rank != 0 or None)
+    say.divider("Initializing pipeline")
+    with show_validation_error(args.config, hint_fill=False):
+        nlp = init_nlp(config, use_gpu=gpu)
+    say.good("Initialized pipeline")
+    say.divider("Training pipeline")
+    run = Run(nlp, ranks, output, say, args.keep_checkpoints)
+    return run.train(args.resume, args.checkpoint_every)

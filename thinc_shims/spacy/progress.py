@@ -1,0 +1,63 @@
+"""What a checkpoint holds of a training run, besides the pipeline and the optimizer."""
+
+import dataclasses
+import fnmatch
+import json
+from pathlib import Path
+from typing import Any
+
+from spacy.util import walk_dict
+
+from ..errors import LoadError
+from ..training.checkpoint import Checkpoint
+from .batches import Marks
+
+VERSION = 1
+
+# Settings that don't alter the steps that were taken. A change in the data is found by its words.
+_FREE = (
+    *("paths.*", "corpora.*.path", "system.gpu_allocator", "training.gpu_allocator"),
+    *("training.max_steps", "training.max_epochs", "training.patience", "training.logger.*"),
+)
+
+
+@dataclasses.dataclass
+class Progress:
+    settings: dict[str, str]
+    step: int  # The last that was taken.
+    scores: list[float]
+    losses: dict[str, float]  # Since the last evaluation.
+    seconds: int
+    performance: str  # That of the pipeline's meta, as JSON.
+    added_labels: list[list[str]]
+    marks: Marks
+    digest: str
+    streams: list[Any]  # The random state of each rank after the first.
+
+    def stored(self) -> dict[str, Any]:
+        return {"version": VERSION, **vars(self)}
+
+    @classmethod
+    def read(cls, path: Path) -> "Progress":
+        stored: dict[str, Any] = {}
+        Checkpoint(progress=stored).restore(path, strict=False)
+        if "version" not in stored:
+            raise LoadError(f"{str(path)!r} was not written by thinc-shims train. Move it away.")
+        if (version := stored.pop("version")) > VERSION:
+            raise LoadError(
+                f"The run in {str(path)!r} has version {version}, and this thinc-shims resumes up "
+                f"to version {VERSION}. Upgrade it: pip install --upgrade thinc-shims"
+            )
+        return cls(**stored)
+
+
+def settings(config: Any) -> dict[str, str]:
+    """The settings on which the run depends, by their dotted names."""
+    flat = {".".join(path): json.dumps(value) for path, value in walk_dict(config)}
+    return {x: flat[x] for x in flat if not any(fnmatch.fnmatchcase(x, free) for free in _FREE)}
+
+
+def difference(first: dict[str, str], second: dict[str, str]) -> tuple[str, str, str] | None:
+    """The name and the two values of a setting that differs."""
+    name = next((x for x in {**first, **second} if first.get(x) != second.get(x)), None)
+    return None if name is None else (name, first.get(name, "unset"), second.get(name, "unset"))

@@ -1,0 +1,254 @@
+"""spaCy's training loop, with checkpoints and ranks around it."""
+
+import itertools
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy
+import thinc.api
+from spacy.schemas import ConfigSchemaTraining
+from spacy.training import loop
+from spacy.util import registry, resolve_dot_names
+
+from ..errors import LoadError, ShimError
+from ..training import randomness
+from ..training.checkpoint import Checkpoint
+from ..training.manager import CheckpointManager
+from ..training.seeding import fix_random_seed
+from .batches import Batches, Marks, first_marks
+from .output import Output
+from .progress import Progress, difference, settings
+from .ranks import Ranks
+from .stopping import deferred_signals
+from .trainee import Trainee
+
+Info = dict[str, Any]
+Steps = Iterator[tuple[Any, Info, bool | None]]
+
+
+class Run:
+    def __init__(self, nlp: Any, ranks: Ranks, output: Output, say: Any, keep: int) -> None:
+        self.nlp, self.ranks, self.output, self.say = nlp, ranks, output, say
+        self.settings = settings(nlp.config)
+        everyone = ranks.gather(self.settings)
+        for rank, other in enumerate(everyone):
+            if found := difference(everyone[0], other):
+                raise ShimError(
+                    "{} is {} on rank 0, but {} on rank {}. Give every rank the same config and "
+                    "overrides.".format(*found, rank)
+                )
+        config = nlp.config.interpolate()
+        if config["training"]["seed"] is not None:
+            thinc.api.fix_random_seed(config["training"]["seed"])
+        self.T = T = registry.resolve(config["training"], schema=ConfigSchemaTraining)
+        self.corpus, dev_corpus = resolve_dot_names(config, [T["train_corpus"], T["dev_corpus"]])
+        self.optimizer = T["optimizer"]
+        self.trainee = Trainee(nlp, self.optimizer, T["frozen_components"], ranks.group)
+        self.checkpoint = Checkpoint(nlp=nlp, optimizer=self.optimizer)
+        self.manager = output.checkpoints and CheckpointManager(
+            self.checkpoint, output.checkpoints, keep=keep
+        )
+        self._evaluate = loop.create_evaluation_callback(nlp, dev_corpus, T["score_weights"])
+        self._earlier_seconds = 0
+
+    def train(self, resume: bool, every: int | None) -> int:
+        """Gives the exit code."""
+        with self.ranks.shared_file(self._latest() if resume else None) as path:
+            steps = self._start() if path is None else self._resume(path)
+        self.batches.share = self.ranks.size == 1
+        self.trainee.go_live()
+        self.output.set_finished(False)
+        self._announce()
+        log, close_log = self._logger()
+        with deferred_signals() as caught:
+            try:
+                signal = self._take(steps, log, caught, every or self.T["eval_frequency"])
+            except Exception as error:
+                if self.output.path:
+                    self.say.warn(
+                        "Aborting and saving the final best model. "
+                        f"Encountered exception: {error!r}"
+                    )
+                raise
+            finally:
+                close_log()
+                self._write_pipeline(is_best=False)
+            self.output.set_finished(not signal)
+            self.ranks.gather(None)  # A launcher kills the other ranks when one ends with a signal.
+        if self.output.path and signal:
+            self.say.warn("Stopped, and saved a checkpoint. To go on, add --resume to the command")
+        elif self.output.path:
+            self.say.good("Saved pipeline to output directory", self.output.last)
+        return signal and 128 + signal
+
+    # Starting
+
+    def _steps(self, marks: Marks, scores: list[float]) -> Steps:
+        """spaCy's loop. Its first evaluations give `scores`."""
+        T, trainee, known = self.T, self.trainee, iter(scores)
+
+        def evaluate() -> tuple[float, dict[str, Any]]:
+            if not trainee.is_live:
+                return next(known), {}
+            # All ranks evaluate, so none waits into its timeout. They stop by one rank's scores.
+            score, details = self._evaluate()
+            return self.ranks.gather(float(score))[0], details
+
+        batches = loop.create_train_batches(self.nlp, self.corpus, T["batcher"], T["max_epochs"])
+        self.batches = Batches(batches, marks)
+        return loop.train_while_improving(
+            trainee,
+            trainee,
+            self.batches,
+            evaluate,
+            dropout=T["dropout"],
+            accumulate_gradient=T["accumulate_gradient"],
+            patience=T["patience"],
+            max_steps=T["max_steps"],
+            eval_frequency=T["eval_frequency"],
+            exclude=T["frozen_components"],
+            annotating_components=T["annotating_components"],
+            before_update=trainee.before_update(T["before_update"]),
+        )
+
+    def _start(self) -> Steps:
+        steps = self._steps(self.ranks.gather(first_marks())[0], [])
+        self._own_streams()
+        self.output.clear()
+        return steps
+
+    def _own_streams(self) -> None:
+        """Or all ranks would drop the same units."""
+        if rank := self.ranks.rank:
+            mixed = numpy.random.SeedSequence([numpy.random.randint(2**31), rank])
+            fix_random_seed(int(mixed.generate_state(1)[0]))
+
+    def _latest(self) -> Path | None:
+        if self.manager is None:
+            return None
+        self.manager.checkpoint = Checkpoint()
+        found = self.manager.restore(strict=False, fallback=True)
+        self.manager.checkpoint = self.checkpoint
+        if found is None:
+            self.say.info("There is no checkpoint yet, so training starts from the beginning")
+        return found and Path(found.path)
+
+    def _resume(self, path: Path) -> Steps:
+        progress = Progress.read(path)
+        if found := difference(progress.settings, self.settings):
+            raise LoadError(
+                "{} was {} when the checkpoint was saved, but now is {}. Resume with the config "
+                "and the overrides that the run had. Nothing was changed.".format(*found)
+            )
+        self.say.info(f"Resuming after step {progress.step}")
+        steps = self._steps(progress.marks, progress.scores)
+        info = self._replay(steps, progress)
+        for name, label in progress.added_labels:
+            self.trainee.add_label(name, label)
+        self.checkpoint.progress = {}
+        self.checkpoint.restore(path)
+        if 0 < self.ranks.rank <= len(progress.streams):
+            randomness.restore(progress.streams[self.ranks.rank - 1], *self.trainee.models.values())
+        else:
+            self._own_streams()
+        if (size := len(progress.streams) + 1) != self.ranks.size:
+            self.say.warn(f"The run had {size} ranks, so from here its dropout and rounding differ")
+        info["losses"].update(progress.losses)  # The loop goes on adding to this dict.
+        self.nlp.meta["performance"] = json.loads(progress.performance)
+        self._earlier_seconds = progress.seconds - info["seconds"]
+        return steps
+
+    def _replay(self, steps: Steps, progress: Progress) -> Info:
+        info = next(itertools.islice(steps, progress.step, None), (None, None))[1]
+        if info is None:
+            raise LoadError(
+                f"The run now ends before step {progress.step}, at which the checkpoint was saved. "
+                "Check the training data, max_steps, max_epochs and patience. Nothing was changed."
+            )
+        if self.batches.digest() != progress.digest:
+            raise LoadError(
+                "The training data, or its order, has changed since the checkpoint was saved. "
+                "Resume with the same files, and a reader that shuffles only with Python's or "
+                "NumPy's global random state. Nothing was changed."
+            )
+        return info
+
+    def _announce(self) -> None:
+        self.say.info(f"Pipeline: {self.nlp.pipe_names}")
+        if names := self.T["frozen_components"]:
+            self.say.info(f"Frozen components: {names}")
+        if names := self.T["annotating_components"]:
+            self.say.info(f"Set annotations on update for: {names}")
+        if self.ranks.size > 1:
+            self.say.info(f"Each batch is split between {self.ranks.size} ranks")
+        self.say.info(f"Initial learn rate: {self.optimizer.learn_rate}")
+
+    def _logger(self) -> tuple[Any, Any]:
+        if self.ranks.rank != 0:
+            return lambda _: None, lambda: None
+        with self.nlp.select_pipes(disable=self.T["frozen_components"]):
+            return self.T["logger"](self.nlp, sys.stdout, sys.stderr)
+
+    # Training
+
+    def _take(self, steps: Steps, log: Any, caught: list[int], every: int) -> int:
+        """Train to the end, or until some rank gets a signal, whose number is the result."""
+        unsaved = None
+        for _, info, is_best in steps:
+            signal = self._confer(info, max(caught, default=0))
+            info["seconds"] += self._earlier_seconds
+            if is_best is not None:
+                with self.nlp.select_pipes(disable=self.T["frozen_components"]):
+                    loop.update_meta(self.T, self.nlp, info)
+                if self.output.path:
+                    self._write_pipeline(is_best)
+                    info["output_path"] = str(self.output.last)
+            log(None if is_best is None else info)
+            unsaved = info
+            if signal or info["step"] % every == 0:
+                unsaved = self._save(info)  # type: ignore[func-returns-value]
+            if signal:
+                return signal
+        if unsaved is not None:
+            self._save(unsaved)
+        return 0
+
+    def _confer(self, info: Info, signal: int) -> int:
+        """Add up the ranks' losses, and give the signal that any of them has had."""
+        reports = self.ranks.gather([signal, self.batches.digest(), self.trainee.take_losses()])
+        for rank, (_, digest, losses) in enumerate(reports):
+            if digest != reports[0][1]:
+                raise ShimError(
+                    f"Rank {rank} has read another batch than rank 0. Give every rank all of the "
+                    "training data, in one order: each takes its share of every batch."
+                )
+            for name, loss in losses.items():
+                info["losses"][name] = info["losses"].get(name, 0.0) + loss
+        return max(report[0] for report in reports)
+
+    def _write_pipeline(self, is_best: bool) -> None:
+        if self.output.path:
+            before_to_disk = loop.create_before_to_disk_callback(self.T["before_to_disk"])
+            with self.nlp.use_params(self.optimizer.averages):
+                self.output.write(before_to_disk(self.nlp), is_best)
+
+    def _save(self, info: Info) -> None:
+        models = self.trainee.models.values()
+        streams = self.ranks.gather(randomness.capture(*models) if self.ranks.rank else None)
+        if self.manager is not None:
+            self.checkpoint.progress = Progress(
+                settings=self.settings,
+                step=info["step"],
+                scores=[score for score, _ in info["checkpoints"]],
+                losses={name: float(loss) for name, loss in info["losses"].items()},
+                seconds=info["seconds"],
+                performance=json.dumps(self.nlp.meta["performance"], default=float),
+                added_labels=self.trainee.added_labels,
+                marks=self.batches.marks(),
+                digest=self.batches.digest(),
+                streams=streams[1:],
+            ).stored()
+            self.manager.save(info["step"])
