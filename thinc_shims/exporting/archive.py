@@ -1,0 +1,144 @@
+"""Writing models as artifacts that need none of this package."""
+
+import numbers
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from thinc.model import Model
+
+from ..errors import ShimError
+from ..layers.compat import PyTorchWrapper_v2
+from ..layers.wrapper import wrap
+from ..shims.lookup import backend_for
+from .examples import resolved
+from .needs import require
+from .placing import target_of
+from .signature import Signature
+from .signature import signature as describe
+
+FORMATS = ("saved_model", "onnx")
+TOLERANCE = 1e-4
+
+# What a loaded SavedModel has for its own use.
+_RESERVED = {"signatures", "variables", "trainable_variables", "non_trainable_variables"} | {
+    "graph_debug_info",
+    "tensorflow_version",
+    "tensorflow_git_version",
+}
+
+
+def export(
+    model: Any,
+    path: str | os.PathLike[str],
+    X: Any,
+    format: str | None = None,
+    *,
+    signature: Signature | None = None,
+    tolerance: float = TOLERANCE,
+) -> Signature:
+    """Write a Thinc tree or a framework's model, as it predicts, and return its signature.
+
+    X: An example input.
+    format: "saved_model" or "onnx". By default ONNX if the path ends in `.onnx`.
+    signature: The model's own, with other names or dimensions.
+    tolerance: How far the artifact may be from the live model, relative to an output's size.
+    """
+    if format not in (None, *FORMATS):
+        raise ShimError(f"The format must be 'saved_model' or 'onnx', not {format!r}.")
+    if signature is not None and not isinstance(signature, Signature):
+        raise ShimError(f"signature is a {type(signature).__name__}. Make one with signature().")
+    if format is None and isinstance(path, str | os.PathLike):
+        format = "onnx" if os.fspath(path).lower().endswith(".onnx") else "saved_model"
+    target, tolerance = target_of(path, format != "onnx"), _checked(tolerance)
+    writer = require("onnx_file" if format == "onnx" else "saved_model")
+    layer = _as_layer(model)
+    X, implied = resolved(layer, X)
+    return _write(writer, {"serve": _Request(layer, X, signature or implied)}, target, tolerance)[0]
+
+
+class ExportArchive:
+    """Several models as the endpoints of one SavedModel, which stores a shared weight once."""
+
+    def __init__(self) -> None:
+        self._requests: dict[str, _Request] = {}
+
+    def track_and_add_endpoint(self, name: str, model: Any, input_signature: Any) -> None:
+        """`input_signature` is an example, a `signature`, or specs such as `tf.TensorSpec`."""
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+            raise ShimError(
+                f"{name!r} can't name an endpoint. Use a letter, then letters, digits or "
+                "underscores."
+            )
+        if name in self._requests or name in _RESERVED:
+            raise ShimError(f"The name {name!r} is taken. Give the endpoint another.")
+        layer = _as_layer(model)
+        self._requests[name] = _Request(layer, *resolved(layer, input_signature))
+
+    def write_out(self, path: str | os.PathLike[str], *, tolerance: float = TOLERANCE) -> None:
+        """Write the models with the weights that they have now."""
+        if not self._requests:
+            raise ShimError("The archive has no endpoint. Add one with track_and_add_endpoint.")
+        target, tolerance = target_of(path, True), _checked(tolerance)
+        writer = require("saved_model")
+        _write(writer, self._requests, target, tolerance)
+
+
+def _write(
+    writer: Any, requests: Mapping[str, "_Request"], target: Path, tolerance: float
+) -> list[Signature]:
+    """Image sizes are dynamic where the exporters manage it, unless the user has chosen."""
+    make = require("endpoint").Endpoint
+
+    def attempt(signatures: list[Signature]) -> list[Signature]:
+        pairs = zip(requests.items(), signatures, strict=True)
+        writer.write([make(name, x.model, x.X, own) for (name, x), own in pairs], target, tolerance)
+        return signatures
+
+    found = [x.signature or describe(x.model, x.X) for x in requests.values()]
+    try:
+        return attempt(found)
+    except require("steps").ExportError as error:
+        fixed = [_with_fixed_sizes(*each) for each in zip(requests.values(), found, strict=True)]
+        if fixed == found:
+            raise
+        reason = str(error)
+    attempt(fixed)
+    warnings.warn(f"The export takes only the example's height and width. {reason}", stacklevel=3)
+    return fixed
+
+
+class _Request(NamedTuple):
+    model: Model
+    X: Any
+    signature: Signature | None
+
+
+def _with_fixed_sizes(request: _Request, found: Signature) -> Signature:
+    sizes = {x.name: x.example for x in found.dimensions if x.name.startswith(("height", "width"))}
+    if request.signature is not None or not sizes:
+        return found
+    dims = {x.name: [sizes.get(str(n), n) for n in x.shape] for x in found.user_input_specs}
+    return describe(request.model, request.X, dims=dims)
+
+
+def _as_layer(model: Any) -> Model:
+    if isinstance(model, Model):
+        return model
+    if backend_for(model).name != "torch":
+        return wrap(model)
+    # Wrapping would move a module to Thinc's device, and drop the gradients that it has.
+    held = [(parameter, parameter.grad) for parameter in model.parameters()]
+    wrapped = PyTorchWrapper_v2(model, device=held[0][0].device if held else None)
+    for parameter, gradient in held:
+        parameter.grad = gradient
+    return wrapped
+
+
+def _checked(tolerance: Any) -> float:
+    if not isinstance(tolerance, numbers.Real) or not 0 < float(tolerance) < 1:
+        raise ShimError(f"The tolerance must be a number between 0 and 1, not {tolerance!r}.")
+    return float(tolerance)

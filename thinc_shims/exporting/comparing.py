@@ -1,0 +1,98 @@
+"""Comparing what an exported graph computes with what the live model does."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+
+import numpy
+
+from ..arrays import is_float
+from ..errors import ShimError
+from .signatures.nesting import resized
+from .steps import Call, Tensor
+
+Arrays = Sequence[numpy.ndarray]
+
+# Outputs that cancel to about zero are left with the rounding errors of larger terms.
+_LEAST_SCALE = 0.01
+
+# Values in the inputs of a check beyond what an exporter assumed.
+_MAX_EDGE = 2**22
+
+
+def compare(
+    run: Callable[[Arrays], Arrays],
+    trials: Sequence[Arrays],
+    expected: Sequence[Arrays],
+    tolerance: float,
+) -> None:
+    """`tolerance` is relative to the largest value that an output has in any trial."""
+    scales = [max(_LEAST_SCALE, *map(_largest, each)) for each in zip(*expected, strict=True)]
+    for inputs, wanted in zip(trials, expected, strict=True):
+        shapes = ", ".join(str(array.shape) for array in inputs)
+        try:
+            found = run(inputs)
+        except Exception as error:
+            raise ShimError(
+                f"The exported graph fails on inputs of shape {shapes}, which the live model "
+                f"takes. {str(error).strip()[:500]}"
+            ) from error
+        for index, each in enumerate(zip(found, wanted, scales, strict=True)):
+            if problem := _difference(*each, tolerance):
+                raise ShimError(
+                    f"On inputs of shape {shapes}, output {index} of the exported graph {problem}. "
+                    "A model can't be exported if its Python code reads a dynamic size, if it "
+                    "draws random numbers in predict, or if padding changes its results."
+                )
+
+
+def check_call(
+    call: Call,
+    run: Callable[[Arrays], Arrays],
+    tolerance: float,
+    edges: Sequence[tuple[str, int]] = (),
+) -> None:
+    """Each model is checked alone too, so that later layers can't hide an error in it."""
+    trials = _samples(call.inputs, call.outputs)
+    for name, size in edges:
+        shapes = [
+            [size if dim == name else n for dim, n in zip(x.shape, array.shape, strict=True)]
+            for x, array in zip(call.inputs, trials[-1][0], strict=True)
+        ]
+        if sum(map(math.prod, shapes)) <= _MAX_EDGE:
+            inputs = list(map(resized, trials[-1][0], shapes))
+            with contextlib.suppress(ShimError):  # It is a limit of the live model too.
+                outputs = call.predict(inputs)[1]
+                trials.insert(0, (inputs, [outputs[index] for index in call.returned]))
+
+    def real(inputs: Arrays, outputs: Arrays) -> Arrays:
+        """What a model gives at padding is dropped, and differs between torch's own code paths."""
+        return [x[inputs[1]] if call.is_padded and x.ndim > 2 else x for x in outputs]
+
+    given, expected = [inputs for inputs, _ in trials], [real(*trial) for trial in trials]
+    compare(lambda inputs: real(inputs, run(inputs)), given, expected, tolerance)
+
+
+def _samples(inputs: list[Tensor], outputs: list[Tensor]) -> list[tuple[Arrays, Arrays]]:
+    return [
+        ([x.samples[trial] for x in inputs], [x.samples[trial] for x in outputs])
+        for trial in range(len(outputs[0].samples))
+    ]
+
+
+def _largest(array: numpy.ndarray) -> float:
+    values = array.astype("complex128")
+    return float(abs(values[numpy.isfinite(values)]).max(initial=0))
+
+
+def _difference(found: numpy.ndarray, wanted: numpy.ndarray, scale: float, tolerance: float) -> str:
+    if found.shape != wanted.shape:
+        return f"has shape {found.shape}, and the live model's has {wanted.shape}"
+    if not is_float(wanted.dtype):
+        return "" if numpy.array_equal(found, wanted) else "differs from the live model's"
+    found, wanted = found.astype("float64"), wanted.astype("float64")
+    wrong = ~numpy.isclose(found, wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
+    if not wrong.any():
+        return ""
+    gap = abs(found[wrong] - wanted[wrong]).max()
+    return f"differs from the live model's by {gap:.2g}, where {tolerance * scale:.2g} is allowed"

@@ -1,0 +1,75 @@
+"""An example input and a signature, from whichever description the user gave."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+from thinc.model import Model
+
+from .. import structures
+from ..arrays import is_float, on
+from ..errors import ShimError
+from .signature import Signature, signature
+from .signatures.example import Example, _is_sequences
+
+# For open axes: long enough for convolutions, and within most tables of positions.
+_ROWS, _STEPS = 2, 16
+
+
+def resolved(model: Model, given: Any) -> tuple[Any, Signature | None]:
+    """`given` is an example, a signature, or specs that have a shape and a dtype."""
+    if isinstance(given, Signature):
+        sizes = {dimension.name: dimension.example for dimension in given.dimensions}
+        arrays = [
+            _array(model, [sizes.get(str(n), n) for n in spec.shape], spec.dtype, spec.name)
+            for spec in given.user_input_specs
+        ]
+        return given.unflatten_inputs(arrays), given
+    specs = structures.leaves(given, _is_spec)
+    if not specs:
+        return given, None
+    if isinstance(given, list) and len(given) == 1:  # Keras lists the arguments, even one.
+        (given,) = given
+    arrays = [_of_spec(model, spec) for spec in specs]
+    X = structures.replace(given, _is_spec, arrays)
+    if len(specs) == 2 and arrays[1].dtype == bool and _is_sequences(model, X):
+        X = list(arrays[0])
+    names = Example(model, X, False).names()
+    if len(names) != len(specs):
+        raise ShimError("The input signature mixes specs and arrays. Use only one of the two.")
+    fixed = [{axis: n for axis, n in enumerate(spec.shape) if n is not None} for spec in specs]
+    found = signature(model, X, dims=dict(zip(names, fixed, strict=True)))
+    for spec, own in zip(specs, found.user_input_specs, strict=True):
+        if [isinstance(n, str) for n in own.shape] != [n is None for n in spec.shape]:
+            raise ShimError(
+                f"The input signature has the shape {tuple(spec.shape)}, but the model takes "
+                f"{own.shape}. Give each axis that can't vary its size."
+            )
+    pairs = zip(names, specs, strict=True)
+    return X, found.rename({name: x.name for name, x in pairs if getattr(x, "name", None)})
+
+
+def _is_spec(obj: Any) -> bool:
+    """`tf.TensorSpec` and `keras.InputSpec`."""
+    return type(obj).__name__.endswith("Spec") and hasattr(obj, "shape") and hasattr(obj, "dtype")
+
+
+def _of_spec(model: Model, spec: Any) -> Any:
+    if spec.shape is None or getattr(spec.shape, "rank", 0) is None:
+        raise ShimError(f"{spec} has no shape. Give it one, with None for each axis that varies.")
+    shape = [n if n is not None else _STEPS if i else _ROWS for i, n in enumerate(spec.shape)]
+    dtype = getattr(spec.dtype, "name", spec.dtype) or "float32"
+    return _array(model, shape, dtype, getattr(spec, "name", None) or "")
+
+
+def _array(model: Model, shape: Sequence[Any], dtype: str, name: str) -> Any:
+    if dtype == "string":
+        raise ShimError("A model takes floats, integers or booleans, not strings.")
+    random = numpy.random.default_rng(0)
+    if dtype == "bool" or "mask" in name:
+        array = numpy.ones(shape)
+    elif is_float(numpy.dtype(dtype)):
+        array = random.uniform(size=shape)
+    else:
+        array = random.integers(2, size=shape)  # The ids that every table has.
+    return on(model.ops.xp, numpy.asarray(array, dtype))

@@ -1,0 +1,114 @@
+"""A plan as one ONNX file."""
+
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+
+import onnx
+import xxhash
+from onnx import helper
+
+from ..errors import ShimError
+from .comparing import check_call, compare
+from .endpoint import Endpoint
+from .graphs import Runner, declare, graphs_in, model_of
+from .placing import write_file
+from .plan import blame
+from .routes import fragment_of
+from .steps import Call, Fragment, Step
+
+SIGNATURE_KEY = "thinc_shims.signature"
+
+# Protocol buffers can't be larger.
+MAX_BYTES = 2**31 - 1
+
+
+def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None:
+    (endpoint,) = endpoints
+    plan = endpoint.plan
+    _check_size(plan.steps)
+    model = model_of(helper.make_graph([], endpoint.name, list(map(declare, plan.inputs)), []))
+    graph = model.graph
+    stored: dict[Hashable, str] = {}
+    for index, step in enumerate(plan.steps):
+        with blame(step.where):
+            fragment = fragment_of(step)
+            if isinstance(step, Call):
+                check_call(
+                    step, Runner(fragment.model.SerializeToString()), tolerance, fragment.edges
+                )
+        _splice(graph, step, fragment, f"step{index}/", stored)
+    for name, tensor in zip(endpoint.output_names, plan.outputs, strict=True):
+        graph.node.append(helper.make_node("Identity", [tensor.name], [name]))
+        graph.output.append(declare(tensor, name))
+    _drop_unused(graph)
+    helper.set_model_props(model, {SIGNATURE_KEY: endpoint.signature.to_json()})
+    with blame("the model"):
+        data = model.SerializeToString()
+        onnx.checker.check_model(data, full_check=True)
+        compare(Runner(data), endpoint.trials, endpoint.expected, tolerance)
+    write_file(target, data)
+
+
+def _check_size(steps: list[Step]) -> None:
+    sizes: dict[Hashable, int] = {}
+    for step in steps:
+        if isinstance(step, Call):
+            weights = step.shim.weights
+            sizes |= {slot: weights.read(slot).nbytes for slot in weights.slots}
+        else:
+            sizes |= {x.key: x.value.nbytes for x in step.fragment.weights.values()}
+    if (total := sum(sizes.values())) > MAX_BYTES:
+        raise ShimError(
+            f"The weights take {total:,} bytes, and one ONNX file holds {MAX_BYTES:,}. "
+            "Export the model in parts."
+        )
+
+
+def _drop_unused(graph: onnx.GraphProto) -> None:
+    """onnxruntime warns about each of them."""
+    graphs = list(graphs_in(graph))
+    used = {name for each in graphs for node in each.node for name in node.input}
+    used |= {value.name for each in graphs for value in each.output}
+    for each in graphs:
+        for index in reversed(range(len(each.initializer))):
+            if each.initializer[index].name not in used:
+                del each.initializer[index]
+
+
+def _splice(
+    graph: onnx.GraphProto, step: Step, fragment: Fragment, prefix: str, stored: dict[Hashable, str]
+) -> None:
+    """Add a step's nodes under names of their own, and those of its weights that are new."""
+    part = fragment.model.graph
+    names = {"": "", **{x.name: y.name for x, y in zip(part.input, step.inputs, strict=True)}}
+    for tensor in part.initializer:
+        own = tensor.name
+        weight = fragment.weights.get(own)
+        # Some exporters don't say which constants are weights, so ties are found by value.
+        tensor.ClearField("name")
+        key = weight.key if weight else xxhash.xxh3_128_digest(tensor.SerializeToString())
+        if key not in stored:
+            stored[key] = tensor.name = f"weights/{weight.path}" if weight else prefix + own
+            graph.initializer.append(tensor)
+        names[own] = stored[key]
+
+    def renamed(name: str) -> str:
+        return names.get(name, prefix + name)
+
+    for each in graphs_in(part):
+        for node in each.node:
+            node.name = node.name and prefix + node.name
+            node.input[:], node.output[:] = map(renamed, node.input), map(renamed, node.output)
+            node.ClearField("metadata_props")  # Stack traces, with the paths of this machine.
+            node.ClearField("doc_string")
+        # onnxruntime takes dimensions of one name to be equal, whichever exporter named them.
+        each.ClearField("value_info")
+        for value in (*each.input, *each.output):
+            value.name = renamed(value.name)
+            for dimension in value.type.tensor_type.shape.dim:
+                dimension.ClearField("dim_param")
+        for tensor in each.initializer if each is not part else ():
+            tensor.name = renamed(tensor.name)
+    graph.node.extend(part.node)
+    for value, tensor in zip(part.output, step.outputs, strict=True):
+        graph.node.append(helper.make_node("Identity", [value.name], [tensor.name]))

@@ -1,0 +1,74 @@
+"""Putting an artifact in its place whole, or not at all."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import ShimError
+from ..storage.streams import replacing
+
+_SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra"}
+
+
+def target_of(path: str | os.PathLike[str], is_folder: bool) -> Path:
+    """Refuses, before any work is done, a place where something else would be destroyed."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise ShimError(f"The path must name a file or folder, but is {path!r}.")
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+    if not target.exists():
+        return target
+    if target.is_dir() != is_folder:
+        found, wanted = ("file", "SavedModel is a folder") if is_folder else ("folder", "is a file")
+        what = f"a {wanted}" if is_folder else f"an ONNX model {wanted}"
+        raise ShimError(f"Can't export to {str(target)!r}: it is a {found}, and {what}.")
+    if is_folder:
+        held = {each.name for each in target.iterdir()}
+        if others := sorted(held - _SAVED_MODEL if "saved_model.pb" in held else held):
+            raise ShimError(
+                f"Can't export to {str(target)!r}: it holds {others[0]!r}, which replacing the "
+                "folder would delete. Name a new folder, or one that holds only a SavedModel."
+            )
+    return target
+
+
+@contextlib.contextmanager
+def _parents(target: Path) -> Iterator[None]:
+    missing = [folder for folder in target.parents if not folder.exists()]
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        for folder in missing:
+            with contextlib.suppress(OSError):  # Somebody else has put a file there.
+                folder.rmdir()
+        raise
+
+
+def write_file(target: Path, data: bytes) -> None:
+    with _parents(target), replacing(target) as stream:
+        stream.write(data)
+
+
+@contextlib.contextmanager
+def replacing_folder(target: Path) -> Iterator[Path]:
+    """Give a new folder that takes the place of `target` if the block ends without an error."""
+    stem = f".thinc-shims-{secrets.token_hex(8)}"
+    new, old = target.parent / f"{stem}.tmp", target.parent / f"{stem}.old"
+    with _parents(target):
+        try:
+            new.mkdir()
+            yield new
+            for file in filter(Path.is_file, new.rglob("*")):
+                with file.open("r+b") as stream:
+                    os.fsync(stream.fileno())
+            if target_of(target, True).exists():
+                target.rename(old)
+            new.rename(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+            for folder in (new, old):
+                shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,173 @@
+"""A Thinc tree as a list of steps that either format can be written from.
+
+Each step is computed for every trial as it is added, which gives the shapes of its outputs.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy
+import onnx
+from onnx import helper, numpy_helper
+from thinc.model import Model
+
+from ..arrays import on
+from ..errors import MissingFrameworkError, ShimError
+from ..training.state import nodes
+from .graphs import Runner, declare, model_of
+from .steps import Call, ExportError, Fragment, Operator, Sequences, Shape, Step, Tensor, Weight
+
+Rule = Callable[["Graph", Model, Any], Any]
+
+
+@contextlib.contextmanager
+def blame(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (ExportError, MissingFrameworkError, MemoryError):
+        raise
+    except Exception as error:
+        raise ExportError(f"Can't export {where}: {_reason(error)}") from error
+
+
+def _reason(error: BaseException) -> str:
+    # Exporters wrap the cause in pages of advice.
+    while not isinstance(error, ShimError) and error.__cause__ is not None:
+        error = error.__cause__
+    if isinstance(error, ShimError):
+        return str(error)
+    return f"{type(error).__name__}: {str(error).strip()[:1000]}"
+
+
+class Graph:
+    """What a rule builds with: `op`, `param`, `call` and `module`."""
+
+    def __init__(self, root: Model, find_rule: Callable[[Model], Rule], module: Rule) -> None:
+        self.steps: list[Step] = []
+        self._find_rule, self._module = find_rule, module
+        self._prefixes = {id(layer): prefix for prefix, layer in nodes(root)}
+        self._layers = [root]
+        self._dimensions: dict[tuple[int, ...], str] = {}
+        self._numbers = itertools.count()
+        self._trials = 1
+
+    # For rules
+
+    def op(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
+        """Apply an operator of ONNX's opset 20 to tensors, parameters, constants or None."""
+        tensors = {f"in{i}": x for i, x in enumerate(inputs) if isinstance(x, Tensor)}
+        weights = {f"in{i}": x for i, x in enumerate(inputs) if isinstance(x, Weight)}
+        names = ["" if x is None else f"in{i}" for i, x in enumerate(inputs)]
+        constants = [
+            numpy_helper.from_array(_constant(x), name)
+            for name, x in zip(names, inputs, strict=True)
+            if name and name not in tensors
+        ]
+        results = [f"out{index}" for index in range(outputs)]
+        graph = helper.make_graph(
+            [helper.make_node(op_type, names, results, **attributes)],
+            op_type,
+            [declare(tensor, name) for name, tensor in tensors.items()],
+            [onnx.ValueInfoProto(name=name) for name in results],
+            constants,
+        )
+        model = model_of(graph)
+        run = Runner(model.SerializeToString())
+        made = self.tensors([run(arrays) for arrays in self.trials(list(tensors.values()))])
+        for declared, tensor in zip(model.graph.output, made, strict=True):
+            declared.CopyFrom(declare(tensor, declared.name))
+        self.steps.append(Operator(self.where, [*tensors.values()], made, Fragment(model, weights)))
+        return made[0] if outputs == 1 else tuple(made)
+
+    def param(self, layer: Model, name: str) -> Weight:
+        """A parameter of a Thinc layer, which a SavedModel keeps as a variable."""
+        value = on(numpy, layer.get_param(name))
+        return Weight((layer.id, name), self.prefix(layer) + name, value, True)
+
+    def call(self, layer: Model, X: Any) -> Any:
+        """The output of another layer, by that layer's rule."""
+        self._layers.append(layer)
+        try:
+            with blame(self.where):
+                return self._find_rule(layer)(self, layer, X)
+        finally:
+            self._layers.pop()
+
+    def module(self, layer: Model, X: Any) -> Any:
+        """The output of a wrapped layer's model, as it would be without custom converters."""
+        return self._module(self, layer, X)
+
+    # For the package
+
+    @property
+    def where(self) -> str:
+        layer = self._layers[-1]
+        path = self.prefix(layer).rstrip("/")
+        module = getattr(layer.shims[0], "module", None) if layer.shims else None
+        inside = "" if module is None else f" ({type(module).__name__})"
+        return f"layer {layer.name!r}{inside}" + (f" at path {path!r}" if path else "")
+
+    def prefix(self, layer: Model) -> str:
+        """A layer that is not in the tree, such as one in `attrs`, goes by its id."""
+        return self._prefixes.get(id(layer), f"{layer.name}{layer.id}/")
+
+    def input(self, name: str, shape: Shape, samples: list[numpy.ndarray]) -> Tensor:
+        self._trials = len(samples)
+        for axis, size in enumerate(shape):
+            if isinstance(size, str):
+                self._dimensions.setdefault(tuple(x.shape[axis] for x in samples), size)
+        return Tensor(name, shape, samples)
+
+    def trials(self, tensors: Sequence[Tensor]) -> list[list[numpy.ndarray]]:
+        return [[tensor.samples[trial] for tensor in tensors] for trial in range(self._trials)]
+
+    def tensors(self, trials: Sequence[Sequence[numpy.ndarray]]) -> list[Tensor]:
+        """A new tensor for each output, from the outputs of each trial."""
+        if len({tuple(array.ndim for array in trial) for trial in trials}) > 1:
+            raise ShimError(
+                "The number of its outputs, or of their axes, changes with the input's shape. "
+                "Where it squeezes, name the axis."
+            )
+        return [
+            Tensor(f"thinc/{next(self._numbers)}", self._shape(samples), list(samples))
+            for samples in zip(*trials, strict=True)
+        ]
+
+    def _shape(self, samples: Sequence[numpy.ndarray]) -> Shape:
+        known = self._dimensions
+        return tuple(
+            sizes[0] if len(set(sizes)) == 1 else known.setdefault(sizes, f"size{len(known)}")
+            for sizes in zip(*(sample.shape for sample in samples), strict=True)
+        )
+
+
+def _constant(value: Any) -> numpy.ndarray:
+    if isinstance(value, Weight):
+        return value.value
+    if isinstance(value, Sequences):
+        raise ShimError("It takes an array, but gets sequences. Put with_array around it.")
+    if hasattr(value, "dtype"):
+        return numpy.asarray(value) if numpy.isscalar(value) else on(numpy, value)
+    array = numpy.asarray(value)
+    if array.dtype.kind not in "bif":
+        raise ShimError(f"An operator takes tensors and numbers, not a {type(value).__name__}.")
+    return array.astype("float32") if array.dtype.kind == "f" else array
+
+
+class Plan(NamedTuple):
+    inputs: list[Tensor]
+    steps: list[Step]
+    outputs: list[Tensor]
+
+    def pruned(self) -> "Plan":
+        """Without what no output depends on, such as BERT's pooler, which may not export."""
+        needed, steps = set(self.outputs), []
+        for step in reversed(self.steps):
+            if used := [index for index, x in enumerate(step.outputs) if x in needed]:
+                if isinstance(step, Call):
+                    step.returned, step.outputs = used, [step.outputs[index] for index in used]
+                needed.update(step.inputs)
+                steps.append(step)
+        return self._replace(steps=steps[::-1])

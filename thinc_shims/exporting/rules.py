@@ -1,0 +1,159 @@
+"""How each of Thinc's layers is written in ONNX's operators, for both formats."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from thinc import api
+from thinc.model import Model
+
+from ..errors import ShimError
+from ..layers import sequences, wrapper
+from ..registry import export_rules
+from ..registry.names import names
+from . import wrapped
+from .plan import Graph, Rule
+from .steps import Sequences, Tensor
+
+_LAYER_NORM_EPSILON = 1e-8
+
+
+def find_rule(layer: Model) -> Rule:
+    if layer.name in names(export_rules):
+        return export_rules.get(layer.name)
+    # By the forward function, because any layer may be given any name.
+    if layer._func in RULES:
+        return RULES[layer._func]
+    raise ShimError(
+        "It has no export rule. Register one with "
+        f"@thinc_shims.registry.export_rules.register({layer.name!r})."
+    )
+
+
+def _identity(graph: Graph, layer: Model, X: Any) -> Any:
+    return X
+
+
+def _chain(graph: Graph, layer: Model, X: Any) -> Any:
+    for each in layer.layers:
+        X = graph.call(each, X)
+    return X
+
+
+def _branches(graph: Graph, layer: Model, X: Any) -> tuple[Any, ...]:
+    return tuple(graph.call(each, X) for each in layer.layers)
+
+
+def _sum(graph: Graph, X: Any, Y: Any) -> Any:
+    if isinstance(X, Sequences):
+        return Sequences(graph.op("Add", X.data, Y.data), X.mask)
+    return graph.op("Add", X, Y)
+
+
+def _residual(graph: Graph, layer: Model, X: Any) -> Any:
+    return _sum(graph, X, graph.call(layer.layers[0], X))
+
+
+def _add(graph: Graph, layer: Model, X: Any) -> Any:
+    return functools.reduce(functools.partial(_sum, graph), _branches(graph, layer, X) or [X])
+
+
+def _concatenate(graph: Graph, layer: Model, X: Any) -> Any:
+    Ys = _branches(graph, layer, X)
+    if isinstance(Ys[0], Sequences):
+        return Sequences(graph.op("Concat", *[Y.data for Y in Ys], axis=2), Ys[0].mask)
+    return graph.op("Concat", *Ys, axis=1)
+
+
+def _linear(graph: Graph, layer: Model, X: Tensor) -> Tensor:
+    return graph.op("Gemm", X, graph.param(layer, "W"), graph.param(layer, "b"), transB=1)
+
+
+def _activation(op_type: str) -> Rule:
+    return lambda graph, layer, X: graph.op(op_type, X)
+
+
+def _dense(op_type: str) -> Rule:
+    return lambda graph, layer, X: graph.op(op_type, _linear(graph, layer, X))
+
+
+def _softmax(graph: Graph, layer: Model, X: Tensor) -> Tensor:
+    Y = _linear(graph, layer, X)
+    if not layer.attrs["softmax_normalize"]:
+        return Y
+    if (temperature := float(layer.attrs["softmax_temperature"])) != 1:
+        Y = graph.op("Div", Y, temperature)
+    return graph.op("Softmax", Y)
+
+
+def _maxout(graph: Graph, layer: Model, X: Tensor) -> Tensor:
+    nO, nP, nI = layer.get_param("W").shape
+    W = graph.op("Reshape", graph.param(layer, "W"), [nO * nP, nI])
+    b = graph.op("Reshape", graph.param(layer, "b"), [nO * nP])
+    pieces = graph.op("Reshape", graph.op("Gemm", X, W, b, transB=1), [-1, nO, nP])
+    return graph.op("ReduceMax", pieces, [2], keepdims=0)
+
+
+def _layer_norm(graph: Graph, layer: Model, X: Tensor) -> Tensor:
+    G, b = graph.param(layer, "G"), graph.param(layer, "b")
+    return graph.op("LayerNormalization", X, G, b, epsilon=_LAYER_NORM_EPSILON)
+
+
+def _embed(graph: Graph, layer: Model, X: Tensor) -> Tensor:
+    return graph.op("Gather", graph.param(layer, "E"), X)
+
+
+def _getitem(graph: Graph, layer: Model, X: Tensor) -> Tensor:
+    """What `Embed(column=...)` puts in front of its table."""
+    index = layer.attrs["index"]
+    parts = index if isinstance(index, tuple) else (index,)
+    if not all(isinstance(part, int | slice) for part in parts):
+        raise ShimError(f"Its index is {index!r}, but only integers and slices export.")
+    for axis, part in reversed([*enumerate(parts)]):
+        if isinstance(part, int):
+            X = graph.op("Gather", X, part, axis=axis)
+        elif part != slice(None):
+            step = part.step or 1
+            first, last = (0, 2**62) if step > 0 else (-1, -(2**62))
+            start = first if part.start is None else part.start
+            stop = last if part.stop is None else part.stop
+            X = graph.op("Slice", X, [start], [stop], [axis], [step])
+    return X
+
+
+def _forward(constructor: Callable[..., Model]) -> Callable[..., Any]:
+    return constructor.__globals__["forward"]
+
+
+_THINC: dict[Callable[..., Model], Rule] = {
+    api.chain: _chain,
+    api.residual: _residual,
+    api.concatenate: _concatenate,
+    api.add: _add,
+    api.noop: _identity,
+    api.Dropout: _identity,
+    api.Linear: _linear,
+    api.Relu: _dense("Relu"),
+    api.Gelu: _dense("Gelu"),
+    api.Mish: _dense("Mish"),
+    api.Sigmoid: _dense("Sigmoid"),
+    api.Softmax: _softmax,
+    api.Maxout: _maxout,
+    api.LayerNorm: _layer_norm,
+    api.Embed: _embed,
+    api.array_getitem: _getitem,
+    api.softmax_activation: _activation("Softmax"),
+    api.sigmoid_activation: _activation("Sigmoid"),
+    api.with_array: wrapped.with_array,
+    api.list2ragged: _identity,
+    api.ragged2list: _identity,
+    api.reduce_sum: wrapped.reduce_sum,
+    api.reduce_mean: wrapped.reduce_mean,
+    api.reduce_max: wrapped.reduce_max,
+}
+RULES: dict[Callable[..., Any], Rule] = {
+    **{_forward(constructor): rule for constructor, rule in _THINC.items()},
+    api.tuplify(api.noop(), api.noop())._func: _branches,
+    wrapper.forward: wrapped.wrapped,
+    sequences.forward: wrapped.sequences,
+}

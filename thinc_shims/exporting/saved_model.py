@@ -1,0 +1,124 @@
+"""Plans as the endpoints of one SavedModel."""
+
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy
+import tensorflow as tf
+
+from .comparing import check_call, compare
+from .endpoint import Endpoint, arguments_of, positions_in
+from .lowering import lower
+from .placing import replacing_folder
+from .plan import blame
+from .routes import fragment_of, quiet, route_of
+from .steps import Call, Step, Tensor, Weight
+
+Function = Callable[..., Sequence[tf.Tensor]]
+
+
+class Variables:
+    """One `tf.Variable` for each weight, whichever steps and endpoints use it."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[Hashable, tf.Variable] = {}
+
+    def __call__(self, weight: Weight) -> tf.Variable:
+        if weight.key not in self.by_key:
+            self.by_key[weight.key] = tf.Variable(
+                weight.value, trainable=weight.trainable, name=weight.path
+            )
+        return self.by_key[weight.key]
+
+
+def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None:
+    root, variables, signatures = tf.__internal__.tracking.AutoTrackable(), Variables(), {}
+    for endpoint in endpoints:
+        function, signatures[endpoint.name] = _functions(endpoint, variables, tolerance)
+        setattr(root, endpoint.name, function)
+    _track(root, list(signatures.values()))
+    signatures.setdefault("serving_default", signatures.get("serve", signatures[endpoints[0].name]))
+    with replacing_folder(target) as folder:
+        with blame("the model"), quiet():
+            options = tf.saved_model.SaveOptions(experimental_custom_gradients=True)
+            tf.saved_model.save(root, str(folder), signatures, options)
+            loaded = tf.saved_model.load(str(folder))
+        (extra := folder / "assets.extra").mkdir()
+        for endpoint in endpoints:
+            text = endpoint.signature.to_json()
+            (extra / f"{endpoint.name}.signature.json").write_text(text, "utf-8")
+            with blame(f"the endpoint {endpoint.name!r}"):
+                _verify(loaded.signatures[endpoint.name], endpoint, tolerance)
+
+
+def _verify(function: Callable[..., Any], endpoint: Endpoint, tolerance: float) -> None:
+    def run(arrays: Sequence[numpy.ndarray]) -> list[numpy.ndarray]:
+        pairs = zip(endpoint.plan.inputs, arrays, strict=True)
+        outputs = function(**{tensor.name: tf.constant(array) for tensor, array in pairs})
+        return [numpy.asarray(outputs[name]) for name in endpoint.output_names]
+
+    compare(run, endpoint.trials, endpoint.expected, tolerance)
+
+
+def _track(root: Any, functions: list[Any]) -> None:
+    """List the variables as Keras's exports do."""
+    found = list({id(x): x for function in functions for x in function.variables}.values())
+    root.variables = found
+    root.trainable_variables = [each for each in found if each.trainable]
+    root.non_trainable_variables = [each for each in found if not each.trainable]
+    # Lookup tables, which only their handles lead back to.
+    handles = [handle for function in functions for handle in function.captured_inputs]
+    owners = [x._parent_trackable() for x in handles if hasattr(x, "_parent_trackable")]
+    root._resources = owners
+
+
+def _spec(tensor: Tensor) -> tf.TensorSpec:
+    return tf.TensorSpec(tensor.open_shape, tensor.dtype, tensor.name)
+
+
+def _function_of(step: Step, variables: Variables, tolerance: float) -> Function:
+    with blame(step.where):
+        if isinstance(step, Call) and hasattr(route := route_of(step), "to_tensorflow"):
+            function, edges = route.to_tensorflow(step, variables), ()
+        else:
+            model, weights, edges = fragment_of(step)
+            function = lower(model, {name: variables(weight) for name, weight in weights.items()})
+        if not isinstance(step, Call):
+            return function
+        specs = [tf.TensorSpec(tensor.open_shape, tensor.dtype) for tensor in step.inputs]
+        traced = tf.function(lambda *inputs: function(*inputs), specs, autograph=False)
+        traced.get_concrete_function()
+        check_call(step, lambda arrays: list(map(numpy.asarray, traced(*arrays))), tolerance, edges)
+        return traced
+
+
+def _functions(endpoint: Endpoint, variables: Variables, tolerance: float) -> tuple[Any, Any]:
+    """The endpoint with the model's own structures, and its flat form for serving."""
+    plan = endpoint.plan
+    steps = [(step, _function_of(step, variables, tolerance)) for step in plan.steps]
+    specs = [_spec(tensor) for tensor in plan.inputs]
+
+    @tf.function(autograph=False)
+    def flat(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        values = dict(zip(plan.inputs, inputs, strict=True))
+        for step, function in steps:
+            with blame(step.where):
+                outputs = function(*[values[tensor] for tensor in step.inputs])
+                for tensor, output in zip(step.outputs, outputs, strict=True):
+                    values[tensor] = tf.ensure_shape(output, tensor.open_shape)
+        return {
+            name: values[x] for name, x in zip(endpoint.output_names, plan.outputs, strict=True)
+        }
+
+    positions = arguments_of(endpoint.signature.input_structure)
+
+    def structured(*arguments: Any) -> Any:
+        given = dict(zip(tf.nest.flatten(positions), tf.nest.flatten(arguments), strict=True))
+        outputs = flat(*[given[index] for index in range(len(specs))])
+        result = positions_in(endpoint.signature.output_structure)
+        return tf.nest.map_structure(lambda index: outputs[endpoint.output_names[index]], result)
+
+    arguments = tf.nest.map_structure(specs.__getitem__, positions)
+    function = tf.function(structured, input_signature=arguments, autograph=False)
+    return function, flat.get_concrete_function(*specs)
