@@ -2,7 +2,7 @@ import gc
 import os
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from tests import kits
 from thinc_shims import fix_random_seed
@@ -10,7 +10,13 @@ from thinc_shims import fix_random_seed
 # The tests' models are tiny, so their time goes to compiling.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.explicit, Phase.generate],
+)
 settings.load_profile("seeded")
 
 
@@ -18,13 +24,28 @@ def pytest_addoption(parser):
     parser.addoption(
         "--frameworks",
         default=",".join(kits.NAMES),
-        help="the frameworks that the conformance suite runs on; a missing one fails the run",
+        help="the frameworks that the conformance suite runs on; a missing one fails the run. "
+        "'installed' takes those that are",
     )
+    parser.addoption(
+        "--device",
+        choices=["cpu", "gpu"],
+        help="where the conformance suite puts its models; gpu also collects the tests marked so",
+    )
+
+
+def pytest_configure(config):
+    if device := config.getoption("device"):
+        os.environ["THINC_SHIMS_TEST_DEVICE"] = device  # For child processes too.
+    if device == "gpu":
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # The tolerances are those of float32.
+        os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 
 
 def pytest_generate_tests(metafunc):
     if "kit" in metafunc.fixturenames:
         names = metafunc.config.getoption("frameworks").split(",")
+        names = kits.installed() if names == ["installed"] else names
         metafunc.parametrize("kit", names, indirect=True)
 
 
@@ -32,6 +53,8 @@ def pytest_collection_modifyitems(items):
     def is_wanted(item):
         name = item.callspec.params.get("kit") if hasattr(item, "callspec") else None
         test = item.originalname
+        if item.get_closest_marker("gpu") and os.environ.get("THINC_SHIMS_TEST_DEVICE") != "gpu":
+            return False
         return name is None or test in getattr(kits.load(name), "ONLY", {test})
 
     # The slowest files go first, so that the workers finish together.

@@ -1,9 +1,15 @@
 """Any framework's model as a Thinc layer."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+# Or the first of these frameworks to use a GPU takes most of its memory. Each reads its variable
+# when it makes its first array, which is before a model is wrapped.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
 if TYPE_CHECKING:
     from . import registry as registry

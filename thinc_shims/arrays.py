@@ -1,5 +1,6 @@
 """NumPy and CuPy arrays in the forms that Thinc and the frameworks can safely take."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,14 @@ import ml_dtypes
 import numpy
 from numpy.lib.array_utils import byte_bounds
 
+from . import devices
+from .devices import Device, device_of
 from .errors import ShimError
 
 Array = Any  # A NumPy or CuPy array.
+
+# Where a C-contiguous float32 tensor lies: its address, shape and device.
+Span = tuple[int, tuple[int, ...], Device]
 
 FLOAT32 = numpy.dtype("float32")
 BFLOAT16 = numpy.dtype(ml_dtypes.bfloat16)
@@ -28,7 +34,7 @@ def module_of(array: Array) -> Any:
 
 
 def is_float(dtype: numpy.dtype) -> bool:
-    return dtype.kind == "f" or "float" in dtype.name
+    return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
 
 
 def on(xp: Any, array: Array) -> Array:
@@ -38,17 +44,38 @@ def on(xp: Any, array: Array) -> Array:
     return array.get() if xp is numpy else xp.asarray(array)
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: numpy.dtype, xp: Any = numpy) -> Array:
-    if xp is not numpy:
-        return xp.empty(shape, dtype)
+def is_plain(array: Array) -> bool:
+    """Whether the kernels can take it."""
+    return array.dtype == FLOAT32 and array.flags.c_contiguous
+
+
+def address_of(array: Array) -> int:
+    if not isinstance(array, numpy.ndarray):
+        return array.data.ptr
+    try:  # Three times as quick as the public way, but only for a writable, contiguous array.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return array.ctypes.data
+
+
+def span_of(array: Array) -> Span | None:
+    return (address_of(array), array.shape, device_of(array)) if is_plain(array) else None
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: numpy.dtype, device: Device = None) -> Array:
+    if device is not None:
+        with devices.selected(device):
+            return devices.cupy().empty(shape, dtype)
     memory = numpy.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, numpy.uint8)
-    return numpy.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+    return numpy.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
 
 
 def aligned_copy(array: Array, dtype: numpy.dtype | None = None) -> Array:
     """A copy that any framework can adopt: aligned, C-contiguous, writable, in native order."""
     dtype = array.dtype.newbyteorder("=") if dtype is None else dtype
-    result = aligned_empty(array.shape, dtype, module_of(array))
+    if not isinstance(array, numpy.ndarray):
+        return array.astype(dtype, order="C")
+    result = aligned_empty(array.shape, dtype)
     result[...] = array
     return result
 
@@ -56,7 +83,7 @@ def aligned_copy(array: Array, dtype: numpy.dtype | None = None) -> Array:
 def is_adoptable(array: Array) -> bool:
     if not isinstance(array, numpy.ndarray):
         return bool(array.flags.c_contiguous)
-    return array.flags.carray and array.ctypes.data % ALIGNMENT == 0
+    return array.flags.carray and address_of(array) % ALIGNMENT == 0
 
 
 def for_thinc(array: Array, xp: Any) -> Array:
@@ -87,14 +114,20 @@ def check_integers(array: Array, dtype: numpy.dtype, name: str) -> None:
 
 
 def overlapping(arrays: Sequence[Array]) -> set[int]:
-    """The positions of the NumPy arrays that share memory with another of them."""
-    spans = [(*byte_bounds(x), i) for i, x in enumerate(arrays) if isinstance(x, numpy.ndarray)]
+    """The positions of the arrays that share memory with another of them."""
     found: set[int] = set()
     reaching: list[tuple[int, int]] = []
-    for start, end, index in sorted(spans):
+    for start, end, index in sorted((*_bounds(x), i) for i, x in enumerate(arrays) if x.size):
         reaching = [(stop, other) for stop, other in reaching if stop > start]
         for _, other in reaching:
-            if numpy.shares_memory(arrays[index], arrays[other]):
+            if module_of(arrays[index]).shares_memory(arrays[index], arrays[other]):
                 found |= {index, other}
         reaching.append((end, index))
     return found
+
+
+def _bounds(array: Array) -> tuple[int, int]:
+    if isinstance(array, numpy.ndarray):
+        return byte_bounds(array)
+    last = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
+    return array.data.ptr, array.data.ptr + last + array.itemsize

@@ -12,14 +12,15 @@ from thinc.types import ArgsKwargs, Padded, Ragged
 
 from .errors import ShimError
 
-_leaf_types: dict[type, bool] = {Ragged: True, Padded: True}
+_leaf_types: set[type] = {Ragged, Padded}
 
 
 def _is_leaf_type(kind: type) -> bool:
     if kind not in _leaf_types:
-        is_container = issubclass(kind, tuple | list | Mapping) or dataclasses.is_dataclass(kind)
-        _leaf_types[kind] = not is_container
-    return _leaf_types[kind]
+        if issubclass(kind, (tuple, list, Mapping)) or dataclasses.is_dataclass(kind):
+            return False
+        _leaf_types.add(kind)
+    return True
 
 
 # What `torch.compiler.assume_constant_result` sets. Without it, the cache breaks a PyLayer's graph.
@@ -42,9 +43,6 @@ def children(obj: Any) -> Mapping[Any, Any] | None:
 
 def _refill(obj: Any, items: dict[Any, Any]) -> Any:
     kind = type(obj)
-    if kind is ArgsKwargs:
-        args = tuple([items.pop(index) for index in range(len(obj.args))])
-        return ArgsKwargs(args, items)
     if isinstance(obj, tuple):
         return kind(*items.values()) if hasattr(obj, "_fields") else kind(items.values())
     if isinstance(obj, list):
@@ -64,17 +62,30 @@ def _refill(obj: Any, items: dict[Any, Any]) -> Any:
 
 
 def map_leaves(convert: Callable[[Any], Any], obj: Any) -> Any:
-    items = children(obj)
-    if items is None:
+    kind = type(obj)
+    if kind is ArgsKwargs:
+        args = tuple([map_leaves(convert, value) for value in obj.args])
+        return ArgsKwargs(args, {key: map_leaves(convert, x) for key, x in obj.kwargs.items()})
+    if _is_leaf_type(kind):
         return convert(obj)
+    items: Any = children(obj)
     return _refill(obj, {key: map_leaves(convert, value) for key, value in items.items()})
 
 
 def leaves(obj: Any, wanted: Callable[[Any], bool]) -> list[Any]:
-    items = children(obj)
-    if items is None:
+    if type(obj) is ArgsKwargs:
+        values: Iterable[Any] = (*obj.args, *obj.kwargs.values())
+    elif (items := children(obj)) is not None:
+        values = items.values()
+    else:
         return [obj] if wanted(obj) else []
-    return [leaf for value in items.values() for leaf in leaves(value, wanted)]
+    found = []
+    for value in values:
+        if not _is_leaf_type(type(value)):
+            found += leaves(value, wanted)
+        elif wanted(value):
+            found.append(value)
+    return found
 
 
 def named_leaves(obj: Any, name: str) -> Iterator[tuple[str, Any]]:

@@ -6,8 +6,9 @@ import pytest
 from thinc.api import SGD, Adam, ArgsKwargs
 
 from tests.reference import close, evaluate, random, same, slope, train
-from thinc_shims import ShimError, gradients, parameters, wrap
+from thinc_shims import ShimError
 
+from .device import gradients, parameters, wrap
 from .models import DY, W, X, expected_gradients, linear, squashed, two_heads
 
 

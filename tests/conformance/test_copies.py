@@ -5,8 +5,9 @@ import pytest
 from thinc.api import Adam, clone
 
 from tests.reference import close, in_new_process, random, same, train
-from thinc_shims import ShimError, gradients, parameters, wrap
+from thinc_shims import ShimError
 
+from .device import gradients, parameters, there_and_back, wrap
 from .models import DY, X, square
 from .test_training import SHARING, tied_pair
 
@@ -68,7 +69,7 @@ def test_training_goes_on_through_a_move(kit):
     model = train(wrap(kit.Net()), optimizer, 2)
     model.begin_update(X)[1](DY)
     twin, twin_optimizer = copy.deepcopy((model, optimizer))
-    model.to_cpu()
+    there_and_back(model)
     with pytest.raises(ShimError, match="GPU"):
         model.shims[0].to_device("gpu", 99)
     with pytest.raises(ShimError, match="'tpu'"):
@@ -88,7 +89,8 @@ def test_a_new_process_loads_unpickles_predicts_without_numba_and_forks(kit, tmp
         import importlib, multiprocessing, pathlib, pickle, sys
         from tests.conformance.models import X
         from tests.reference import close, train
-        from thinc_shims import ShimError, wrap
+        from tests.conformance.device import ON_GPU, wrap
+        from thinc_shims import ShimError
 
         kit, folder = importlib.import_module(sys.argv[1]), pathlib.Path(sys.argv[2])
         pickled, optimizer, expected, after_a_step = pickle.loads((folder / "parts").read_bytes())
@@ -108,7 +110,7 @@ def test_a_new_process_loads_unpickles_predicts_without_numba_and_forks(kit, tmp
         child(None)
         with multiprocessing.get_context("fork").Pool(1) as pool:
             result = pool.apply_async(child, [None]).get(30)
-        if kit.SURVIVES_FORK:
+        if kit.SURVIVES_FORK and not ON_GPU:
             close(result, expected)
         else:
             assert "spawn" in result

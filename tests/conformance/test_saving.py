@@ -7,8 +7,9 @@ import pytest
 from thinc.api import SGD, Adam, Linear, chain
 
 from tests.reference import close, random, same, train
-from thinc_shims import LoadError, ShimError, fix_random_seed, parameters, wrap
+from thinc_shims import LoadError, ShimError, fix_random_seed
 
+from .device import parameters, wrap
 from .models import DY, W, X, linear, two_heads
 from .test_training import twice
 

@@ -3,8 +3,9 @@ import pytest
 from thinc.api import Adam, NumpyOps, Ragged
 
 from tests.reference import close, random, same, slope
-from thinc_shims import ShimError, gradients, parameters, wrap_sequences
+from thinc_shims import ShimError
 
+from .device import gradients, parameters, wrap_sequences
 from .models import W
 
 ITEMS = [random(length, 4) for length in (3, 0, 7, 1)]

@@ -6,8 +6,9 @@ import pytest
 from thinc.api import SGD, Adam, Linear, Optimizer, RAdam, Softmax, chain, set_dropout_rate
 
 from tests.reference import close, layer_weights, native, random, same, train
-from thinc_shims import ShimError, fix_random_seed, gradients, parameters, wrap
+from thinc_shims import ShimError, fix_random_seed
 
+from .device import gradients, parameters, wrap
 from .models import DY, W, X, expected_gradients, linear, square, squashed, two_heads
 
 

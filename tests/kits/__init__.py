@@ -26,6 +26,8 @@ NOT_APPLICABLE (optional)
 """
 
 import importlib
+import importlib.util
+import os
 
 NAMES = ("torch", "keras", "jax", "paddle", "tf_module", "saved_model", "exported")
 
@@ -45,6 +47,12 @@ CORE = {
     "test_save_load_save_gives_the_same_bytes_and_files",
     "test_a_wrong_shape_in_the_last_tensor_changes_nothing",
 }
+
+
+def installed():
+    """Of the kits whose models can move between devices."""
+    needs = {"keras": ["keras", os.environ.get("KERAS_BACKEND", "tensorflow")], "jax": ["flax"]}
+    return [x for x in NAMES[:4] if all(map(importlib.util.find_spec, needs.get(x, [x])))]
 
 
 def load(name):

@@ -37,11 +37,12 @@ variable = getattr
 
 
 def weight(module, name):
-    return getattr(module, name).detach().double().numpy()
+    return getattr(module, name).detach().double().cpu().numpy()
 
 
 def assign(module, name, array):
-    module.load_state_dict({name: torch.tensor(array)}, strict=False, assign=True)
+    value = torch.tensor(array, device=getattr(module, name).device)
+    module.load_state_dict({name: value}, strict=False, assign=True)
     module.zero_grad()
 
 
@@ -84,7 +85,7 @@ def lazy():
 
 
 def statistics(net):
-    return net.norm.running_mean.numpy().copy()
+    return net.norm.running_mean.cpu().numpy().copy()
 
 
 def hold_statistics(net):

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from thinc.api import Adam, Optimizer
 
+from tests.conformance.device import ON_GPU, on
 from tests.reference import close, random
 from thinc_shims import ShimError
 from thinc_shims.optimizers.step import Update, step
@@ -22,7 +23,7 @@ RULES = [
 @settings(max_examples=80)
 @given(
     shapes=st.lists(
-        st.sampled_from([(1,), (7,), (3, 5), (2, 3, 4), (130, 127)]), min_size=1, max_size=3
+        st.sampled_from([(1,), (7,), (3, 5), (2, 3, 4), (130, 257)]), min_size=1, max_size=3
     ),
     rule=st.sampled_from(RULES),
     rates=st.lists(st.floats(1e-4, 0.1), min_size=1, max_size=4),
@@ -44,13 +45,15 @@ def test_the_fused_step_is_thincs_step(shapes, rule, rates, options, in_place, s
     generator = numpy.random.default_rng(seed)
     weights = {(0, str(index)): random(*shape, seed=index) for index, shape in enumerate(shapes)}
     expected = {key: array.copy() for key, array in weights.items()}
+    xp = pytest.importorskip("cupy") if ON_GPU else numpy
+    weights = on(xp, weights)
     for _ in range(9):
         updates = []
         for index, (key, array) in enumerate(weights.items()):
             if index and generator.random() < 0.3:  # So that the counts of the tensors part.
                 continue
             gradient = generator.normal(size=array.shape).astype("f")
-            updates.append(Update(key, array, gradient, array if in_place else array * 0))
+            updates.append(Update(key, array, on(xp, gradient), array if in_place else array * 0))
             expected[key], _ = theirs(key, expected[key], gradient.copy())
         assert step(ours, updates) == []
         weights.update((update.key, update.result) for update in updates)
@@ -65,7 +68,7 @@ def test_the_fused_step_is_thincs_step(shapes, rule, rates, options, in_place, s
     ]:
         assert mine.keys() == reference.keys()
         for key in mine:
-            close(mine[key], reference[key])
+            close(on(numpy, mine[key]), reference[key])
 
 
 def update(array, name="W"):

@@ -1,5 +1,6 @@
 """Thinc's wrappers and helpers, with Thinc's signatures."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..errors import ShimError
 from ..shims.lookup import require
 from ..shims.named import PyTorchShim, TensorFlowShim, TorchScriptShim
 from .converters import convert_rnn_inputs, convert_rnn_outputs
-from .wrapper import layer
+from .wrapper import layer, shim_of
 
 
 def PyTorchWrapper(
@@ -26,7 +27,7 @@ def PyTorchWrapper_v2(
     pytorch_model: Any,
     convert_inputs: Callable | None = None,
     convert_outputs: Callable | None = None,
-    mixed_precision: bool = False,
+    mixed_precision: bool | str = False,
     grad_scaler: Any = None,
     device: Any = None,
 ) -> Model[Any, Any]:
@@ -40,7 +41,7 @@ def PyTorchWrapper_v3(
     pytorch_model: Any,
     convert_inputs: Callable | None = None,
     convert_outputs: Callable | None = None,
-    mixed_precision: bool = False,
+    mixed_precision: bool | str = False,
     grad_scaler: Any = None,
     device: Any = None,
     serialize_model: Callable[[Any], bytes] | None = None,
@@ -73,7 +74,7 @@ def TorchScriptWrapper_v1(
     torchscript_model: Any = None,
     convert_inputs: Callable | None = None,
     convert_outputs: Callable | None = None,
-    mixed_precision: bool = False,
+    mixed_precision: bool | str = False,
     grad_scaler: Any = None,
     device: Any = None,
 ) -> Model[Any, Any]:
@@ -91,14 +92,12 @@ def pytorch_to_torchscript_wrapper(model: Model) -> Model[Any, Any]:
         raise ShimError(f"Layer {model.name!r} has no PyTorchShim. Pass a wrapped torch module.")
     with shim.blame(lambda: "torch.jit.script can't compile the model."):
         script = require("torch", "pytorch.script").torch.jit.script(shim.backend.module)
-    return TorchScriptWrapper_v1(
-        script,
-        model.attrs["convert_inputs"],
-        model.attrs["convert_outputs"],
-        shim._mixed_precision,
-        shim._grad_scaler,
-        shim.device,
+    converters = model.attrs["convert_inputs"], model.attrs["convert_outputs"]
+    result = TorchScriptWrapper_v1(
+        script, *converters, shim._options.get("mixed_precision", False), None, shim.device
     )
+    shim_of(result).loss_scale = copy.copy(shim.loss_scale)
+    return result
 
 
 def TensorFlowWrapper(

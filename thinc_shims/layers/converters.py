@@ -26,7 +26,9 @@ def to_arrays(model: Model, obj: Any) -> Any:
     def convert(leaf: Any) -> Any:
         return for_thinc(backend.to_array(leaf), xp) if backend.is_tensor(leaf) else leaf
 
-    return structures.map_leaves(convert, obj)
+    arrays = structures.map_leaves(convert, obj)
+    backend.fence()
+    return arrays
 
 
 def to_gradients(model: Model, obj: Any) -> Any:
@@ -46,12 +48,14 @@ def to_gradients(model: Model, obj: Any) -> Any:
 
 def convert_inputs(model: Model, X: Any, is_train: bool) -> tuple[ArgsKwargs, Callable]:
     """A tuple or list is the positional arguments, a mapping the keyword arguments."""
-    if isinstance(X, Ragged | Padded):
+    if isinstance(X, (Ragged, Padded)):
         raise ShimError(
             f"X is a {type(X).__name__}, which a framework's model can't take. "
             "Use wrap_sequences or with_array, or pass a convert_inputs."
         )
     tensors = input_tensors(backend_of(model), X, is_train)
+    if is_xp_array(X):
+        return ArgsKwargs((tensors,), {}), lambda dX: to_arrays(model, dX.args[0])
     if isinstance(tensors, ArgsKwargs):
         return tensors, lambda dX: to_arrays(model, dX)
     if isinstance(tensors, Mapping):

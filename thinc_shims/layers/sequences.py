@@ -25,6 +25,9 @@ def wrap_sequences(
     max_length: int | None = None,
     retain_graph: bool = False,
     strict: bool = True,
+    mixed_precision: bool | str = False,
+    grad_scaler: Any = None,
+    jit_compile: bool = False,
 ) -> Model[Any, Any]:
     """Map a list of 2-d arrays, a `Ragged` or a `Padded` through `model(padded, mask)`.
 
@@ -34,7 +37,15 @@ def wrap_sequences(
     options are those of `wrap`.
     """
     layer = wrapper.wrap(
-        model, nI=nI, nO=nO, dropout=dropout, retain_graph=retain_graph, strict=strict
+        model,
+        nI=nI,
+        nO=nO,
+        dropout=dropout,
+        retain_graph=retain_graph,
+        strict=strict,
+        mixed_precision=mixed_precision,
+        grad_scaler=grad_scaler,
+        jit_compile=jit_compile,
     )
     # An option of this instance, which loading must not replace with the saved one's.
     layer.attrs["max_length"] = Unserializable(wrapper.checked_size("max_length", max_length))

@@ -14,7 +14,7 @@ from ..errors import ShimError
 from ..registry.recipes import unwrapped
 from ..shims.lookup import require
 from ..shims.modes import EVALUATING
-from ..shims.named import PaddleShim, shim_for
+from ..shims.named import backend_among, shim_for
 from ..shims.shim import FrameworkShim
 from . import converters
 
@@ -32,6 +32,9 @@ def wrap(
     dropout: float | None = None,
     retain_graph: bool = False,
     strict: bool = True,
+    mixed_precision: bool | str = False,
+    grad_scaler: Any = None,
+    jit_compile: bool = False,
 ) -> Model[Any, Any]:
     """Make a Thinc layer of any framework's model, or with None an empty slot to load into.
 
@@ -39,6 +42,10 @@ def wrap(
     dropout: A rate for all dropout in the model, which `set_dropout_rate` then changes.
     retain_graph: Allow each backprop to be called more than once.
     strict: If False, loading skips tensors that only the data or only the model has, and warns.
+    mixed_precision: Run a torch model under autocast: "bfloat16", "float16", or True for the first
+        on the CPU and the second on a GPU.
+    grad_scaler: A `thinc.api.PyTorchGradScaler`, whose settings scale the loss in any framework.
+    jit_compile: Compile a Keras or TensorFlow model with XLA.
     """
     if (inner := unwrapped(model)) is not model and (
         model.attrs["convert_inputs"] is not converters.convert_inputs
@@ -48,6 +55,7 @@ def wrap(
     model = inner
     shim = shim_for(model)
     shim.retain_graph, shim.strict = retain_graph, strict
+    shim.configure(mixed_precision, grad_scaler, jit_compile)
     name = "wrap" if model is None else _NAMES.get(shim.backend.name, shim.backend.name)
     return layer(name, shim, convert_inputs, convert_outputs, nI=nI, nO=nO, dropout=dropout)
 
@@ -59,7 +67,9 @@ def JaxWrapper(apply: Callable, params: Any, **options: Any) -> Model[Any, Any]:
 
 def PaddleWrapper(layer: Any, **options: Any) -> Model[Any, Any]:
     """Make a Thinc layer of a `paddle.nn.Layer`. It takes the options of `wrap`."""
-    return wrap(PaddleShim(layer).module, **options)
+    if layer is not None:
+        backend_among(layer, "PaddleWrapper", "paddle")
+    return wrap(layer, **options)
 
 
 def layer(

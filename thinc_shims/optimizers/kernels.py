@@ -1,7 +1,7 @@
-"""The compiled loops of the fused step.
+"""The compiled loops of the fused step on the CPU.
 
-They find their arrays through a table of addresses, one row for each tensor, because the weights
-lie wherever their framework put them. The caller keeps the arrays alive.
+Tensors are cut into blocks, which threads claim from a shared counter. A block is computed in the
+same way whichever thread takes it, so the bits of the result don't depend on their number.
 """
 
 from collections.abc import Callable
@@ -12,17 +12,29 @@ import numpy
 from numba import types
 from numba.extending import intrinsic
 
-COLUMNS = 7
-SIZE, WEIGHTS, GRADIENT, RESULT, MOM1, MOM2, AVERAGE = range(COLUMNS)
-PLAIN, MOMENTUM, ADAPTIVE = range(3)
+from .table import (
+    ADAPTIVE,
+    AVERAGE,
+    GRADIENT,
+    MOM1,
+    MOM2,
+    PLAIN,
+    RATE,
+    RESULT,
+    RULE,
+    SCALE,
+    SHARE,
+    SIZE,
+    WEIGHTS,
+)
 
 # Small enough that the averages find a block's new weights still in the cache.
-BLOCK = 16384
+BLOCK = 32768
 
 _f32 = types.float32
 _table = types.Array(types.int64, 2, "C")
-_source = types.Array(_f32, 1, "C", readonly=True)
-_target = types.Array(_f32, 1, "C")
+_integers = types.Array(types.int64, 1, "C")
+_sums = types.Array(types.float64, 1, "C")
 
 
 def _compiled(*arguments: Any, **options: Any) -> Callable[[Any], Any]:
@@ -46,58 +58,74 @@ def _pointer(_context: Any, address: Any) -> Any:
     return pointer(address), emit
 
 
+@intrinsic
+def _claim(_context: Any, counter: Any) -> Any:
+    """Add one to `counter[0]` atomically, and give what it was."""
+
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        place = context.make_array(counter)(context, builder, arguments[0]).data
+        return builder.atomic_rmw("add", place, context.get_constant(types.int64, 1), "monotonic")
+
+    return types.int64(counter), emit
+
+
 @numba.njit(inline="always")
-def _block(row: Any, column: int, start: int) -> Any:
-    return numba.carray(_pointer(row[column] + 4 * start), min(BLOCK, row[SIZE] - start))
+def _block(address: int, start: int, size: int) -> Any:
+    return numba.carray(_pointer(address + 4 * start), min(BLOCK, size - start))
 
 
-@_compiled(_table, types.int64, _source, _source, _target, nogil=False)
-def bind_tensor(table: Any, row: int, weights: Any, gradient: Any, result: Any) -> None:
-    if gradient.size != weights.size or result.size != weights.size:
-        raise ValueError("A gradient differs in size from its weights.")
-    table[row, SIZE] = weights.size
-    table[row, WEIGHTS] = weights.ctypes.data
-    table[row, GRADIENT] = gradient.ctypes.data
-    table[row, RESULT] = result.ctypes.data
+@_compiled(types.Array(_f32, 1, "C", readonly=True), nogil=False)
+def address(array: Any) -> int:
+    """NumPy takes five times as long to tell it."""
+    return array.ctypes.data
 
 
-@_compiled(_table, types.int64, _target, _target, _target, nogil=False)
-def bind_state(table: Any, row: int, mom1: Any, mom2: Any, average: Any) -> None:
-    table[row, MOM1] = mom1.ctypes.data
-    table[row, MOM2] = mom2.ctypes.data
-    table[row, AVERAGE] = average.ctypes.data if average.size else 0
+@_compiled(_table, types.int64, nogil=False)
+def first_blocks(table: Any, block: int) -> Any:
+    """The number of each tensor's first block, and then the count of all."""
+    firsts = numpy.zeros(len(table) + 1, numpy.int64)
+    for index in range(len(table)):
+        firsts[index + 1] = firsts[index] + (table[index, SIZE] + block - 1) // block
+    return firsts
 
 
 # Reassociation lets the sum be vectorised. The other fastmath flags would hide a NaN.
-@_compiled(_table, _f32, fastmath={"reassoc"})
-def norms(table: Any, penalty: float) -> Any:
-    """In float64, where the result is finite exactly if all of the gradient is."""
-    result = numpy.zeros(len(table))
-    for index, row in enumerate(table):
-        for start in range(0, row[SIZE], BLOCK):
-            weights, gradient = _block(row, WEIGHTS, start), _block(row, GRADIENT, start)
-            total = 0.0
-            if penalty:
-                for i in range(gradient.size):
-                    total += numpy.float64(gradient[i] + penalty * weights[i]) ** 2
-            else:
-                for i in range(gradient.size):
-                    total += numpy.float64(gradient[i]) ** 2
-            result[index] += total
-    return numpy.sqrt(result)
+@_compiled(_integers, _table, _integers, _f32, _sums, fastmath={"reassoc"})
+def squares(counter: Any, table: Any, firsts: Any, penalty: float, sums: Any) -> None:
+    """For each block in float64, where the sum is finite exactly if all of the gradient is."""
+    index = 0
+    while True:
+        number = _claim(counter)
+        if number >= firsts[-1]:
+            return
+        while number >= firsts[index + 1]:
+            index += 1
+        row, start = table[index], (number - firsts[index]) * BLOCK
+        weights = _block(row[WEIGHTS], start, row[SIZE])
+        gradient = _block(row[GRADIENT], start, row[SIZE])
+        total = 0.0
+        if penalty:
+            for i in range(gradient.size):
+                total += numpy.float64(gradient[i] + penalty * weights[i]) ** 2
+        else:
+            for i in range(gradient.size):
+                total += numpy.float64(gradient[i]) ** 2
+        sums[number] = total
 
 
 @numba.njit(inline="always")
-def _descend(row: Any, start: int, weights: Any, result: Any, setting: Any, shared: Any) -> None:
-    rule, rate, scale = setting[0], setting[1], setting[3]
+def _descend(
+    weights: Any, gradient: Any, result: Any, state: Any, start: int, setting: Any, shared: Any
+) -> None:
+    rule, rate, scale = setting[RULE], setting[RATE], setting[SCALE]
     beta1, beta2, eps, penalty, decay = shared
-    gradient = _block(row, GRADIENT, start)
     if rule == PLAIN:
         for i in range(weights.size):
             moved = weights[i] - rate * (scale * (gradient[i] + penalty * weights[i]))
             result[i] = moved - decay * moved
         return
-    mom1, mom2 = _block(row, MOM1, start), _block(row, MOM2, start)
+    end = start + weights.size
+    mom1, mom2 = _block(state[MOM1], start, end), _block(state[MOM2], start, end)
     one = numpy.float32(1)
     adaptive = rule == ADAPTIVE
     for i in range(weights.size):
@@ -109,22 +137,37 @@ def _descend(row: Any, start: int, weights: Any, result: Any, setting: Any, shar
         mom1[i], mom2[i], result[i] = first, second, moved - decay * moved
 
 
-@_compiled(_table, types.Array(_f32, 2, "C"), _f32, _f32, _f32, _f32, _f32)
+@_compiled(_integers, _table, _integers, _table, types.Array(_f32, 2, "C"), *[_f32] * 5)
 def update(
-    table: Any, settings: Any, beta1: float, beta2: float, eps: float, penalty: float, decay: float
+    counter: Any,
+    table: Any,
+    firsts: Any,
+    states: Any,
+    settings: Any,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    penalty: float,
+    decay: float,
 ) -> None:
-    """Each row of `settings` holds a rule, a step size, an averaging weight and a clip factor."""
     shared = (beta1, beta2, eps, penalty, decay)
-    for index, row in enumerate(table):
-        setting = settings[index]
-        for start in range(0, row[SIZE], BLOCK):
-            result = _block(row, RESULT, start)
-            # Two overlapping arrays would send the loop down its scalar path; one array doesn't.
-            if row[RESULT] == row[WEIGHTS]:
-                _descend(row, start, result, result, setting, shared)
-            else:
-                _descend(row, start, _block(row, WEIGHTS, start), result, setting, shared)
-            if row[AVERAGE]:
-                average, share = _block(row, AVERAGE, start), setting[2]
-                for i in range(average.size):
-                    average[i] -= share * (average[i] - result[i])
+    index = 0
+    while True:
+        number = _claim(counter)
+        if number >= firsts[-1]:
+            return
+        while number >= firsts[index + 1]:
+            index += 1
+        row, state, setting = table[index], states[index], settings[index]
+        start, size = (number - firsts[index]) * BLOCK, row[SIZE]
+        gradient, result = _block(row[GRADIENT], start, size), _block(row[RESULT], start, size)
+        # Two overlapping arrays would send the loop down its scalar path; one array doesn't.
+        if row[RESULT] == row[WEIGHTS]:
+            _descend(result, gradient, result, state, start, setting, shared)
+        else:
+            weights = _block(row[WEIGHTS], start, size)
+            _descend(weights, gradient, result, state, start, setting, shared)
+        if state[AVERAGE]:
+            average, share = _block(state[AVERAGE], start, size), setting[SHARE]
+            for i in range(average.size):
+                average[i] -= share * (average[i] - result[i])

@@ -1,15 +1,19 @@
 """One optimizer step over a list of tensors, fused where the optimizer allows it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
 from thinc.optimizers import Optimizer
 
-from ..arrays import Array, module_of, on
+from .. import devices
+from ..arrays import Array, module_of
 from ..errors import ShimError
-
-Key = tuple[int, str]
+from . import threads
+from .stock import FusedOptimizer
+from .table import Key as Key
+from .table import Tensors
 
 
 class Update(NamedTuple):
@@ -21,39 +25,62 @@ class Update(NamedTuple):
     result: Array
 
 
-def is_fused(optimizer: Any, array: Array) -> bool:
-    # A subclass may have changed any part of the rule.
-    return type(optimizer) is Optimizer and isinstance(array, numpy.ndarray)
+def is_fused(optimizer: Any) -> bool:
+    # Another subclass may have changed any part of the rule.
+    return type(optimizer) in (Optimizer, FusedOptimizer)
 
 
-def step(optimizer: Callable[..., Any], updates: Sequence[Update]) -> list[Key]:
+def step_tensors(optimizer: Any, tensors: Tensors, thread_limit: Callable[[], int]) -> list[Key]:
+    """The fused step, on tensors that are known by their addresses."""
+    return _fused().fused_step(optimizer, tensors, thread_limit)
+
+
+@functools.cache
+def _fused() -> Any:
+    from . import fused  # Imports numba, which inference does without.
+
+    return fused
+
+
+def step(
+    optimizer: Callable[..., Any],
+    updates: Sequence[Update],
+    thread_limit: Callable[[], int] = threads.limit,
+) -> list[Key]:
     """Fill each `result`. If some gradients aren't finite, change nothing and give their keys."""
-    if is_fused(optimizer, updates[0].weights):
-        from .fused import fused_step  # Imports numba, which inference does without.
-
-        return fused_step(optimizer, updates)  # type: ignore[arg-type]
-    xp = module_of(updates[0].weights)
-    finite = xp.stack([xp.isfinite(update.gradient).all() for update in updates]).tolist()
+    places = {devices.device_of(update.weights) for update in updates}
+    if is_fused(optimizer) and len(places) == 1:
+        return step_tensors(optimizer, _fused().located(updates, places.pop()), thread_limit)
+    finite = _are_finite([update.gradient for update in updates])
     if not all(finite):
         return [update.key for update, good in zip(updates, finite, strict=True) if not good]
-    for key, weights, gradient, result in updates:
-        if isinstance(optimizer, Optimizer):
-            _move_state(optimizer, key, xp)
-        result[...] = weights
-        # Thinc's optimizer rejects 0-d arrays, and changes the gradient that it is given.
-        given = result if result.ndim else result.reshape(1)
-        returned = optimizer(key, given, gradient.reshape(given.shape).copy())
-        if not isinstance(returned, tuple | list) or numpy.shape(returned[0]) != given.shape:
-            raise ShimError(
-                f"The optimizer must return (weights, gradient), with weights of shape "
-                f"{given.shape} for {key[1]!r}."
-            )
-        given[...] = returned[0]
+    for update in updates:
+        with devices.selected(devices.device_of(update.weights)):
+            _call(optimizer, *update)
     return []
 
 
-def _move_state(optimizer: Optimizer, key: Key, xp: Any) -> None:
-    """Bring the state of a tensor to the device that the tensor has moved to."""
-    for state in (optimizer.mom1, optimizer.mom2, optimizer.averages or {}):
-        if key in state:
-            state[key] = on(xp, state[key])
+def _are_finite(arrays: Sequence[Array]) -> list[bool]:
+    """All checks are launched before the first answer is waited for."""
+    answers = []
+    for array in arrays:
+        with devices.selected(devices.device_of(array)):
+            answers.append(module_of(array).isfinite(array).all())
+    return list(map(bool, answers))
+
+
+def _call(optimizer: Any, key: Key, weights: Array, gradient: Array, result: Array) -> None:
+    if isinstance(optimizer, Optimizer):  # The state follows a tensor that has moved.
+        for state in (optimizer.mom1, optimizer.mom2, optimizer.averages or {}):
+            if key in state:
+                state[key] = devices.moved(state[key], devices.device_of(weights))
+    result[...] = weights
+    # Thinc's optimizer rejects 0-d arrays, and changes the gradient that it is given.
+    given = result if result.ndim else result.reshape(1)
+    returned = optimizer(key, given, gradient.reshape(given.shape).copy())
+    if not isinstance(returned, tuple | list) or numpy.shape(returned[0]) != given.shape:
+        raise ShimError(
+            f"The optimizer must return (weights, gradient), with weights of shape "
+            f"{given.shape} for {key[1]!r}."
+        )
+    given[...] = returned[0]

@@ -6,9 +6,12 @@ from typing import Any, ClassVar, Literal
 
 import numpy
 from thinc.types import ArgsKwargs
+from thinc.util import is_xp_array
 
-from ..arrays import FLOAT32, Array, is_float
+from .. import devices
+from ..arrays import FLOAT32, Array, Span, is_float, span_of
 from ..errors import LoadError, ShimError
+from ..optimizers import threads
 from ..registry.recipes import recipe_of
 
 Kind = Literal["trainable", "frozen", "buffer", "transient", "rng"]
@@ -88,7 +91,7 @@ class Backend(ABC):
     outputs_with_inputs: ClassVar[bool] = True
     """Whether `convert_outputs` is given `(X, Y)`, and not `Y` alone."""
 
-    compiles_shapes: ClassVar[bool] = False
+    compiles_shapes = False
     """Whether each new shape of input costs a compilation, so that padding pays."""
 
     passes_masks: ClassVar[bool] = False
@@ -109,6 +112,29 @@ class Backend(ABC):
     def hold_gradient(self, handle: Any, array: Array | None) -> None:
         raise NotImplementedError
 
+    def held_tensor(self, handle: Any) -> Any:
+        """The held gradient in the form that `gradient_span` takes."""
+        return self.held_gradient(handle)
+
+    def scale_held_gradients(self, factor: float) -> None:
+        if self.keeps_gradients:
+            for handle in {
+                id(x): x for _, x, kind in self.variables() if kind == "trainable"
+            }.values():
+                if (gradient := self.held_gradient(handle)) is not None:
+                    self.hold_gradient(handle, gradient * factor)
+
+    loss_weight = 1.0
+    """The gradient of any loss that the model adds itself. Set while the loss is scaled."""
+
+    def scales_loss(self) -> bool:
+        """False in a type whose range is that of float32 anyway."""
+        return True
+
+    def as_array(self, gradient: Any) -> Array:
+        """A pullback may give a variable's gradient as a tensor or as an array."""
+        return gradient if is_xp_array(gradient) else self.to_array(gradient)
+
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
         """The type in which the model takes an array of type `dtype`."""
         if is_float(dtype):
@@ -126,6 +152,25 @@ class Backend(ABC):
 
     # Training
 
+    def read_all(self, handles: Sequence[Any]) -> list[Array]:
+        return [self.read(handle) for handle in handles]
+
+    def write_all(self, handles: Sequence[Any], arrays: Sequence[Array]) -> None:
+        """For float32 variables."""
+        for handle, array in zip(handles, arrays, strict=True):
+            self.write(handle, array)
+
+    def span(self, handle: Any) -> Span | None:
+        """Where a variable lies that is `in_place`. A framework may know a quicker way."""
+        return span_of(self.read(handle))
+
+    def gradient_span(self, gradient: Any) -> Span | None:
+        return span_of(gradient)
+
+    def thread_limit(self) -> int:
+        """How many threads the optimizer's step may use."""
+        return threads.limit()
+
     def changed(self, handles: Collection[Any]) -> None:  # noqa: B027
         """Called when the optimizer or `use_params` has given these variables new values."""
 
@@ -138,6 +183,24 @@ class Backend(ABC):
 
     def reseed(self, generator: numpy.random.Generator) -> None:  # noqa: B027
         """Restart any random streams that the model itself holds."""
+
+    # Devices and processes
+
+    has_chosen_device = False
+    """Whether the model is on its device already, and should not follow Thinc's."""
+
+    @property
+    def gpu_id(self) -> devices.Device:
+        return None
+
+    def fence(self) -> None:
+        """Make the framework's stream and CuPy's wait for each other.
+
+        DLPack orders the making of a tensor before its use. It doesn't order a write in place,
+        or a read before the owner hands the memory out again.
+        """
+        if devices.HAS_CUPY and (gpu_id := self.gpu_id) is not None:
+            devices.synchronize(gpu_id)
 
     def to_device(self, gpu_id: int | None) -> None:
         """Move the variables to a GPU, or with None to the CPU, keeping their handles."""

@@ -1,5 +1,6 @@
 """The callback that a training pass returns."""
 
+import contextlib
 from typing import Any
 
 from thinc.types import ArgsKwargs
@@ -7,21 +8,31 @@ from thinc.types import ArgsKwargs
 from .. import structures
 from ..errors import ShimError
 from .backend import Pullback
+from .scaling import LossScale
 from .slots import Tape
 from .tensors import full
 from .weights import Weights
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class Backprop:
     """Checks the gradient of the outputs, adds the weights' gradients and returns the inputs'."""
 
     def __init__(
-        self, weights: Weights, inputs: ArgsKwargs, outputs: Any, pullback: Pullback | None
+        self,
+        weights: Weights,
+        inputs: ArgsKwargs,
+        outputs: Any,
+        pullback: Pullback | None,
+        scale: LossScale | None,
     ) -> None:
         self.weights = weights
         self.inputs = inputs
         self.outputs = outputs
         self.pullback = pullback  # None for an empty batch.
+        self.scale = scale
+        self.moves = weights.moves
         self.tape: Tape | None = Tape(weights.slots)
 
     def __call__(self, d_outputs: Any) -> ArgsKwargs:
@@ -30,14 +41,26 @@ class Backprop:
                 "This backprop has been called already, and its graph is freed. To call it "
                 "again, pass retain_graph=True to wrap, or set it on the shim."
             )
+        if self.moves != self.weights.moves:
+            raise ShimError(
+                "The model has moved to another device since this forward pass. Call the backprop "
+                "before to_cpu or to_gpu."
+            )
         backend = self.weights.backend
         outputs, gradients = self._checked(d_outputs)
         inputs = structures.leaves(self.inputs, backend.is_tensor)
         d_inputs: Any = [None] * len(inputs)
         if self.pullback is not None and any(gradient is not None for gradient in gradients):
-            with self.tape.rewound(backend):
-                d_inputs, d_weights = self.pullback(outputs, gradients)
+            backend.fence()
+            with self.tape.rewound(backend) if self.tape.replaced else _AS_IT_IS:
+                if self.scale is None:
+                    d_inputs, d_weights = self.pullback(outputs, gradients)
+                else:
+                    d_inputs, d_weights = self.scale.pull(
+                        backend, self.pullback, outputs, gradients
+                    )
             self.weights.accumulate(d_weights)
+            backend.fence()
         filled = [
             full(backend, tensor.shape, 0) if gradient is None else gradient
             for tensor, gradient in zip(inputs, d_inputs, strict=True)
@@ -65,7 +88,7 @@ class Backprop:
                     f"{name} is a {type(gradient).__name__}, but the output there is an array of "
                     f"shape {tuple(output.shape)}. Pass an array of that shape, or None."
                 )
-            if gradient is not None and tuple(gradient.shape) != tuple(output.shape):
+            if gradient is not None and gradient.shape != output.shape:
                 raise ShimError(
                     f"{name} has shape {tuple(gradient.shape)}, but the output has shape "
                     f"{tuple(output.shape)}. Pass a gradient of the output's shape. "

@@ -11,6 +11,8 @@ from .tensors import full
 
 def private(backend: Backend, inputs: ArgsKwargs) -> ArgsKwargs:
     """Copies, which the model may change in place and the caller can't."""
+    if len(inputs.args) == 1 and not inputs.kwargs and backend.is_tensor(inputs.args[0]):
+        return ArgsKwargs((inputs.args[0].clone(),), {})
     found = structures.leaves(inputs, backend.is_tensor)
     copies = {key: tensor.clone() for key, tensor in {id(x): x for x in found}.items()}
     return structures.replace(inputs, backend.is_tensor, [copies[id(x)] for x in found])

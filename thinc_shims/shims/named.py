@@ -11,7 +11,7 @@ from .lookup import backend_for, require
 from .shim import FrameworkShim
 
 
-def _backend(module: Any, shim: FrameworkShim, *frameworks: str) -> type[Backend]:
+def backend_among(module: Any, taker: str, *frameworks: str) -> type[Backend]:
     """The backend for a module that must be of one of the frameworks."""
     try:
         backend = backend_for(module)
@@ -20,37 +20,34 @@ def _backend(module: Any, shim: FrameworkShim, *frameworks: str) -> type[Backend
         raise
     if backend.name not in frameworks:
         raise ShimError(
-            f"{type(shim).__name__} takes a {frameworks[0]} model, but {type(module).__name__} is "
+            f"{taker} takes a {frameworks[0]} model, but {type(module).__name__} is "
             f"a {backend.name} model. Use wrap, which takes any."
         )
     return backend
 
 
 class PyTorchShim(FrameworkShim):
-    """`mixed_precision` runs in bfloat16, which needs no loss scale: `grad_scaler` is unused."""
-
     def __init__(
         self,
         model: Any,
         config: Any = None,
         optimizer: Any = None,
-        mixed_precision: bool = False,
+        mixed_precision: bool | str = False,
         grad_scaler: Any = None,
         device: Any = None,
         serialize_model: Callable[[Any], bytes] | None = None,
         deserialize_model: Callable[[Any, bytes, Any], Any] | None = None,
     ) -> None:
         require("torch")
-        self._mixed_precision = mixed_precision
-        self._grad_scaler = grad_scaler
+        self.configure(mixed_precision, grad_scaler)
         self._device = device
         self._serialize_model = serialize_model
         self._deserialize_model = deserialize_model
         super().__init__(model, config, optimizer)
 
     def _new_backend(self, module: Any) -> Backend:
-        backend: Any = _backend(module, self, "torch")
-        return backend(module, mixed_precision=self._mixed_precision, device=self._device)
+        backend: Any = backend_among(module, type(self).__name__, "torch")
+        return backend(module, device=self._device)
 
     @property
     def device(self) -> Any:
@@ -78,7 +75,7 @@ class TensorFlowShim(FrameworkShim):
         super().__init__(model, config, optimizer)
 
     def _new_backend(self, module: Any) -> Backend:
-        return _backend(module, self, "keras", "tensorflow")(module)
+        return backend_among(module, type(self).__name__, "keras", "tensorflow")(module)
 
     def __call__(self, X: ArgsKwargs, is_train: bool) -> Any:
         # Thinc's TensorFlowShim, unlike its others, predicts without returning a callback.
@@ -87,12 +84,12 @@ class TensorFlowShim(FrameworkShim):
 
 class JaxShim(FrameworkShim):
     def _new_backend(self, module: Any) -> Backend:
-        return _backend(module, self, "jax")(module)
+        return backend_among(module, type(self).__name__, "jax")(module)
 
 
 class PaddleShim(FrameworkShim):
     def _new_backend(self, module: Any) -> Backend:
-        return _backend(module, self, "paddle")(module)
+        return backend_among(module, type(self).__name__, "paddle")(module)
 
 
 SHIMS: dict[str, type[FrameworkShim]] = {

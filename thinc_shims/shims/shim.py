@@ -12,19 +12,23 @@ from thinc.model import Model
 from thinc.shims import Shim
 from thinc.types import ArgsKwargs
 
+from .. import devices
 from ..arrays import Array
 from ..errors import LoadError, ShimError
 from ..optimizers.step import Key
 from ..storage import container
-from . import loading, saving
+from . import loading, options, saving
 from .backend import Backend
 from .backprop import Backprop
+from .blame import Blame
 from .building import build
 from .empty import empty_outputs, has_empty
 from .identity import Owner
 from .lookup import backend_for
+from .moving import follow_thinc, move
 from .process import Seeds, check_fork
 from .saved import Saved, read_bytes, read_file
+from .scaling import LossScale
 from .statistics import Snapshot, restore, snapshot
 from .tensors import describe, input_spec
 from .weights import PARAMETERS, Weights
@@ -42,12 +46,15 @@ class FrameworkShim(Shim):
     skipped: tuple[str, ...] = ()
     """The paths that the last load left out."""
 
+    loss_scale: LossScale | None = None
+
     layer_name = "shim"
     input_spec: Any = None
     id: Owner
 
     _serialize_model: Callable[[Any], bytes] | None = None
     _deserialize_model: Callable[[Any, bytes, Any], Any] | None = None
+    _options: Mapping[str, Any] = {}
     _trusts_saved_code = False
     _initializing = False
     _weights: Weights | None = None
@@ -83,11 +90,25 @@ class FrameworkShim(Shim):
 
     def _adopt(self, backend: Backend) -> Weights:
         check_fork(backend)
+        options.apply(backend, self._options)
+        follow_thinc(backend)
         weights = Weights(backend, self.id).refresh()
         for slot in weights.of_kind(*PARAMETERS):
             if slot.key[0] is self.id:
                 weights.set_gradient(slot, None)  # Left over from training at home.
         return weights
+
+    def configure(self, mixed_precision: Any, grad_scaler: Any, jit_compile: Any = False) -> None:
+        self._options = options.chosen(mixed_precision=mixed_precision, jit_compile=jit_compile)
+        if grad_scaler is not None:
+            self.loss_scale = LossScale.like(grad_scaler)
+        elif mixed_precision and mixed_precision != "bfloat16":
+            self.loss_scale = LossScale()
+        if self._weights is not None:
+            options.apply(self.backend, self._options)
+
+    def _active_scale(self) -> LossScale | None:
+        return self.loss_scale if self.loss_scale and self.backend.scales_loss() else None
 
     @property
     def weights(self) -> Weights:
@@ -108,20 +129,8 @@ class FrameworkShim(Shim):
         inside = "empty" if self._weights is None else type(self.backend.module).__name__
         return f"Layer {self.layer_name!r} ({inside})"
 
-    @contextlib.contextmanager
-    def blame(self, action: Callable[[], str] | None = None) -> Iterator[None]:
-        """Name the layer in our errors. With `action`, make ours of the framework's errors too."""
-        try:
-            yield
-        except ShimError as error:
-            if not str(error).startswith("Layer "):
-                error.args = (f"{self.label}: {error}",)
-            raise
-        except Exception as error:
-            # Programs catch these by type, to try again with a smaller batch.
-            if action is None or type(error).__name__.endswith(("MemoryError", "ExhaustedError")):
-                raise
-            raise ShimError(f"{self.label}: {action()}\n{type(error).__name__}: {error}") from error
+    def blame(self, action: Callable[[], str] | None = None) -> Blame:
+        return Blame(self, action)
 
     def __str__(self) -> str:
         if self._weights is None:
@@ -148,55 +157,69 @@ class FrameworkShim(Shim):
         )
 
     def predict(self, inputs: ArgsKwargs) -> Any:
-        with self._running(inputs):
-            outputs = self._prepare(inputs)
-            return self.backend.predict(inputs) if outputs is None else outputs
+        backend = self.backend
+        with self._failing_on(inputs):
+            needs_spec, is_empty = self._check(inputs)
+            outputs = self._prepare(inputs, is_empty)
+            if outputs is None:
+                outputs = backend.predict(inputs)
+            self._end(inputs, needs_spec)
+            return outputs
 
     def begin_update(self, inputs: ArgsKwargs) -> tuple[Any, Callable[[Any], ArgsKwargs]]:
         backend = self.backend
-        with self._running(inputs):
-            outputs, pullback = self._prepare(inputs), None
-            weights = self.weights
+        with self._failing_on(inputs):
+            needs_spec, is_empty = self._check(inputs)
+            outputs, pullback = self._prepare(inputs, is_empty), None
+            weights = self._weights.refresh()  # type: ignore[union-attr]
             if self._seeds is not Seeds.generator and Seeds.generator is not None:
                 self._seeds = Seeds.generator
                 backend.reseed(Seeds.generator)
             if outputs is None:
                 statistics = snapshot(weights)
+                backend.fence()
                 try:
                     outputs, pullback = backend.forward(inputs)
                 except BaseException:
                     restore(self.weights, statistics)
                     raise
-                if has_empty(backend, inputs):
+                if is_empty:
                     restore(self.weights, statistics, only_spoilt=True)
                 if self._clean_statistics is None:
                     self._clean_statistics = statistics
-        backward = Backprop(weights, inputs, outputs, pullback)
+            self._end(inputs, needs_spec)
+        backward = Backprop(weights, inputs, outputs, pullback, self._active_scale())
 
         def backprop(d_outputs: Any) -> ArgsKwargs:
             backend.retain_graph = self.retain_graph
-            with self.blame(lambda: "the backward pass failed."):
+            with Blame(self, lambda: "the backward pass failed."):
                 return backward(d_outputs)
 
         return outputs, backprop
 
-    @contextlib.contextmanager
-    def _running(self, inputs: ArgsKwargs) -> Iterator[None]:
-        backend = self.backend
-        with self.blame(
+    def _failing_on(self, inputs: ArgsKwargs) -> Blame:
+        return self.blame(
             lambda: (
-                f"the model failed on the input {describe(backend, inputs)}. "
+                f"the model failed on the input {describe(self.backend, inputs)}. "
                 "Check that it takes these shapes and types."
             )
-        ):
-            if not isinstance(inputs, ArgsKwargs):
-                raise ShimError(f"The inputs must be an ArgsKwargs, not {type(inputs).__name__}.")
-            check_fork(backend)
-            self._weights.settle()  # type: ignore[union-attr]
-            needs_spec = self.input_spec is None and (self._initializing or backend.needs_example())
-            yield
-            if needs_spec:
-                self.input_spec = input_spec(backend, inputs)
+        )
+
+    def _check(self, inputs: ArgsKwargs) -> tuple[bool, bool]:
+        """Whether to record these inputs, and whether one of them is empty."""
+        if not isinstance(inputs, ArgsKwargs):
+            raise ShimError(f"The inputs must be an ArgsKwargs, not {type(inputs).__name__}.")
+        backend = self.backend
+        check_fork(backend)
+        self._weights.settle()  # type: ignore[union-attr]
+        backend.fence()
+        needs_spec = self.input_spec is None and (self._initializing or backend.needs_example())
+        return needs_spec, has_empty(backend, inputs)
+
+    def _end(self, inputs: ArgsKwargs, needs_spec: bool) -> None:
+        self.backend.fence()
+        if needs_spec:
+            self.input_spec = input_spec(self.backend, inputs)
 
     @contextlib.contextmanager
     def initializing(self) -> Iterator[None]:
@@ -208,9 +231,9 @@ class FrameworkShim(Shim):
             self._initializing = False
             restore(self.weights, statistics)
 
-    def _prepare(self, inputs: ArgsKwargs) -> Any | None:
+    def _prepare(self, inputs: ArgsKwargs, is_empty: bool) -> Any | None:
         """Build the model if it is lazy. For an empty batch, give the outputs."""
-        if has_empty(self.backend, inputs):
+        if is_empty:
             return empty_outputs(self.weights, inputs)
         build(self.backend, inputs)
         return None
@@ -228,6 +251,10 @@ class FrameworkShim(Shim):
             return
         with self.blame():
             refused = self.weights.step(optimizer)
+        if (scale := self._active_scale()) is not None:
+            is_overflow = scale.may_overflow  # Which is how a scale finds its size.
+            scale.update(bool(refused))
+            refused = [] if is_overflow else refused
         statistics, self._clean_statistics = self._clean_statistics, None
         spoilt = restore(self._weights, statistics or {}, only_spoilt=True)
         if refused or spoilt:
@@ -252,11 +279,22 @@ class FrameworkShim(Shim):
             yield
 
     def to_device(self, device_type: str, device_id: int = 0) -> None:
+        caller = sys._getframe(1)
+        model = caller.f_locals["self"] if caller.f_code is Model._to_ops.__code__ else None
         with self.blame():
             if device_type not in ("cpu", "gpu"):
                 raise ShimError(f"There is no device type {device_type!r}. Use 'cpu' or 'gpu'.")
-            if self._weights is not None:
-                self.backend.to_device(max(device_id, 0) if device_type == "gpu" else None)
+            if self._weights is None:
+                return
+            if device_type == "cpu":
+                return move(self.weights, None)
+            try:
+                # Model.to_gpu(n) passes 0 whatever n is, but makes n the current GPU.
+                move(self.weights, max(device_id, 0) if model is None else devices.current_gpu())
+            except ShimError:
+                if model is not None:  # Or its first layers would be left on the GPU.
+                    model.to_cpu()
+                raise
 
     # Copies
 
@@ -288,6 +326,7 @@ class FrameworkShim(Shim):
         self.id.claim()
         if state.get("_weights") is not None:
             backend, progress = state["_weights"]
+            options.apply(backend, self._options)
             self._weights = Weights(backend, self.id)
             self.weights.resume(progress)
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 from weakref import WeakSet, WeakValueDictionary
 
-from ..arrays import FLOAT32, Array, aligned_copy, module_of, on
+from ..arrays import FLOAT32, Array, aligned_copy, module_of
+from ..devices import device_of, moved
 from ..optimizers.step import Key
 from .backend import Backend
 
@@ -29,9 +30,9 @@ class Slot:
         master = self.master
         if master is None or master.shape != value.shape:
             return aligned_copy(value, FLOAT32)
-        xp = module_of(value)
-        master = on(xp, master)
-        return aligned_copy(xp.where(master.astype(value.dtype) == value, master, value), FLOAT32)
+        master = moved(master, device_of(value))
+        is_same = master.astype(value.dtype) == value
+        return aligned_copy(module_of(value).where(is_same, master, value.astype(FLOAT32)))
 
 
 # By id(handle), which can't be reused while the slot holds the handle.
@@ -62,6 +63,13 @@ class Tape:
         with cls._lock:
             return [tape for tape in cls._open if slot in tape.slots]
 
+    @classmethod
+    def reading_any(cls, slots: dict[Slot, str]) -> bool:
+        if not cls._open:
+            return False
+        with cls._lock:
+            return any(not tape.slots.keys().isdisjoint(slots) for tape in cls._open)
+
     @contextlib.contextmanager
     def rewound(self, backend: Backend) -> Iterator[None]:
         """Frameworks read some weights again in the backward pass, so put the old ones back."""
@@ -90,7 +98,7 @@ def replace_value(backend: Backend, slot: Slot, array: Array) -> None:
 def copy_value(backend: Backend, slot: Slot, array: Array) -> None:
     """Copy `array` into the variable, in the variable's type and on its device."""
     current = backend.read(slot.handle)
-    array = on(module_of(current), array)
+    array = moved(array, device_of(current))
     if can_overwrite(backend, slot):
         current[...] = array
         backend.write(slot.handle, current)

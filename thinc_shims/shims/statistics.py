@@ -1,6 +1,7 @@
 """Snapshots of a model's running statistics, with which to undo what a bad batch did to them."""
 
-from ..arrays import Array, aligned_copy, is_float, module_of, on
+from ..arrays import FLOAT32, Array, aligned_copy, is_float, module_of, on
+from ..devices import device_of
 from .slots import replace_value
 from .weights import Weights
 
@@ -14,6 +15,8 @@ def snapshot(weights: Weights) -> Snapshot:
 
 def restore(weights: Weights, saved: Snapshot, only_spoilt: bool = False) -> list[str]:
     """Put back those that changed, or only those that are no longer finite, and name them."""
+    if not saved or (only_spoilt and _are_finite(weights)):
+        return []
     restored = []
     for path, value in saved.items():
         if (slot := weights.paths.get(path)) is None:
@@ -26,6 +29,16 @@ def restore(weights: Weights, saved: Snapshot, only_spoilt: bool = False) -> lis
             replace_value(weights.backend, slot, aligned_copy(value))
             restored.append(path)
     return restored
+
+
+def _are_finite(weights: Weights) -> bool:
+    """All at once, since on a GPU the host waits for each answer."""
+    arrays = [weights.read(slot) for slot in weights.statistics]
+    floats = [x.ravel().astype(FLOAT32, copy=False) for x in arrays if is_float(x.dtype)]
+    if len(set(map(device_of, floats))) != 1:
+        return not floats
+    xp = module_of(floats[0])
+    return bool(xp.isfinite(xp.concatenate(floats)).all())
 
 
 def _is_spoilt(now: Array, before: Array) -> bool:

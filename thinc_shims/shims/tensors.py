@@ -23,12 +23,15 @@ def input_tensor(backend: Backend, array: Array, name: str) -> Any:
         )
     if isinstance(array, numpy.ma.MaskedArray):
         raise ShimError(f"{name} is a masked array. Pass its data and its mask as two inputs.")
-    dtype = backend.input_dtype(array.dtype.newbyteorder("="))
+    dtype = backend.input_dtype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
     check_integers(array, dtype, name)
     return backend.to_tensor(aligned_copy(array, dtype))
 
 
 def input_tensors(backend: Backend, arrays: Any, is_train: bool = False) -> Any:
+    if type(arrays) is numpy.ndarray:
+        tensor = input_tensor(backend, arrays, "X")
+        return backend.watch(tensor) if is_train else tensor
     tensors = [
         input_tensor(backend, leaf, name)
         for name, leaf in structures.named_leaves(arrays, "X")

@@ -6,14 +6,17 @@ from typing import Any
 
 from thinc.optimizers import Optimizer
 
-from ..arrays import FLOAT32, Array, aligned_copy, aligned_empty, module_of, on, overlapping
+from .. import devices
+from ..arrays import FLOAT32, Array, aligned_copy, aligned_empty, is_plain, module_of, overlapping
+from ..devices import device_of, moved
 from ..errors import ShimError
 from ..optimizers.flat import segments
-from ..optimizers.step import Key, Update, is_fused, step
+from ..optimizers.step import Key, Update, is_fused, step, step_tensors
 from .backend import Backend, Kind, Variable
 from .identity import Owner
+from .in_place import located
 from .loans import Loans
-from .slots import SLOTS, Slot, can_overwrite, copy_value, replace_value
+from .slots import SLOTS, Slot, Tape, can_overwrite, copy_value, replace_value
 
 PARAMETERS = ("trainable", "frozen")
 SAVED = (*PARAMETERS, "buffer")
@@ -30,7 +33,11 @@ class Weights:
         self.slots: dict[Slot, str] = {}  # With the first of its paths.
         self.kinds: dict[Slot, Kind] = {}
         self._listed: list[Variable] = []
+        self._source: Any = None  # The object in which the backend gave that list.
+        self.trainable: list[Slot] = []
+        self.frozen: list[Slot] = []
         self.statistics: list[Slot] = []
+        self.moves = 0  # How often the model has changed its device.
         self._overlapping: set[Slot] | None = None
         self._loans = Loans()
         self.follow_host: Callable[[], None] | None = None
@@ -38,7 +45,11 @@ class Weights:
     def refresh(self) -> "Weights":
         """Follow the user's model, whose variables may be added, replaced or frozen at any time."""
         self.settle()
-        listed = list(self.backend.variables())
+        source = self.backend.variables()
+        if source is self._source:
+            return self
+        # A tuple that comes again is known to be the same, which a list is not.
+        listed, self._source = list(source), source if type(source) is tuple else None
         if len(listed) == len(self._listed) and all(map(_same, listed, self._listed)):
             return self
         known = [SLOTS.get(id(handle)) for _, handle, _ in listed]
@@ -57,6 +68,7 @@ class Weights:
             self.kinds.setdefault(slot, kind)
         self._listed = listed
         self._overlapping = None
+        self.trainable, self.frozen = self.of_kind("trainable"), self.of_kind("frozen")
         self.statistics = [
             slot for slot in self.of_kind("buffer") if self.read(slot).size <= _MAX_STATISTIC
         ]
@@ -84,12 +96,13 @@ class Weights:
     def accumulate(self, gradients: Iterable[tuple[Any, Any]]) -> None:
         """A step's first gradient stays in the framework's memory; sums go to the flat buffer."""
         for handle, tensor in gradients:
-            if id(handle) not in SLOTS:  # Made during the forward pass.
+            if (slot := SLOTS.get(id(handle))) is None:  # Made during the forward pass.
                 self.refresh()
-            slot, array = SLOTS[id(handle)], self.backend.to_array(tensor)
+                slot = SLOTS[id(handle)]
+            array = self.backend.as_array(tensor)
             if slot.gradient is not None:
                 total = self._gather(slot, slot.gradient)
-                total += on(module_of(total), array)
+                total += moved(array, device_of(total))
                 array = total
             slot.gradient = array
 
@@ -116,28 +129,60 @@ class Weights:
 
     def step(self, optimizer: Callable[..., Any]) -> list[str]:
         """Apply and clear the gradients. If any aren't finite, only clear them, and name those."""
-        pending = {}
-        for slot in self.of_kind(*PARAMETERS):
+        backend = self.backend
+        for slot in self.slots:
             if slot.host is not None:
                 slot.host.refuse_step()
-            gradient = self.gradient(slot)
-            if gradient is not None and gradient.size and self.kinds[slot] == "trainable":
-                pending[slot] = (self.read(slot), gradient)
+        for slot in self.frozen:
+            self.set_gradient(slot, None)
+        if not devices.HAS_CUPY:
+            return self._step(optimizer)
+        backend.fence()
+        with devices.selected(backend.gpu_id):
+            return self._step(optimizer)
+
+    def _step(self, optimizer: Callable[..., Any]) -> list[str]:
+        backend = self.backend
+        is_free = backend.in_place and not self.overlapping() and not Tape.reading_any(self.slots)
+        if not (is_free and is_fused(optimizer) and (found := located(self))):
+            return self._step_arrays(optimizer)
+        self._loans.cancel()
+        return self._finish(found[0], step_tensors(optimizer, found[1], backend.thread_limit))
+
+    def _step_arrays(self, optimizer: Callable[..., Any]) -> list[str]:
+        slots, gradients = [], []
+        for slot in self.trainable:
+            if (gradient := self.gradient(slot)) is not None and gradient.size:
+                slots.append(slot)
+                gradients.append(gradient)
             elif gradient is not None:
                 self.set_gradient(slot, None)
-        if not pending:
+        if not slots:
             return []
-        updates = [self._update(optimizer, slot, *arrays) for slot, arrays in pending.items()]
+        backend, handles = self.backend, [slot.handle for slot in slots]
+        values = backend.read_all(handles)
+        updates = [self._update(optimizer, *x) for x in zip(slots, values, gradients, strict=True)]
         self._loans.cancel()
-        is_function = not isinstance(optimizer, Optimizer)
-        refused = step(self._loans.through(optimizer) if is_function else optimizer, updates)
-        for (slot, (value, _)), update in zip(pending.items(), updates, strict=True):
+        if not isinstance(optimizer, Optimizer):
+            optimizer = self._loans.through(optimizer)
+        refused = step(optimizer, updates, backend.thread_limit)
+        is_simple = not backend.in_place and not Tape.reading_any(self.slots)
+        if not refused and is_simple and all(value.dtype == FLOAT32 for value in values):
+            backend.write_all(handles, [update.result for update in updates])
+        elif not refused:
+            for slot, value, update in zip(slots, values, updates, strict=True):
+                if update.result is not value:
+                    self._store(slot, value, update.result, update.weights)
+        return self._finish(slots, refused)
+
+    def _finish(self, slots: list[Slot], refused: list[Key]) -> list[str]:
+        self.backend.fence()
+        for slot in slots:
             self.set_gradient(slot, None)
-            if not refused and update.result is not value:
-                self._store(slot, value, update.result, update.weights)
-        if not refused:
-            self.backend.changed([slot.handle for slot in pending])
-        return [self.slots[slot] for slot in pending if slot.key in refused]
+        if refused:
+            return [self.slots[slot] for slot in slots if slot.key in refused]
+        self.backend.changed([slot.handle for slot in slots])
+        return []
 
     def settle(self) -> None:
         """Take over what an optimizer function has done to the weights since it returned."""
@@ -158,14 +203,15 @@ class Weights:
                 f"{self.slots[slot]!r} has shape {value.shape}, but its gradient has shape "
                 f"{gradient.shape}. Resize weights between steps, not within one."
             )
-        if not _is_plain(gradient):
+        gradient = moved(gradient, device_of(value))
+        if not is_plain(gradient):
             if gradient.dtype.kind == "c":
                 raise ShimError(
                     f"{self.slots[slot]!r} is complex, and Thinc's optimizers take real weights. "
                     "Store it as pairs of floats."
                 )
             gradient = self._gather(slot, gradient)
-        if slot in self.overlapping():
+        if self.backend.in_place and slot in self.overlapping():
             if not can_overwrite(self.backend, slot):
                 raise ShimError(
                     f"{self.slots[slot]!r} shares its memory with another weight, and a pending "
@@ -173,13 +219,13 @@ class Weights:
                 )
             value = aligned_copy(value, FLOAT32)
             return Update(slot.key, value, gradient, value.copy())
-        if not _is_plain(value):
+        if not is_plain(value):
             value = slot.float32(value)
             return Update(slot.key, value, gradient, value)
         # Only the fused step is sure not to fail between one tensor and the next.
-        if is_fused(optimizer, value) and can_overwrite(self.backend, slot):
+        if can_overwrite(self.backend, slot) and is_fused(optimizer):
             return Update(slot.key, value, gradient, value)
-        result = aligned_empty(value.shape, FLOAT32, module_of(value))
+        result = aligned_empty(value.shape, FLOAT32, device_of(value))
         return Update(slot.key, value, gradient, result)
 
     def overlapping(self) -> set[Slot]:
@@ -210,7 +256,7 @@ class Weights:
                         f"use_params got shape {given.shape} for {self.slots[slot]!r}, which has "
                         f"shape {shape}. Pass the averages of this model's own optimizer."
                     )
-                given = on(module_of(own[slot]), given).reshape(shape)
+                given = moved(given, device_of(own[slot])).reshape(shape)
                 other[slot] = aligned_copy(given, own[slot].dtype)
         try:
             for slot, value in other.items():
@@ -238,7 +284,3 @@ class Weights:
 
 def _same(first: Variable, second: Variable) -> bool:
     return first[1] is second[1] and first[0] == second[0] and first[2] == second[2]
-
-
-def _is_plain(array: Array) -> bool:
-    return array.dtype == FLOAT32 and array.flags.c_contiguous

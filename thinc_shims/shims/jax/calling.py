@@ -34,6 +34,10 @@ def unfilled(function: Callable[..., Any], inputs: ArgsKwargs) -> list[inspect.P
     ]
 
 
+def takes_key(function: Callable[..., Any], inputs: ArgsKwargs) -> bool:
+    return any(each.name in (*KEYS, "rngs") for each in unfilled(function, inputs))
+
+
 def completed(
     function: Callable[..., Any], inputs: ArgsKwargs, offers: Mapping[str, Any], owner: Any = None
 ) -> ArgsKwargs:

@@ -1,5 +1,6 @@
 """A pure function and its parameters."""
 
+import copy
 import functools
 import inspect
 import warnings
@@ -67,9 +68,14 @@ class FunctionBackend(JaxModel):
         # The variables of a Linen module, behind a function of the user's own.
         return not path.startswith("batch_stats.")
 
-    def variables(self) -> list[Variable]:
+    def variables(self) -> tuple[Variable, ...]:
         self.module.tree.refresh()
-        leaves = self.module.tree.leaves
+        leaves, frozen = self.module.tree.leaves, self.module.frozen
+        if leaves is not self._known[0] or frozen != self._known[1]:
+            self._known = (leaves, copy.copy(frozen), self._variables(leaves))
+        return self._known[2]
+
+    def _variables(self, leaves: dict[str, Leaf]) -> tuple[Variable, ...]:
         frozen = tuple([f"{path}." for path in self.module.frozen])
         for prefix in frozen if leaves else ():
             if prefix[:-1] not in leaves and not any(x.startswith(prefix) for x in leaves):
@@ -83,7 +89,7 @@ class FunctionBackend(JaxModel):
                 return "rng" if is_key(leaf.value) else "buffer"
             return "frozen" if f"{path}.".startswith(frozen) else "trainable"
 
-        return [*[(path, x, kind(path, x)) for path, x in leaves.items()], self.stream_variable()]
+        return (*[(path, x, kind(path, x)) for path, x in leaves.items()], self.stream_variable())
 
     def value_of(self, handle: Leaf) -> jax.Array:
         return handle.value
@@ -95,7 +101,7 @@ class FunctionBackend(JaxModel):
             self.module.tree.write(handle, value)
 
     def settings(self) -> Hashable:
-        return Same(self.module.apply), self.module.tree.fingerprint(), self.dropout_rate
+        return Same(self.module.apply), self.module.tree.fingerprint, self.dropout_rate
 
     def apply(self, values: Values, inputs: ArgsKwargs, training: bool) -> tuple[Any, None, Values]:
         function = functools.partial(self.module.apply, self.module.tree.filled(values))
@@ -105,9 +111,10 @@ class FunctionBackend(JaxModel):
                 "to JaxWrapper, or use wrap(module.bind(variables)).",
                 stacklevel=1,
             )
-        key, after = self.draw(values, training)
+        inputs = masks.unmarked(function, inputs)
+        key, after = self.draw(values, training, calling.takes_key(function, inputs))
         offers = {**calling.flags(training), **dict.fromkeys(calling.KEYS, key)}
-        inputs = calling.completed(function, masks.unmarked(function, inputs), offers)
+        inputs = calling.completed(function, inputs, offers)
         return function(*inputs.args, **inputs.kwargs), None, after
 
     def freeze(self, handle: Leaf) -> None:

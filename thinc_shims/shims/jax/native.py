@@ -32,6 +32,8 @@ class JaxModel(OnJax):
 
     rules: Rules = JaxRules()
     dropout_rate: float | None = None
+    # What the variables were last listed from, in two parts, and that list.
+    _known: tuple[Any, Any, tuple[Variable, ...]] = (None, None, ())
 
     def __init__(self, module: Any, stream: Leaf | None = None) -> None:
         super().__init__(module)
@@ -41,10 +43,12 @@ class JaxModel(OnJax):
     def stream_variable(self) -> Variable:
         return "<rng>", self.stream, "rng"
 
-    def draw(self, values: Values, training: bool) -> tuple[jax.Array, Values]:
+    def draw(
+        self, values: Values, training: bool, is_used: bool = True
+    ) -> tuple[jax.Array, Values]:
         """A key for this pass, and the stream's next value. Inference doesn't move it on."""
         following, key = jax.random.split(values[id(self.stream)])
-        return key, {id(self.stream): following} if training else {}
+        return key, {id(self.stream): following} if training and is_used else {}
 
     def reseed(self, generator: numpy.random.Generator) -> None:
         for _, handle, kind in self.variables():

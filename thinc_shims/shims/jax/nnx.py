@@ -56,9 +56,13 @@ class NnxBackend(JaxModel):
             self._state = self._states.get(key) or self._states.put(key, object())
         return self._graph
 
-    def variables(self) -> list[Variable]:
-        found = [(path, each, self._kind(each)) for path, each in self.graph.variables.items()]
-        return [*found, self.stream_variable()]
+    def variables(self) -> tuple[Variable, ...]:
+        found = self.graph.variables
+        kinds = list(map(self._kind, found.values()))
+        if found is not self._known[0] or kinds != self._known[1]:
+            listed = zip(found, found.values(), kinds, strict=True)
+            self._known = (found, kinds, (*listed, self.stream_variable()))
+        return self._known[2]
 
     def _kind(self, variable: nnx.Variable) -> Kind:
         if isinstance(variable, nnx.Param) and is_differentiable(self.value_of(variable)):
@@ -92,11 +96,11 @@ class NnxBackend(JaxModel):
             copied.variables[path].set_raw_value(values[id(variable)])
         _set_modes(copied.layers, training)
         numbers = Graph(module).numbers()
-        key, after = self.draw(values, training)
+        inputs = masks.unmarked(module.__call__, inputs, module)
+        key, after = self.draw(values, training, calling.takes_key(module.__call__, inputs))
         first, second = jax.random.split(key)
         offers = {**calling.flags(training), **dict.fromkeys(calling.KEYS, first)}
         offers["rngs"] = nnx.Rngs(second)
-        inputs = masks.unmarked(module.__call__, inputs, module)
         inputs = calling.completed(module.__call__, inputs, offers, module)
         with _modes_in_sequentials(copied.layers, training):
             outputs = module(*inputs.args, **inputs.kwargs)

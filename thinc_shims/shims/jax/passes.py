@@ -34,7 +34,11 @@ class Layout:
         self.compiled: dict[tuple[int, ...], Callable[..., dict[int, jax.Array]]] = {}
 
     def backward(
-        self, used: tuple[int, ...], residuals: list[Any], gradients: Tensors
+        self,
+        used: tuple[int, ...],
+        residuals: list[Any],
+        gradients: Tensors,
+        loss_weight: Any = 1.0,
     ) -> dict[int, jax.Array]:
         """The gradient of each argument that the used outputs, or the loss, depend on."""
         linear = self.linear.unflatten(residuals)
@@ -49,7 +53,7 @@ class Layout:
         _, reached = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
         if not any(reached):
             return {}
-        pairs = zip([*gradients, 1.0], traced.out_avals, strict=False)
+        pairs = zip([*gradients, loss_weight], traced.out_avals, strict=False)
         seeds = [jnp.asarray(gradient).astype(root.dtype) for gradient, root in pairs]
         found = jax.linear_transpose(tangents_of_used, *specs)(seeds)
         return {i: x for i, x, keep in zip(self.sources, found, reached, strict=True) if keep}

@@ -9,7 +9,7 @@ import jax
 import numpy
 from thinc.types import ArgsKwargs
 
-from ... import structures
+from ... import devices, structures
 from ...arrays import Array
 from ..backend import Backend, Gradients, Pullback
 from ..modes import EVALUATING
@@ -32,11 +32,13 @@ class Program(NamedTuple):
 
 class OnJax(Backend):
     compiles_shapes = True
+    jit_compile = True
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self._notice = EagerNotice()
         self._programs: Recent[Program] = Recent(MAX_PROGRAMS)
+        self._listed: tuple[Any, dict[int, Any], tuple[tuple[int, str], ...]] = (None, {}, ())
 
     @abstractmethod
     def value_of(self, handle: Any) -> jax.Array: ...
@@ -64,7 +66,7 @@ class OnJax(Backend):
         return tensors.is_tensor(obj)
 
     def to_tensor(self, array: Array) -> jax.Array:
-        return tensors.to_tensor(array)
+        return tensors.placed(array, None if tensors.only_cpu() else self._device())
 
     def to_array(self, tensor: Any) -> Array:
         return tensors.to_array(tensor)
@@ -77,6 +79,14 @@ class OnJax(Backend):
 
     def write(self, handle: Any, array: Array) -> None:
         self.set_value(handle, tensors.to_tensor(array, self.value_of(handle)))
+
+    def _device(self) -> Any:
+        first = next(iter(self.variables()), None)
+        return None if first is None else tensors.device_of(self.value_of(first[1]))
+
+    @property
+    def gpu_id(self) -> devices.Device:
+        return None if tensors.only_cpu() else tensors.gpu_id_of(self._device())
 
     def to_device(self, gpu_id: int | None) -> None:
         device = tensors.device(gpu_id)
@@ -95,17 +105,21 @@ class OnJax(Backend):
 
     def _run(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, Pullback]:
         self.check_inputs(inputs)
-        variables = {id(handle): (handle, kind) for _, handle, kind in self.variables()}
+        if (listed := self.variables()) is not self._listed[0]:
+            found = {id(handle): (handle, kind) for _, handle, kind in listed}
+            kinds = tuple([(key, kind) for key, (_, kind) in found.items()])
+            self._listed = (listed, {key: x for key, (x, _) in found.items()}, kinds)
+        _, variables, kinds = self._listed
         flat = structures.leaves(inputs, self.is_tensor)
         count = len(flat)
-        handles = dict(enumerate([handle for handle, _ in variables.values()], count))
+        handles = dict(enumerate(variables.values(), count))
         arguments = [*flat, *map(self.value_of, handles.values())]
-        kinds = tuple([(key, kind) for key, (_, kind) in variables.items()])
         program = self._program(inputs, training, kinds, handles, arguments)
         for index, size in program.table_sizes:
             ids.check(self.to_array(flat[index]), size, f"Input {index}")
         # If an eager run fails too, the fault is in the input, and this error is the one to show.
         result = program.run(arguments)
+        _finish(result)
         self._notice.give(self.module, program.failure)
         for index, value in result.updates.items():
             self.set_value(handles[index], value)
@@ -114,7 +128,9 @@ class OnJax(Backend):
 
         def pullback(_outputs: Sequence[Any], gradients: Sequence[Any]) -> Gradients:
             used = tuple([index for index in layout.roots if gradients[index] is not None])
-            found = backward(used, residuals, [gradients[index] for index in used])
+            weight = () if self.loss_weight == 1 else (self.loss_weight,)
+            found = backward(used, residuals, [gradients[index] for index in used], *weight)
+            _finish(found)
             d_weights = [(handles[index], x) for index, x in found.items() if index >= count]
             return [found.get(index) for index in range(count)], d_weights
 
@@ -165,3 +181,9 @@ class OnJax(Backend):
         outputs, loss, after = self.apply(before, inputs, training)
         updates = {index: after.get(id(each), arguments[index]) for index, each in handles.items()}
         return outputs, loss, {i: x for i, x in updates.items() if x is not arguments[i]}
+
+
+def _finish(results: Any) -> None:
+    """CuPy may reuse the memory of an argument at once, so a GPU must be done with it."""
+    if devices.HAS_CUPY and not tensors.only_cpu():
+        jax.block_until_ready(results)

@@ -37,16 +37,14 @@ class Tree:
             self._take(self._shown[0])
 
     def write(self, leaf: Leaf, value: jax.Array) -> None:
-        self.refresh()
-        self._shown, leaf.value = [], value
+        if self._shown:
+            self.assign(self._shown[0])
+        leaf.value = value
 
     def filled(self, values: Mapping[int, jax.Array]) -> Any:
         """The tree with other values, by the ids of the leaves."""
         items = [values[id(x)] if isinstance(x, Leaf) else x for x in self._items]
         return self._structure.unflatten(items)
-
-    def fingerprint(self) -> tuple[Any, ...]:
-        return self._structure, *[(type(item), item) for item in self._items]
 
     def _take(self, tree: Any) -> None:
         found = by_path(tree)
@@ -60,6 +58,7 @@ class Tree:
             self.leaves[path].value = value
         self._items = [self.leaves.get(path, value) for path, value in found.items()]
         self._structure = jax.tree.structure(tree)
+        self.fingerprint = (self._structure, *[(type(item), item) for item in self._items])
 
     def __getstate__(self) -> dict[str, Any]:
         return {"tree": self.show()}

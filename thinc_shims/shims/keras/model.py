@@ -6,7 +6,6 @@ from typing import Any
 
 import keras
 import numpy
-from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
 from keras.src.random.seed_generator import global_seed_generator
 from thinc.types import ArgsKwargs
 
@@ -15,18 +14,11 @@ from ...arrays import aligned_copy, check_integers, is_float
 from ..backend import MASKED, Backend, Variable
 from ..packing import Packed
 from . import adapted, calling, masks
+from .contents import Contents
 from .copying import KerasRules
 from .describing import to_config
 from .files import load_h5
-from .paths import variable_paths
 from .rebuilding import from_config
-
-_layers = keras.layers
-_DROPOUT_RATES = (
-    ((_layers.Dropout, _layers.AlphaDropout, _layers.GaussianDropout), "rate"),
-    (_layers.MultiHeadAttention, "_dropout"),
-    ((_layers.Attention, _layers.GroupQueryAttention, DropoutRNNCell), "dropout"),
-)
 
 
 class KerasModel(Backend):
@@ -35,32 +27,27 @@ class KerasModel(Backend):
     passes_masks = True
     rules = KerasRules()
 
-    _paths: tuple[list[keras.Variable], list[Variable]] = ([], [])
+    _contents: Contents | None = None
     _has_run = False
 
     @classmethod
     def accepts(cls, module: Any) -> bool:
         return isinstance(module, keras.Layer)
 
-    def layers(self) -> list[keras.Layer]:
-        return self.module._flatten_layers()
+    @property
+    def contents(self) -> Contents:
+        if self._contents is None or not self._contents.is_current():
+            self._contents = Contents(self.module)
+        return self._contents
 
-    def variables(self) -> list[Variable]:
-        found = self.module.variables
-        if list(map(id, found)) != list(map(id, self._paths[0])):
-            self._paths = (found, list(variable_paths(self.module)))
-        on = self.module.trainable
-        return [
-            (path, variable, "trainable" if on and variable.trainable else kind)
-            for path, variable, kind in self._paths[1]
-        ]
+    def layers(self) -> list[keras.Layer]:
+        return self.contents.layers
+
+    def variables(self) -> tuple[Variable, ...]:
+        return self.contents.variables()
 
     def settings(self) -> Hashable:
-        """The Python state that a compiled graph of the model has built in."""
-        layers = self.layers()
-        rates = [getattr(layer, attribute) for layer, attribute in self.dropouts(layers)]
-        modes = [(layer.trainable, layer.dtype_policy.name) for layer in layers]
-        return (*rates, *modes, adapted.constants(layers))
+        return self.contents.settings()
 
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
         if is_float(dtype) and self.module.variable_dtype == "float64":
@@ -69,6 +56,9 @@ class KerasModel(Backend):
 
     def check_inputs(self, inputs: ArgsKwargs) -> None:
         """An `Input` converts to its own type whatever it is given."""
+        given = structures.leaves(inputs, self.is_tensor)
+        if not any("int" in str(tensor.dtype) for tensor in given):
+            return
         for tensor, slot in calling.declared_for(self.module, inputs):
             if self.is_tensor(tensor):
                 check_integers(
@@ -95,12 +85,8 @@ class KerasModel(Backend):
 
     # Dropout
 
-    @staticmethod
-    def dropouts(layers: list[keras.Layer]) -> list[tuple[keras.Layer, str]]:
-        return [(x, name) for x in layers for kind, name in _DROPOUT_RATES if isinstance(x, kind)]
-
     def set_dropout(self, rate: float) -> None:
-        for layer, attribute in self.dropouts(self.layers()):
+        for layer, attribute in self.contents.dropouts:
             if getattr(layer, attribute) == rate:
                 continue
             setattr(layer, attribute, rate)

@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 from thinc.types import ArgsKwargs
 
-from ..tensorflow import reducing
-from ..tensorflow.runner import OnTensorFlow, device_name
+from ..tensorflow import reducing, runner
+from ..tensorflow.runner import OnTensorFlow
 from . import calling
 from .copying import KerasRules
 from .model import KerasModel
@@ -52,7 +52,7 @@ class KerasOnTensorFlow(KerasModel, OnTensorFlow):
         return {id(tensor): slot.shape for tensor, slot in pairs if slot.shape[:1] == (None,)}
 
     def to_device(self, gpu_id: int | None) -> None:
-        device = device_name(gpu_id)
+        device = self.chosen_device = runner.device_name(gpu_id)
         for _, variable, _ in self.variables():
             if not variable._value.device.endswith(device):
                 with tf.device(device):

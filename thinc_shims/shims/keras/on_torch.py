@@ -27,6 +27,8 @@ class KerasOnTorch(KerasModel, OnTorch):
     def to_device(self, gpu_id: int | None) -> None:
         self.device = gpu(gpu_id)
         self.module.to(self.device)
+        for _, variable, _ in self.variables():  # torch doesn't know of all, such as the seeds.
+            variable._value.data = variable._value.data.to(self.device)
 
 
 BACKEND = KerasOnTorch

@@ -5,18 +5,21 @@ from typing import Any
 
 import paddle
 
+from ...arrays import Array
 from .tensors import to_array, to_tensor
 
 
 def backward(
     roots: Sequence[paddle.Tensor],
     gradients: Sequence[Any],
-    sources: Sequence[paddle.Tensor],
+    inputs: Sequence[paddle.Tensor],
+    weights: Sequence[paddle.Tensor],
     retain_graph: bool,
-) -> list[Any]:
-    """The gradient of each source, or None. Their own `grad` stays as it was.
+) -> tuple[list[Any], list[Array | None]]:
+    """A tensor or None for each input, and an array or None for each weight.
 
-    `paddle.grad` would miss the weights inside `recompute`, which runs its own backward pass.
+    Their own `grad` stays as it was. `paddle.grad` would miss the weights inside `recompute`, which
+    runs its own backward pass.
     """
     pairs = [
         # A copy, because Paddle sums into the gradient that it is given.
@@ -24,6 +27,7 @@ def backward(
         for root, gradient in zip(roots, gradients, strict=True)
         if gradient is not None and not root.stop_gradient
     ]
+    sources = [*inputs, *weights]
     before = _take(sources)
     try:
         if pairs:
@@ -32,8 +36,8 @@ def backward(
         found = _take(sources)
         for source, gradient in zip(sources, before, strict=True):
             if gradient is not None:
-                source.grad = gradient
-    return found
+                source.grad = to_tensor(gradient)
+    return [x if x is None else to_tensor(x) for x in found[: len(inputs)]], found[len(inputs) :]
 
 
 def _take(sources: Sequence[paddle.Tensor]) -> list[Any]:
@@ -43,9 +47,8 @@ def _take(sources: Sequence[paddle.Tensor]) -> list[Any]:
     for source in sources:
         gradient = source._grad_ivar()
         if gradient is not None:
-            array = to_array(gradient)
-            address = array.__array_interface__["data"]
-            gradient = to_tensor(array.copy() if address in addresses else array)
+            address, gradient = gradient.is_dense() and gradient.data_ptr(), to_array(gradient)
+            gradient = gradient.copy() if address and address in addresses else gradient
             addresses.add(address)
         taken.append(gradient)
     for source, gradient in zip(sources, taken, strict=True):

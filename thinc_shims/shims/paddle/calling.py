@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -53,11 +53,16 @@ def _set_mode(layer: nn.Layer, training: bool) -> None:
     vars(layer)["training"] = training
 
 
-@contextlib.contextmanager
-def widened(members: Sequence[Member]) -> Iterator[None]:
+def widened(members: Sequence[Member]) -> contextlib.AbstractContextManager[None]:
     """Paddle has no CPU kernels for 16-bit floats, not even addition, so compute in float32."""
-    halves = {id(each.tensor): each for each in members if each.tensor.dtype in _HALVES}
-    before = [(each, tensors.to_array(each.tensor)) for each in halves.values()]
+    halves = {id(each.tensor): each for each in members if each.tensor.element_size() == 2}
+    halves = {key: each for key, each in halves.items() if each.tensor.dtype in _HALVES}
+    return _widened(halves.values()) if halves else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _widened(halves: Iterable[Member]) -> Iterator[None]:
+    before = [(each, tensors.value_of(each.tensor)) for each in halves]
     try:
         for member, array in before:
             tensors.assign(member.tensor, aligned_copy(array, FLOAT32))
@@ -65,5 +70,5 @@ def widened(members: Sequence[Member]) -> Iterator[None]:
     finally:
         for member, array in before:
             if member.kind in ("buffer", "transient"):  # The pass may have updated it.
-                array = aligned_copy(tensors.to_array(member.tensor), array.dtype)
+                array = aligned_copy(tensors.value_of(member.tensor), array.dtype)
             tensors.assign(member.tensor, array)

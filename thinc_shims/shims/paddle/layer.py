@@ -1,7 +1,7 @@
 """`paddle.nn.Layer`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
@@ -9,8 +9,8 @@ import paddle
 from paddle import nn
 from thinc.types import ArgsKwargs
 
-from ... import structures
-from ...arrays import FLOAT32, Array, is_float
+from ... import devices, structures
+from ...arrays import Array, Span, is_float
 from ...errors import ShimError
 from .. import eager
 from ..backend import MASKED, Backend, Gradients, Pullback
@@ -19,18 +19,23 @@ from ..packing import Packed
 from . import tensors
 from .autograd import backward
 from .calling import Turn, in_mode, widened
+from .contents import Contents
 from .copying import PaddleRules
-from .dropout import rates
 from .guards import guarded
 from .masks import call_with_mask
-from .static import Programs, has_loaded_program, static_functions
-from .variables import Member, members_of, replace
+from .static import Programs
+from .variables import Member, replace
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class PaddleBackend(Backend):
     name = "paddle"
     in_place = True
     passes_masks = True
+
+    _contents: Contents | None = None
+    _home: devices.Device = None  # For a layer that has no tensors.
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -40,8 +45,12 @@ class PaddleBackend(Backend):
     def accepts(cls, module: Any) -> bool:
         return isinstance(module, nn.Layer)
 
-    def _layers(self) -> list[nn.Layer]:
-        return self.module.sublayers(include_self=True)
+    @property
+    def contents(self) -> Contents:
+        with Turn.lock:  # A pass in another thread may have thawed or widened some tensors.
+            if self._contents is None or not self._contents.is_current():
+                self._contents = Contents(self.module)
+            return self._contents
 
     # Tensors and variables
 
@@ -49,31 +58,31 @@ class PaddleBackend(Backend):
         return isinstance(obj, paddle.Tensor)
 
     def to_tensor(self, array: Array) -> paddle.Tensor:
-        return tensors.to_tensor(array)
+        return tensors.to_tensor(devices.moved(array, self.gpu_id))
 
     def to_array(self, tensor: paddle.Tensor) -> Array:
         return tensors.to_array(tensor)
 
     def watch(self, tensor: paddle.Tensor) -> paddle.Tensor:
-        tensor.stop_gradient = not (tensor.is_floating_point() or tensor.is_complex())
+        tensor.stop_gradient = not tensors.is_differentiable(tensor)
         return tensor
 
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
-        if not is_float(dtype):
-            return super().input_dtype(dtype)
-        for _, layer in self.module.named_sublayers(include_self=True):
-            for tensor in layer._parameters.values():
-                if tensor is not None and tensor.is_floating_point():
-                    return numpy.dtype("float64") if tensor.dtype == paddle.float64 else FLOAT32
-        return FLOAT32
+        first = self.contents.first_float if is_float(dtype) else None
+        if first is not None and first.dtype == paddle.float64:
+            return numpy.dtype("float64")
+        return super().input_dtype(dtype)
 
-    def variables(self) -> list[Member]:
-        with Turn.lock:  # A pass in another thread may have thawed or widened some.
-            return list(members_of(self.module))
+    def variables(self) -> tuple[Member, ...]:
+        return self.contents.members
+
+    def span(self, handle: paddle.Tensor) -> Span | None:
+        with Turn.lock:
+            return tensors.span(handle)
 
     def read(self, handle: paddle.Tensor) -> Array:
         with Turn.lock:
-            return tensors.to_array(handle)
+            return tensors.value_of(handle)
 
     def write(self, handle: paddle.Tensor, array: Array) -> None:
         with Turn.lock:
@@ -87,10 +96,7 @@ class PaddleBackend(Backend):
         handle.stop_gradient = True
 
     def is_lazy(self) -> bool:
-        return any(
-            type(layer)._build_once is not nn.Layer._build_once and not layer._built
-            for layer in self._layers()
-        )
+        return self.contents.is_lazy
 
     # Running
 
@@ -103,29 +109,24 @@ class PaddleBackend(Backend):
         for tensor in watched:
             if not tensor.is_leaf:
                 tensor.retain_grads()
-        with paddle.enable_grad():
+        with _AS_IT_IS if paddle.is_grad_enabled() else paddle.enable_grad():
             outputs = self._call(inputs, not EVALUATING.get())
-        members = self.variables()
-        # The frozen ones too, so that no gradient is left on them.
-        weights = {id(x): x for _, x, kind in members if kind in ("trainable", "frozen")}.values()
-        trainable = {id(x) for _, x, kind in members if kind == "trainable"}
-        is_used = False
+        contents, is_used = self.contents, False
 
         def pullback(roots: Sequence[Any], gradients: Sequence[Any]) -> Gradients:
             nonlocal is_used
-            layers = self._layers() if is_used else []
-            if static_functions(layers) or has_loaded_program(layers):
+            if is_used and contents.is_static:
                 raise ShimError(
                     "A static program frees its graph in the first backprop, even with "
                     "retain_graph=True. Sum the gradients and call it once, or use an eager layer."
                 )
             is_used = True
-            with Turn.lock, widened(members):
-                found = backward(roots, gradients, [*watched, *weights], self.retain_graph)
-            d_weights = zip(weights, found[len(watched) :], strict=True)
-            return found[: len(watched)], [
-                (x, dx) for x, dx in d_weights if dx is not None and id(x) in trainable
-            ]
+            with Turn.lock, widened(contents.members):
+                d_inputs, d_weights = backward(
+                    roots, gradients, watched, contents.weights, self.retain_graph
+                )
+            found = zip(contents.weights, d_weights, contents.trains, strict=True)
+            return d_inputs, [(x, dx) for x, dx, trains in found if dx is not None and trains]
 
         return outputs, pullback
 
@@ -133,22 +134,26 @@ class PaddleBackend(Backend):
         if not paddle.in_dynamic_mode():
             raise ShimError("Paddle is in static graph mode. Call paddle.disable_static() first.")
         inputs = eager.private(self, inputs)
-        with self._ready(training):
+        with Turn.lock, contextlib.ExitStack() as stack:
+            self._prepare(stack, training)
             if MASKED in inputs.kwargs:
                 return call_with_mask(self.module, *inputs.args)
             return self.module(*inputs.args, **inputs.kwargs)
 
-    @contextlib.contextmanager
-    def _ready(self, training: bool) -> Iterator[None]:
-        with Turn.lock:
-            layers, members = self._layers(), self.variables()
-            functions = static_functions(layers)
-            if functions or has_loaded_program(layers):
-                Programs.check_fork()
-            with in_mode(layers, training), widened(members), guarded(layers, bool(functions)):
-                programs = functions and self._programs.current(functions, layers, members)
-                with programs or contextlib.nullcontext():
-                    yield
+    def _prepare(self, stack: contextlib.ExitStack, training: bool) -> None:
+        contents = self.contents
+        layers, members, functions = contents.layers, contents.members, contents.functions
+        if contents.is_static:
+            Programs.check_fork()
+        if tensors.HAS_CUDA:  # Tensors that the model makes go to the current device.
+            stack.enter_context(paddle.device.device_guard(tensors.place(self.gpu_id)))
+        if not (training and self.module.training):
+            stack.enter_context(in_mode(layers, training))
+        stack.enter_context(widened(members))
+        if contents.needs_guards:
+            stack.enter_context(guarded(layers, bool(functions)))
+        if functions:
+            stack.enter_context(self._programs.current(functions, layers, members))
 
     def backward_arguments(self, request: ArgsKwargs) -> tuple[list[Any], list[Any]]:
         return eager.backward_arguments(self, request)
@@ -156,19 +161,43 @@ class PaddleBackend(Backend):
     # Training
 
     def set_dropout(self, rate: float) -> None:
-        for layer, name in rates(self._layers()):
+        for layer, name in self.contents.dropouts:
             vars(layer)[name] = rate
 
     @classmethod
     def seed(cls, seed: int) -> None:
         paddle.seed(seed)
 
+    # Devices and processes
+
+    @property
+    def gpu_id(self) -> devices.Device:
+        members = self.variables() if tensors.HAS_CUDA else ()
+        return tensors.gpu_id_of(members[0].tensor) if members else self._home
+
+    def to_device(self, gpu_id: int | None) -> None:
+        count = paddle.device.cuda.device_count() if tensors.HAS_CUDA else 0
+        if gpu_id is not None and gpu_id >= count:
+            raise ShimError(
+                f"There is no GPU {gpu_id}: Paddle finds {count}. The model stays where it is."
+            )
+        with Turn.lock:
+            for _, tensor, _ in self.variables():
+                if tensors.gpu_id_of(tensor) != gpu_id:
+                    tensors.point(tensor, devices.moved(tensors.value_of(tensor), gpu_id))
+            self._home = gpu_id
+
     def survive_fork(self) -> bool:
         # The child has none of OpenMP's threads, and would wait for them.
         paddle.base.core.set_num_threads(1)
-        return True
+        return self.gpu_id is None
 
     # Copies
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "module": Packed(self.module, PaddleRules()), "_programs": Programs()}
+        return {
+            **vars(self),
+            "module": Packed(self.module, PaddleRules()),
+            "_programs": Programs(),
+            "_contents": None,
+        }

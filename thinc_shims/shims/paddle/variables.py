@@ -7,7 +7,6 @@ import paddle
 from paddle import nn
 from paddle.nn.layer.norm import _BatchNormBase
 
-from ...errors import ShimError
 from ..backend import Kind
 
 BATCH_NORMS = (_BatchNormBase, nn.BatchNorm)
@@ -33,11 +32,6 @@ def members_of(module: nn.Layer) -> Iterator[Member]:
                     tensor.initialize()  # Made under LazyGuard, with its shape known already.
                 elif 0 not in tensor.shape:
                     continue
-            elif not tensor.place.is_cpu_place():
-                raise ShimError(
-                    f"{path!r} is on {tensor.place}, but the paddle backend runs on the CPU. "
-                    'Call paddle.set_device("cpu") before making the layer.'
-                )
             yield Member(path, tensor, _kind(layer, name, tensor))
 
 

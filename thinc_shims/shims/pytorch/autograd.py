@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from thinc.types import ArgsKwargs
 
-from ... import structures
-from ...arrays import Array
+from ... import devices, structures
+from ...arrays import Array, Span
 from ...errors import ShimError
 from .. import eager
 from ..backend import Backend, Gradients, Pullback
 from ..modes import EVALUATING
 from . import tensors
+
+# A subclass, such as a sharded or quantized tensor, may keep its values elsewhere.
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class OnTorch(Backend):
@@ -66,6 +69,44 @@ class OnTorch(Backend):
         tensor = self.tensor_of(handle)
         tensor.grad = None if array is None else tensors.to_tensor(array, tensor.device)
 
+    def held_tensor(self, handle: Any) -> torch.Tensor | None:
+        return self.tensor_of(handle).grad
+
+    def scale_held_gradients(self, factor: float) -> None:
+        held = (self.held_tensor(x) for _, x, kind in self.variables() if kind == "trainable")
+        if gradients := list({id(x): x for x in held if x is not None}.values()):
+            torch._foreach_mul_(gradients, factor)
+
+    def span(self, handle: Any) -> Span | None:
+        return self.gradient_span(self.tensor_of(handle))
+
+    def gradient_span(self, gradient: torch.Tensor) -> Span | None:
+        is_dense = gradient.dtype is torch.float32 and gradient.layout is torch.strided
+        if type(gradient) not in _PLAIN or not is_dense or not gradient.is_contiguous():
+            return None
+        if gradient.is_cpu:
+            return gradient.data_ptr(), gradient.shape, None
+        return (
+            (gradient.data_ptr(), gradient.shape, gradient.get_device())
+            if gradient.is_cuda
+            else None
+        )
+
+    def thread_limit(self) -> int:
+        return torch.get_num_threads()
+
+    @property
+    def gpu_id(self) -> devices.Device:
+        device = self.device
+        return (device.index or 0) if device.type == "cuda" else None
+
+    def fence(self) -> None:
+        if not devices.HAS_CUPY or (gpu_id := self.gpu_id) is None:
+            return
+        # Unless the user says otherwise, both use the default stream.
+        if torch._C._cuda_getCurrentRawStream(gpu_id) != devices.stream(gpu_id).ptr:
+            devices.synchronize(gpu_id)
+
     def predict(self, inputs: ArgsKwargs) -> Any:
         with torch.no_grad():
             return self.call(eager.private(self, inputs), False)[0]
@@ -87,7 +128,7 @@ class OnTorch(Backend):
                 if gradient is not None and root.requires_grad
             ]
             if loss is not None and loss.requires_grad:
-                pairs.append((loss, torch.ones_like(loss)))
+                pairs.append((loss, torch.full_like(loss, self.loss_weight)))
             for tensor in watched:
                 tensor.grad = None
             if pairs:
@@ -115,6 +156,7 @@ def gpu(gpu_id: int | None) -> torch.device:
     if gpu_id is None:
         return torch.device("cpu")
     if gpu_id < torch.cuda.device_count():
+        devices.cupy()
         return torch.device("cuda", gpu_id)
     raise ShimError(
         f"There is no GPU {gpu_id}: torch finds {torch.cuda.device_count()} CUDA devices. "

@@ -1,6 +1,6 @@
 """A `torch.export` program, or the module that its `module()` gives."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
@@ -12,18 +12,19 @@ from torch.utils._pytree import tree_leaves
 
 from ...errors import ShimError
 from ..backend import Variable
-from .autograd import OnTorch, gpu
+from .autograd import gpu
 from .exported_copying import declared_shape, pack, unpack
 from .exported_modes import STATISTICS, inference_forward
 from .module import TorchBackend
+from .precision import Autocasting
 
 
-class ExportedBackend(OnTorch):
+class ExportedBackend(Autocasting):
     name = "torch"
+    has_chosen_device = True
 
-    def __init__(self, module: Any, mixed_precision: bool = False, device: Any = None) -> None:
+    def __init__(self, module: Any, device: Any = None) -> None:
         super().__init__(module)
-        self.mixed_precision = mixed_precision
         first = next(module.parameters(), None)
         self.device = torch.device("cpu") if first is None else first.device
         if device is not None:
@@ -59,7 +60,7 @@ class ExportedBackend(OnTorch):
                 if tied.setdefault(key, tensor) is not tensor:
                     self.tie(path, tied[key])
 
-    def variables(self) -> Iterator[Variable]:
+    def variables(self) -> Sequence[Variable]:
         return self._current().variables()
 
     def _current(self) -> TorchBackend:
@@ -82,7 +83,7 @@ class ExportedBackend(OnTorch):
     def call(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, None]:
         module = self._current().module
         self._check(module, tuple(inputs.args), inputs.kwargs)
-        with torch.autocast(self.device.type, torch.bfloat16, self.mixed_precision):
+        with self.autocast():
             if self._inference is None:
                 return module(*inputs.args, **inputs.kwargs), None
             if not training:
@@ -126,4 +127,5 @@ class ExportedBackend(OnTorch):
         return {"packed": pack(self.module), "mixed_precision": self.mixed_precision}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        type(self).__init__(self, unpack(*state["packed"]), state["mixed_precision"])
+        type(self).__init__(self, unpack(*state["packed"]))
+        self.mixed_precision = state["mixed_precision"]

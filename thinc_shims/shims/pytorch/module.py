@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -11,33 +11,26 @@ from thinc.types import ArgsKwargs
 from thinc.util import get_torch_default_device
 from torch.nn.parameter import is_lazy
 
-from ...arrays import FLOAT32, is_float
+from ...arrays import is_float
 from ...errors import ShimError
 from ...registry.recipes import recipe_of
 from .. import modes
 from ..backend import MASKED, Variable
 from . import masks
-from .autograd import OnTorch, gpu
-
-_DROPOUT_RATES = (
-    (torch.nn.modules.dropout._DropoutNd, "p"),
-    ((torch.nn.MultiheadAttention, torch.nn.RNNBase), "dropout"),
-)
-_TABLES = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+from .autograd import gpu
+from .contents import Contents
+from .precision import Autocasting
 
 
-def plain_path(path: str) -> str:
-    """Without the step that `torch.compile` adds, so that compiled and plain models share files."""
-    return path.replace("_orig_mod.", "")
-
-
-class TorchBackend(OnTorch):
+class TorchBackend(Autocasting):
     name = "torch"
     passes_masks = True
+    has_chosen_device = True
 
-    def __init__(self, module: Any, mixed_precision: bool = False, device: Any = None) -> None:
+    _contents: Contents | None = None
+
+    def __init__(self, module: Any, device: Any = None) -> None:
         super().__init__(module)
-        self.mixed_precision = mixed_precision
         device = get_torch_default_device() if device is None else torch.device(device)
         if device.type == "cuda":
             gpu(device.index or 0)
@@ -55,55 +48,48 @@ class TorchBackend(OnTorch):
         return isinstance(module, torch.nn.Module)
 
     @property
+    def contents(self) -> Contents:
+        if self._contents is None or not self._contents.describes(self.module):
+            self._contents = Contents(self.module)
+        return self._contents
+
+    @property
     def device(self) -> torch.device:
-        first = next(self.module.parameters(), None)
-        return self._home if first is None else first.device
+        # Unchecked, as this is asked for each tensor. Each pass checks first.
+        parameters = (self._contents or self.contents).parameters
+        return parameters[0].device if parameters else self._home
 
     def to_device(self, gpu_id: int | None) -> None:
         self._home = gpu(gpu_id)
         self.module.to(self._home)
+        self._contents = None
 
-    def _slots(self) -> Iterator[tuple[str, Any, str, torch.Tensor]]:
-        """Each parameter and buffer: its path, its module, its name there, and itself."""
-        for prefix, layer in self.module.named_modules(remove_duplicate=False):
-            for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
-                if tensor is not None:
-                    yield plain_path(f"{prefix}.{name}") if prefix else name, layer, name, tensor
-
-    def variables(self) -> Iterator[Variable]:
-        for path, layer, name, tensor in self._slots():
-            if is_lazy(tensor):
-                continue
-            if name in layer._parameters:
-                yield path, tensor, "trainable" if tensor.requires_grad else "frozen"
-            elif name in getattr(layer, "_non_persistent_buffers_set", ()):
-                yield path, tensor, "transient"
-            else:
-                yield path, tensor, "buffer"
+    def variables(self) -> Sequence[Variable]:
+        return self.contents.variables
 
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
-        if not is_float(dtype):
+        first = self.contents.first_float
+        if not is_float(dtype) or first is None or first.dtype is torch.float32:
             return super().input_dtype(dtype)
-        # That of the first layer that could take floats, which an embedding can't.
-        for layer in self.module.modules():
-            for tensor in () if isinstance(layer, _TABLES) else layer._parameters.values():
-                if tensor is not None and tensor.is_floating_point():
-                    return numpy.dtype(str(tensor.dtype).removeprefix("torch."))
-        return FLOAT32
+        return numpy.dtype(str(first.dtype).removeprefix("torch."))
 
     def training_mode(self) -> contextlib.AbstractContextManager[None]:
         if modes.EVALUATING.get():
-            return modes.switched(list(self.module.modules()), False, _set_mode)
-        layers = [] if self.module.training else list(self.module.modules())
-        layers = modes.to_train(layers, lambda layer: hasattr(layer, "running_mean"))
+            return modes.switched(self.contents.layers, False, _set_mode)
+        if self.module.training:
+            return contextlib.nullcontext()
+        layers = modes.to_train(self.contents.layers, lambda layer: hasattr(layer, "running_mean"))
         return modes.switched(layers, True, _set_mode)
 
     def call(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, None]:
-        layers = [] if training else list(self.module.modules())
-        with self.training_mode() if training else modes.switched(layers, False, _set_mode):
+        with (
+            self.training_mode()
+            if training
+            else modes.switched(self.contents.layers, False, _set_mode)
+        ):
             if not self.mixed_precision:
                 return self._invoke(inputs), None
-            with torch.autocast(self.device.type, torch.bfloat16):
+            with self.autocast():
                 return self._invoke(inputs), None
 
     def _invoke(self, inputs: ArgsKwargs) -> Any:
@@ -112,23 +98,18 @@ class TorchBackend(OnTorch):
         return self.module(*inputs.args, **inputs.kwargs)
 
     def set_dropout(self, rate: float) -> None:
-        for layer in self.module.modules():
-            for kind, attribute in _DROPOUT_RATES:
-                if isinstance(layer, kind) and getattr(layer, attribute) != rate:
-                    setattr(layer, attribute, rate)
+        for layer, attribute in self.contents.dropouts:
+            if getattr(layer, attribute) != rate:
+                setattr(layer, attribute, rate)
 
     def is_lazy(self) -> bool:
-        return any(
-            layer.has_uninitialized_params()
-            for layer in self.module.modules()
-            if isinstance(layer, torch.nn.modules.lazy.LazyModuleMixin)
-        )
+        return self.contents.is_lazy
 
     def needs_example(self) -> bool:
         return False  # `allocate` needs only the saved shapes.
 
     def allocate(self, saved: Mapping[str, Any]) -> None:
-        for path, _, _, tensor in self._slots():
+        for path, tensor in self.contents.tensors:
             if path in saved and is_lazy(tensor):
                 tensor.materialize(tuple(saved[path].shape))
                 tensor.data.zero_()
@@ -145,7 +126,7 @@ class TorchBackend(OnTorch):
         return recipe_of(masks.uncompiled(self.module))
 
     def extra_state(self) -> dict[str, Any] | None:
-        variables = {id(tensor) for *_, tensor in self._slots()}
+        variables = {id(tensor) for _, tensor in self.contents.tensors}
         state = self.module.state_dict(keep_vars=True)
         return {key: value for key, value in state.items() if id(value) not in variables} or None
 
@@ -161,7 +142,7 @@ class TorchBackend(OnTorch):
                 elif isinstance(value, torch.Tensor) and not value.is_leaf:
                     memo.setdefault(id(value), value.detach().clone())
         copied = copy.copy(self)
-        copied.module = copy.deepcopy(self.module, memo)
+        copied.module, copied._contents = copy.deepcopy(self.module, memo), None
         return copied
 
 

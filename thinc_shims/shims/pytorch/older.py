@@ -12,7 +12,7 @@ from thinc.util import get_torch_default_device
 from ...errors import LoadError
 from ..saved import Saved
 from ..weights import Weights
-from .module import plain_path
+from .contents import plain_path
 from .script import TorchScriptBackend
 from .tensors import to_array
 

@@ -37,7 +37,7 @@ class TorchScriptBackend(TorchBackend):
         return {"kind": "torchscript", "program": program}
 
     def allocate(self, saved: Mapping[str, Any]) -> None:
-        for path, _, _, tensor in self._slots():
+        for path, tensor in self.contents.tensors:
             if path in saved and not tensor.numel():
                 tensor.data = tensor.new_empty(tuple(saved[path].shape))
 
@@ -48,7 +48,7 @@ class TorchScriptBackend(TorchBackend):
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickle refuses a ScriptModule, and deepcopy gives one whose weights get no gradient.
-        return {**vars(self), "module": self.module.save_to_buffer()}
+        return {**vars(self), "_contents": None, "module": self.module.save_to_buffer()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, module=torch.jit.load(io.BytesIO(state["module"])))

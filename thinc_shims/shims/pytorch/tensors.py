@@ -6,6 +6,7 @@ import numpy
 import torch
 from thinc.util import get_torch_default_device
 
+from ... import devices
 from ...arrays import BFLOAT16, Array, aligned_copy, module_of, on
 
 
@@ -26,9 +27,8 @@ def to_array(tensor: torch.Tensor) -> Array:
     if tensor.dtype is torch.bfloat16:
         return to_array(tensor.detach().view(torch.int16)).view(BFLOAT16)
     if tensor.is_cuda:
-        import cupy
-
-        return cupy.from_dlpack(tensor.detach())
+        with devices.selected(tensor.get_device()):
+            return devices.cupy().from_dlpack(tensor.detach().resolve_conj())
     return tensor.numpy(force=True)
 
 

@@ -5,6 +5,7 @@ hands over what the backward part needs, so nothing is computed twice: dropout m
 normalisation statistics come out right, and a backprop sees the weights of its own forward pass.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ import tensorflow as tf
 
 from ... import structures
 from ..backend import Gradients, Pullback
-from .slicing import ancestors, caller, extract
+from .executing import caller
+from .slicing import ancestors, extract
 
 Call = Callable[[Sequence[tf.Tensor]], tuple[Any, tf.Tensor | None]]
 Trainable = Callable[[], list[tuple[Any, tf.Variable]]]
@@ -21,10 +23,11 @@ Trainable = Callable[[], list[tuple[Any, tf.Variable]]]
 # Operations whose first input comes out with its values unchanged.
 _REARRANGING = {"Identity", "Reshape", "ExpandDims", "Squeeze", "StridedSlice", "Transpose"}
 _MEASURING = {"Shape", "Size", "Rank"}
+_TENSORS = (tf.Tensor, tf.Variable)
 
 
 def is_tensor(obj: Any) -> bool:
-    return isinstance(obj, tf.Tensor | tf.Variable)
+    return isinstance(obj, _TENSORS)
 
 
 def is_differentiable(tensor: Any) -> bool:
@@ -66,16 +69,24 @@ class Graph:
 
 
 class Inference(Graph):
-    def __init__(self, call: Call, specs: Sequence[tf.TensorSpec]) -> None:
+    def __init__(self, call: Call, specs: Sequence[tf.TensorSpec], xla: bool = False) -> None:
         super().__init__(specs)
-        self._run = caller(self._trace(lambda *inputs: self._flatten(call(inputs)[0])))
+        traced = self._trace(lambda *inputs: self._flatten(call(inputs)[0]))
+        self._run = caller(traced)
+        if xla:
+            graph = traced.graph
+            ops = set(graph.get_operations()) - {tensor.op for tensor in graph.inputs}
+            inputs = graph.inputs[: len(specs)]
+            self._run = extract(graph, ops, inputs, graph.outputs, _captured(graph), xla)
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> Any:
         return self._fill(self._run(inputs))
 
 
 class Training(Graph):
-    def __init__(self, call: Call, specs: Sequence[tf.TensorSpec], trainable: Trainable) -> None:
+    def __init__(
+        self, call: Call, specs: Sequence[tf.TensorSpec], trainable: Trainable, xla: bool
+    ) -> None:
         super().__init__(specs)
         made: dict[str, Any] = {}
 
@@ -102,11 +113,12 @@ class Training(Graph):
         if any(op.type == "EagerPyFunc" for op in traced.graph.get_operations()):
             # It keeps one tape for each graph, so of two pending passes one would be wrong.
             raise NotImplementedError("it calls tf.py_function")
-        self._cut(traced, **made)
+        self._cut(traced, xla, **made)
 
     def _cut(
         self,
         traced: Any,
+        xla: bool,
         early: set[tf.Operation],
         inputs: Sequence[tf.Tensor],
         roots: list[tf.Tensor],
@@ -114,7 +126,7 @@ class Training(Graph):
         gradients: list[tf.Tensor | None],
     ) -> None:
         graph = traced.graph
-        captured = {inner.name: outer for outer, inner in graph.captures}
+        captured = _captured(graph)
         given = {tensor.op for tensor in (*graph.inputs, *seeds)}
         self._present = [index for index, each in enumerate(gradients) if each is not None]
         results: list[Any] = [gradients[index] for index in self._present]
@@ -134,18 +146,27 @@ class Training(Graph):
         )
         effects = [op for op in early if op.op_def.is_stateful]
         forward = ancestors([*(x.op for x in roots + residuals), *effects], given.__contains__)
-        self._forward = extract(graph, forward, inputs, roots + residuals, captured)
-        self._backward = extract(graph, backward, [*seeds, *residuals], results, captured)
+        if xla and any(each.dtype == tf.variant for each in residuals):
+            xla = False
+            warnings.warn(
+                "XLA can't hand the history of a loop to the backward pass, so this model trains "
+                "without it. Remove jit_compile, or unroll the loop.",
+                stacklevel=1,
+            )
+        self._forward = extract(graph, forward, inputs, roots + residuals, captured, xla)
+        self._backward = extract(graph, backward, [*seeds, *residuals], results, captured, xla)
         self._roots = len(roots)
         # What each output reaches: a weight that only an unused output needs must not be stepped.
         self._reach = [_reached(seed, results) for seed in seeds]
 
-    def __call__(self, inputs: Sequence[tf.Tensor]) -> tuple[Any, Pullback]:
+    def __call__(
+        self, inputs: Sequence[tf.Tensor], loss_weight: Callable[[], float]
+    ) -> tuple[Any, Pullback]:
         results = self._forward(inputs)
         roots, residuals, count = results[: self._roots], results[self._roots :], len(inputs)
 
         def pullback(_outputs: Sequence[Any], gradients: Sequence[Any]) -> Gradients:
-            given = [*gradients, *map(tf.ones_like, roots[self._count :])]
+            given = [*gradients, *[loss_weight() for _ in roots[self._count :]]]
             seeds, reached = [], set()
             for index, reach in zip(self._wanted, self._reach, strict=True):
                 seeds.append(seed_for(roots[index], given[index]))
@@ -157,6 +178,10 @@ class Training(Graph):
             return split(found, count, self._handles)
 
         return self._fill(roots[: self._count]), pullback
+
+
+def _captured(graph: Any) -> dict[str, Any]:
+    return {inner.name: outer for outer, inner in graph.captures}
 
 
 def _reached(seed: tf.Tensor, results: Sequence[tf.Tensor]) -> set[int]:

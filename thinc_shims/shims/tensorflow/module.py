@@ -14,10 +14,11 @@ from ..backend import Kind, Variable
 from ..lookup import require
 from ..packing import Packed
 from ..process import Seeds
+from . import runner
 from .copying import ModuleRules
 from .endpoints import FLAGS
 from .members import is_keras, is_variable, members
-from .runner import OnTensorFlow, device_name
+from .runner import OnTensorFlow
 
 
 class ModuleBackend(OnTensorFlow):
@@ -73,7 +74,7 @@ class ModuleBackend(OnTensorFlow):
                 self.write(handle, aligned_copy(self.to_array(handle.constraint(handle))))
 
     def to_device(self, gpu_id: int | None) -> None:
-        device = device_name(gpu_id)
+        device = runner.device_name(gpu_id)
         for path, handle, _ in self.variables():
             variable = self.variable_of(handle)
             if variable.dtype.is_floating and not variable.device.endswith(device):
@@ -81,6 +82,7 @@ class ModuleBackend(OnTensorFlow):
                     f"{path!r} is on {variable.device}, and TensorFlow can't move a variable. "
                     f"Make or load the model inside tf.device({device!r})."
                 )
+        self.chosen_device = device
 
     # Running
 
@@ -131,7 +133,7 @@ class ModuleBackend(OnTensorFlow):
                 self.write(handle, generator.integers(2**30, size=tuple(handle.shape)))
 
     def set_dropout(self, rate: float) -> None:
-        layers = [layer for layer in self._layers() if layer.dropouts(layer.layers())]
+        layers = [layer for layer in self._layers() if layer.contents.dropouts]
         if not layers:
             raise ShimError(
                 "The model holds no Keras dropout layer, and the rate of tf.nn.dropout can't be "

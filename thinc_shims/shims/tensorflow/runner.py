@@ -9,13 +9,13 @@ import numpy
 import tensorflow as tf
 from thinc.types import ArgsKwargs
 
-from ... import structures
+from ... import devices, structures
 from ...arrays import Array, check_integers
 from ...errors import ShimError
 from ..backend import Backend, Gradients, Pullback
 from ..modes import EVALUATING
 from ..signatures import EagerNotice, Recent, signature
-from . import graphs, probing, tensors
+from . import executing, graphs, probing, tensors
 
 # After this many graphs for one kind of input, further shapes run eagerly.
 MAX_TRACES = 8
@@ -23,6 +23,8 @@ MAX_TRACES = 8
 
 class OnTensorFlow(Backend):
     outputs_with_inputs = False
+    jit_compile = False
+    chosen_device: str | None = None
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -69,6 +71,44 @@ class OnTensorFlow(Backend):
         value = tensors.to_tensor(array.astype(variable.dtype.as_numpy_dtype, copy=False))
         tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
+    def read_all(self, handles: Sequence[Any]) -> list[Array]:
+        variables = list(map(self.variable_of, handles))
+        if any(each.dtype is not tf.float32 for each in variables):
+            return super().read_all(handles)
+        values = executing.reader(len(handles))([each.handle for each in variables])
+        return list(map(tensors.to_array, values))
+
+    def write_all(self, handles: Sequence[Any], arrays: Sequence[Array]) -> None:
+        targets = [self.variable_of(each).handle for each in handles]
+        executing.assigner(len(handles))([*targets, *map(tensors.to_tensor, arrays)])
+
+    @property
+    def compiles_shapes(self) -> bool:  # type: ignore[override]
+        return self.jit_compile
+
+    @property
+    def gpu_id(self) -> devices.Device:
+        if not tensors.gpu_count():
+            return None
+        first = next(iter(self.variables()), None)
+        device = None if first is None else self.variable_of(first[1]).device
+        return tensors.gpu_id_of(self.chosen_device or device or "GPU:0")
+
+    def _on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Left alone, TensorFlow computes on the first GPU wherever the variables are."""
+        if self.chosen_device is None:
+            return function
+
+        def run(*arguments: Any) -> Any:
+            with tf.device(self.chosen_device):
+                return function(*arguments)
+
+        return run
+
+    def thread_limit(self) -> int:
+        limit = super().thread_limit()
+        return min(limit, tf.config.threading.get_intra_op_parallelism_threads() or limit)
+
     def survive_fork(self) -> bool:
         return False
 
@@ -84,10 +124,12 @@ class OnTensorFlow(Backend):
         self.forget_graphs()  # They have the seeds of TensorFlow's stateful operations built in.
 
     def predict(self, inputs: ArgsKwargs) -> Any:
-        return self._run(inputs, False, lambda: self.call(inputs, False)[0])
+        return self._on_device(self._run)(inputs, False, lambda: self.call(inputs, False)[0])
 
     def forward(self, inputs: ArgsKwargs) -> tuple[Any, Pullback]:
-        return self._run(inputs, True, lambda: self._forward_eagerly(inputs))
+        run = self._on_device(self._run)
+        outputs, pullback = run(inputs, True, lambda: self._forward_eagerly(inputs))
+        return outputs, self._on_device(pullback)
 
     def _run(self, inputs: ArgsKwargs, training: bool, eagerly: Callable[[], Any]) -> Any:
         self.check_inputs(inputs)
@@ -96,7 +138,7 @@ class OnTensorFlow(Backend):
         if isinstance(graph, graphs.Inference | graphs.Training):
             for index, dtype in graph.casts:
                 check_integers(self.to_array(flat[index]), dtype, f"Input {index}")
-            return graph(flat)
+            return graph(flat, lambda: self.loss_weight) if training else graph(flat)
         # If this fails too, the fault is in the input, and this error is the one to show.
         result = eagerly()
         self._notice.give(self.module, graph)
@@ -110,7 +152,7 @@ class OnTensorFlow(Backend):
         if kind is None:
             return "an input is neither an array nor a plain value."
         variables = tuple([(id(handle), role) for _, handle, role in self.variables()])
-        key = (training, EVALUATING.get(), kind, variables, self.settings())
+        key = (training, EVALUATING.get(), kind, variables, self.settings(), self.jit_compile)
         shapes = tuple([tuple(tensor.shape) for tensor in flat])
         known, by_shape = self._graphs.get(key) or self._graphs.put(key, ([], Recent(1024)))
         return by_shape.get(shapes) or by_shape.put(
@@ -138,12 +180,13 @@ class OnTensorFlow(Backend):
         outcome: Any = None
         for specs in _signatures(flat, fixed, traced):
             try:
-                outcome = None if training else graphs.Inference(call, specs)
+                outcome = None if training else graphs.Inference(call, specs, self.jit_compile)
                 if probing.has_open_length(specs) and self.has_own_code():
                     with self._state_kept():
-                        probing.check(call, outcome or graphs.Inference(call, specs), flat)
+                        plain = None if self.jit_compile else outcome
+                        probing.check(call, plain or graphs.Inference(call, specs), flat)
                 outcome = outcome or graphs.Training(
-                    lambda x: call(x, not EVALUATING.get()), specs, self.trainable
+                    lambda x: call(x, not EVALUATING.get()), specs, self.trainable, self.jit_compile
                 )
                 break
             except Exception as error:
@@ -174,7 +217,7 @@ class OnTensorFlow(Backend):
         trainable = self.trainable()
 
         def pullback(roots: Sequence[Any], gradients: Sequence[Any]) -> Gradients:
-            pairs = [] if loss is None else [(loss, tf.ones_like(loss))]
+            pairs = [] if loss is None else [(loss, graphs.seed_for(loss, self.loss_weight))]
             for root, gradient in zip(roots, gradients, strict=True):
                 if gradient is not None and graphs.is_differentiable(root):
                     pairs.append((root, graphs.seed_for(root, gradient)))
@@ -225,7 +268,7 @@ def _first_line(error: Exception) -> str:
 def device_name(gpu_id: int | None) -> str:
     if gpu_id is None:
         return "CPU:0"
-    count = len(tf.config.list_logical_devices("GPU"))
+    count = tensors.gpu_count()
     if gpu_id >= count:
         raise ShimError(
             f"There is no GPU {gpu_id}: TensorFlow finds {count}. The model stays where it is."

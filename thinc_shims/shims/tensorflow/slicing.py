@@ -5,6 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from .executing import Run, caller
+from .xla import compiled
+
 
 def ancestors(
     roots: Iterable[tf.Operation],
@@ -29,7 +32,8 @@ def extract(
     feeds: Sequence[tf.Tensor],
     fetches: Sequence[tf.Tensor],
     captured: Mapping[str, Any],
-) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:
+    xla: bool = False,
+) -> Run:
     """A function from `feeds` to `fetches` that runs `ops`.
 
     `captured` gives, by tensor name, the variable handles and constants that the graph closed over.
@@ -55,24 +59,19 @@ def extract(
             copy.input.extend(f"^{each.name}" for each in op.control_inputs if each.name in kept)
             copy.attr.pop("_class", None)  # Names nodes that may be in the other part.
 
-    def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
-        values = [*arguments, *(tf.convert_to_tensor(captured[name]) for name in closed)]
-        results = tf.graph_util.import_graph_def(
-            part,
-            input_map={renamed[x.name]: value for x, value in zip(sources, values, strict=True)},
-            return_elements=[renamed.get(tensor.name, tensor.name) for tensor in fetches],
-            name="",
-        )
-        return results or []
+    def importer(wanted: Sequence[tf.Tensor]) -> Callable[..., list[tf.Tensor]]:
+        def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
+            values = [*arguments, *(tf.convert_to_tensor(captured[name]) for name in closed)]
+            results = tf.graph_util.import_graph_def(
+                part,
+                input_map={renamed[x.name]: y for x, y in zip(sources, values, strict=True)},
+                return_elements=[renamed.get(tensor.name, tensor.name) for tensor in wanted],
+                name="",
+            )
+            return results or []
 
+        return run
+
+    function = compiled(importer, ops, fetches, captured) if xla else importer(fetches)
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in feeds]
-    return caller(tf.function(run, autograph=False).get_concrete_function(*specs))
-
-
-def caller(function: Any) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:
-    """Call a concrete function on flat tensors, without matching them to its signature first.
-
-    The matching costs more than a small model does, and the callers have done it.
-    """
-    captured = function.captured_inputs
-    return lambda arguments: function._call_flat(list(arguments), captured)
+    return caller(tf.function(function, autograph=False).get_concrete_function(*specs))

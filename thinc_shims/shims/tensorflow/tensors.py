@@ -1,26 +1,51 @@
 """Arrays to TensorFlow tensors and back."""
 
+import functools
 from typing import Any
 
 import numpy
 import tensorflow as tf
 
+from ... import devices
 from ...arrays import FLOAT32, Array, aligned_copy, is_adoptable, on
+
+
+@functools.cache
+def gpu_count() -> int:
+    return len(tf.config.list_logical_devices("GPU"))
+
+
+def gpu_id_of(device: str) -> devices.Device:
+    _, is_gpu, number = device.rpartition("GPU:")
+    return int(number) if is_gpu else None
 
 
 def to_tensor(array: Array) -> tf.Tensor:
     """May share the array's memory."""
-    array = on(numpy, array)
+    if not isinstance(array, numpy.ndarray):
+        # TensorFlow keeps int32 tensors on the host, also those of a GPU.
+        if array.size and array.dtype != "int32" and array.device.id < gpu_count():
+            with devices.selected(array.device.id):
+                capsule = array.__dlpack__()
+                devices.stream(array.device.id).synchronize()  # Its DLPack takes no stream.
+            return tf.experimental.dlpack.from_dlpack(capsule)
+        array = array.get()
     # TensorFlow aborts the process on an unaligned DLPack buffer.
     if array.dtype == FLOAT32 and array.size and is_adoptable(array):
         return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
     return tf.constant(array)
 
 
-def to_array(tensor: Any) -> numpy.ndarray:
-    """A read-only view of a tensor on the CPU, and a copy of any other."""
+def to_array(tensor: Any) -> Array:
+    """A view that must not be written. Without CuPy, a copy of a tensor on a GPU."""
     if not isinstance(tensor, tf.Tensor):
         tensor = tf.convert_to_tensor(tensor)  # A variable, or the sparse gradient of a lookup.
+    if devices.HAS_CUPY and (gpu_id := gpu_id_of(tensor.backing_device)) is not None:
+        with devices.selected(gpu_id):
+            if 0 in tensor.shape:
+                return devices.cupy().empty(tuple(tensor.shape), tensor.dtype.as_numpy_dtype)
+            # This waits for the GPU. The tensor's own __dlpack__ refuses CuPy's stream.
+            return devices.cupy().from_dlpack(tf.experimental.dlpack.to_dlpack(tensor))
     # The public numpy() copies, and the buffer protocol lacks bfloat16.
     array = numpy.asarray(tensor._numpy()).view()
     array.flags.writeable = False

@@ -1,0 +1,73 @@
+import multiprocessing
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import numpy
+import pytest
+from thinc.api import Adam
+
+import thinc_shims
+from tests.reference import close, in_new_process, random
+from thinc_shims.optimizers import threads
+from thinc_shims.optimizers.step import Update, step
+
+SHAPES = [(1500, 1001), (5,), (700, 300), (1,)]
+
+
+def stepped(count):
+    optimizer, weights = Adam(0.01, L2=0.1), [random(*shape) for shape in SHAPES]
+    slopes = [random(*shape, seed=1) for shape in SHAPES]
+    for _ in range(3):
+        updates = [Update((0, str(i)), W, slopes[i], W) for i, W in enumerate(weights)]
+        step(optimizer, updates, lambda: count)
+    return numpy.concatenate([x.ravel() for x in (*weights, *optimizer.averages.values())])
+
+
+def test_any_number_of_threads_gives_the_same_bits_and_thincs_result():
+    alone = stepped(1)
+    assert all((stepped(count) == alone).all() for count in (2, 5))
+    assert any(thread.name.startswith("thinc-shims") for thread in threading.enumerate())
+    optimizer, expected = Adam(0.01, L2=0.1), random(*SHAPES[0])
+    for _ in range(3):
+        optimizer((0, "W"), expected, random(*SHAPES[0], seed=1))
+    close(alone[: expected.size], expected.ravel())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_steps_with_threads_of_its_own():
+    expected = stepped(3)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert (pool.apply_async(stepped, [3]).get(60) == expected).all()
+
+
+@pytest.mark.parametrize(("value", "most"), [("1", 1), ("1,4", 1), ("", 999), ("many", 999)])
+def test_the_environment_limits_the_threads(value, most, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", value)
+    monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)
+    assert threads.limit() == min(most, len(os.sched_getaffinity(0)))
+
+
+@pytest.mark.slow
+def test_the_kernels_are_cached_and_run_where_nothing_can_be_written(tmp_path):
+    package = shutil.copytree(
+        Path(thinc_shims.__file__).parent,
+        tmp_path / "thinc_shims",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
+    code = f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        import numpy, thinc_shims
+        from thinc_shims.optimizers import kernels
+        weights, _ = thinc_shims.SGD(0.5)((0, "W"), numpy.ones(1, "f"), numpy.ones(1, "f"))
+        print(weights[0], sum(kernels.update.stats.cache_hits.values()))
+    """
+    # A file in the place of each folder, because permissions don't stop root.
+    blocked = package / "optimizers" / "__pycache__"
+    blocked.touch()
+    env = {**os.environ, "HOME": str(blocked), "XDG_CACHE_HOME": str(blocked)}
+    assert in_new_process(code, env=env).split() == ["0.5", "0"]
+    blocked.unlink()
+    assert [in_new_process(code, env=env).split()[1] for _ in range(2)] == ["0", "1"]

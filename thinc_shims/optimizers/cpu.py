@@ -1,0 +1,41 @@
+"""The two passes of the fused step on the CPU."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+
+from . import kernels, threads
+from .table import Shared
+
+# Waking a thread takes as long as a few blocks do.
+_BLOCKS_FOR_A_THREAD = 8
+
+
+class Passes:
+    def __init__(self, table: numpy.ndarray, thread_limit: Callable[[], int]) -> None:
+        self._table = table
+        self._firsts = kernels.first_blocks(table, kernels.BLOCK)
+        self._blocks = int(self._firsts[-1])
+        # Not the count of blocks, of which each tiny tensor has one.
+        useful = self._blocks > len(table) and table[:, 0].sum() // kernels.BLOCK
+        self._threads = min(useful // _BLOCKS_FOR_A_THREAD, thread_limit()) if useful else 1
+
+    def squares(self, penalty: float) -> list[float]:
+        """The squared norm of each gradient."""
+        sums = numpy.empty(self._blocks)
+        self._run(kernels.squares, penalty, sums)
+        if self._blocks > len(self._table):
+            sums = numpy.add.reduceat(sums, self._firsts[:-1])
+        return sums.tolist()
+
+    def update(self, states: numpy.ndarray, settings: numpy.ndarray, shared: Shared) -> None:
+        self._run(kernels.update, states, settings, *shared)
+
+    def _run(self, kernel: Any, *arguments: Any) -> None:
+        arguments = (numpy.zeros(1, numpy.int64), self._table, self._firsts, *arguments)
+        if self._threads > 1:
+            threads.share(functools.partial(kernel, *arguments), int(self._threads))
+        else:
+            kernel(*arguments)

@@ -1,0 +1,49 @@
+"""The two passes of the fused step on a GPU, on CuPy's current stream.
+
+The host waits once between them, to learn whether the gradients are finite.
+"""
+
+import functools
+from importlib import resources
+from typing import Any
+
+import cupy
+import numpy
+
+from .table import SIZE, Shared
+
+# As in kernels.cu.
+_BLOCK, _THREADS = 4096, 256
+
+
+@functools.cache
+def _kernel(name: str, _device: int) -> Any:
+    """CuPy keeps the compiled code on disk."""
+    return cupy.RawKernel(resources.files(__package__).joinpath("kernels.cu").read_text(), name)
+
+
+class Passes:
+    def __init__(self, table: numpy.ndarray, device: int) -> None:
+        self._device = device
+        self._firsts = numpy.zeros(len(table) + 1, numpy.int64)
+        numpy.cumsum((table[:, SIZE] + _BLOCK - 1) // _BLOCK, out=self._firsts[1:])
+        self._blocks = int(self._firsts[-1])
+        self._tensors = (*_uploaded(table, self._firsts), numpy.int32(len(table)))
+
+    def squares(self, penalty: float) -> list[float]:
+        """The squared norm of each gradient."""
+        sums = cupy.empty(self._blocks, numpy.float64)
+        self._launch("squares", numpy.float32(penalty), sums)
+        return numpy.add.reduceat(sums.get(), self._firsts[:-1]).tolist()
+
+    def update(self, states: numpy.ndarray, settings: numpy.ndarray, shared: Shared) -> None:
+        self._launch("update", *_uploaded(states, settings), *map(numpy.float32, shared))
+
+    def _launch(self, name: str, *arguments: Any) -> None:
+        _kernel(name, self._device)((self._blocks,), (_THREADS,), (*self._tensors, *arguments))
+
+
+def _uploaded(first: numpy.ndarray, second: numpy.ndarray) -> tuple[Any, Any]:
+    """In one transfer. The first is of int64, so the second starts aligned."""
+    both = cupy.asarray(numpy.frombuffer(first.tobytes() + second.tobytes(), numpy.uint8))
+    return both, both[first.nbytes :]

@@ -1,0 +1,72 @@
+// The fused step on a GPU. The tables are those of table.py, and the rule is that of kernels.py.
+// Each CUDA block takes one block of BLOCK values of one tensor.
+
+constexpr long long BLOCK = 4096;
+constexpr int THREADS = 256;
+constexpr float PLAIN = 0, ADAPTIVE = 2;
+
+struct Tensor { long long size; const float* weights; const float* gradient; float* result; };
+struct State { float* mom1; float* mom2; float* average; };
+struct Setting { float rule, rate, share, scale; };
+
+// The tensor that this block belongs to.
+__device__ int find(const long long* firsts, int count) {
+    int low = 0, high = count;
+    while (high - low > 1) {
+        const int middle = (low + high) / 2;
+        if (firsts[middle] <= blockIdx.x) low = middle; else high = middle;
+    }
+    return low;
+}
+
+// In float64, and in a fixed order without atomics, so that a run can be repeated bit for bit.
+extern "C" __global__ void squares(
+    const Tensor* table, const long long* firsts, int count, float penalty, double* sums
+) {
+    __shared__ double partial[THREADS];
+    const int index = find(firsts, count);
+    const Tensor tensor = table[index];
+    const long long start = (blockIdx.x - firsts[index]) * BLOCK;
+    const long long end = min(start + BLOCK, tensor.size);
+    double total = 0;
+    #pragma unroll 4
+    for (long long i = start + threadIdx.x; i < end; i += THREADS) {
+        float slope = tensor.gradient[i];
+        if (penalty != 0) slope += penalty * tensor.weights[i];
+        total += static_cast<double>(slope) * slope;
+    }
+    partial[threadIdx.x] = total;
+    for (int half = THREADS / 2; half > 0; half /= 2) {
+        __syncthreads();
+        if (threadIdx.x < half) partial[threadIdx.x] += partial[threadIdx.x + half];
+    }
+    if (threadIdx.x == 0) sums[blockIdx.x] = partial[0];
+}
+
+extern "C" __global__ void update(
+    const Tensor* table, const long long* firsts, int count,
+    const State* states, const Setting* settings,
+    float beta1, float beta2, float eps, float penalty, float decay
+) {
+    const int index = find(firsts, count);
+    const Tensor tensor = table[index];
+    const State state = states[index];
+    const Setting setting = settings[index];
+    const long long start = (blockIdx.x - firsts[index]) * BLOCK;
+    const long long end = min(start + BLOCK, tensor.size);
+    for (long long i = start + threadIdx.x; i < end; i += THREADS) {
+        const float weight = tensor.weights[i];
+        float direction = setting.scale * (tensor.gradient[i] + penalty * weight);
+        if (setting.rule != PLAIN) {
+            const float first = beta1 * state.mom1[i] + (1 - beta1) * direction;
+            const float second = beta2 * state.mom2[i] + (1 - beta2) * direction * direction;
+            state.mom1[i] = first;
+            state.mom2[i] = second;
+            direction = setting.rule == ADAPTIVE ? first / (sqrtf(second) + eps) : first;
+        }
+        const float moved = weight - setting.rate * direction;
+        const float result = moved - decay * moved;
+        tensor.result[i] = result;
+        if (state.average) state.average[i] -= setting.share * (state.average[i] - result);
+    }
+}

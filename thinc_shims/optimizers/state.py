@@ -1,0 +1,69 @@
+"""The moments and averages in an optimizer's dicts, as addresses for the kernels.
+
+They stay in those dicts, in the shapes that Thinc would give them, so that they can be read,
+replaced or pickled, and so that fused and plain steps can alternate.
+"""
+
+import weakref
+from typing import Any
+
+import numpy
+
+from .. import devices
+from ..arrays import FLOAT32, Array, address_of
+from ..errors import ShimError
+from .flat import segments
+from .table import SIZE, Key, Tensors
+
+# By the id of each array that has been checked: its size, device and address, and a reference that
+# removes the entry with the array.
+_checked: dict[int, tuple[int, devices.Device, int, Any]] = {}
+
+
+def addresses(state: dict[Key, Array] | None, tensors: Tensors, flat: bool) -> list[int]:
+    """One kind of state for each tensor, made or moved if need be. Zeros if there is no `state`."""
+    if state is None:
+        return [0] * len(tensors.keys)
+    device, found = tensors.device, []
+    for key, row in zip(tensors.keys, tensors.rows, strict=True):
+        entry = _checked.get(id(state.get(key)))
+        if entry is None or entry[0] != row[SIZE] or entry[1] != device:
+            _prepare(state, tensors, flat)
+            return [_checked[id(state[key])][2] for key in tensors.keys]
+        found.append(entry[2])
+    return found
+
+
+def _prepare(state: dict[Key, Array], tensors: Tensors, flat: bool) -> None:
+    """What is missing, or is not as the kernels need it, goes into one new buffer."""
+    wanted = {}
+    for key, shape, row in zip(tensors.keys, tensors.shapes, tensors.rows, strict=True):
+        array = state.get(key)
+        if array is not None and array.size != row[SIZE]:
+            raise ShimError(
+                f"The optimizer holds state of size {array.size} for {key[1]!r}, which now has "
+                f"shape {tuple(shape)}. Use a new optimizer after resizing a weight."
+            )
+        if array is None or not _is_usable(array, tensors.device):
+            wanted[key] = (row[SIZE], -1 if flat else tuple(shape) or 1)
+    xp = numpy if tensors.device is None else devices.cupy()
+    views = segments([size for size, _ in wanted.values()], xp)
+    for (key, (_, shape)), view in zip(wanted.items(), views, strict=True):
+        if key in state:
+            view[...] = devices.moved(state[key], tensors.device).ravel()
+        state[key] = view.reshape(shape)
+    for key in tensors.keys:
+        _remember(state[key])
+
+
+def _is_usable(array: Array, device: devices.Device) -> bool:
+    if devices.device_of(array) != device or array.dtype != FLOAT32:
+        return False
+    return bool(array.flags.carray if device is None else array.flags.c_contiguous)
+
+
+def _remember(array: Array) -> None:
+    key, forget = id(array), _checked.pop
+    if key not in _checked:
+        watcher = weakref.ref(array, lambda _: forget(key, None))
+        _checked[key] = (array.size, devices.device_of(array), address_of(array), watcher)

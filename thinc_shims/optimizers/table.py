@@ -1,0 +1,37 @@
+"""How the kernels find their arrays: through tables of addresses, with a row for each tensor.
+
+The weights lie wherever their framework put them. The caller keeps all arrays alive.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..devices import Device
+
+Key = tuple[int, str]
+
+# The columns of the table of tensors, of that of their state, and of that of their settings.
+SIZE, WEIGHTS, GRADIENT, RESULT = range(4)
+MOM1, MOM2, AVERAGE = range(3)
+RULE, RATE, SHARE, SCALE = range(4)
+
+PLAIN, MOMENTUM, ADAPTIVE = range(3)
+
+
+class Shared(NamedTuple):
+    """The settings that all tensors have in common."""
+
+    beta1: float
+    beta2: float
+    eps: float
+    penalty: float
+    decay: float
+
+
+class Tensors(NamedTuple):
+    """C-contiguous float32 tensors on one device. `RESULT` is written, and may be `WEIGHTS`."""
+
+    keys: Sequence[Key]
+    shapes: Sequence[Sequence[int]]
+    rows: Sequence[tuple[int, int, int, int]]
+    device: Device
