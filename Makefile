@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+GPU_TESTS := tests/conformance tests/optimizers/test_fused.py tests/shims/test_precision.py
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-gpu lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/thinc-shims demo
@@ -14,6 +15,12 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m slow
 
+# In the active environment, which must have CuPy, pytest and the GPU builds of your frameworks.
+test-gpu:
+	$(PYTHON) -m pytest --device gpu --frameworks installed $(GPU_TESTS)
+	$(PYTHON) -m benchmarks.training --device gpu
+	$(PYTHON) -m benchmarks.optimizer --device gpu
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -21,7 +28,9 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.training --memory wide
+	$(BIN)/python -m benchmarks.training --json $(VENV)/speed.json
+	$(BIN)/python -m benchmarks.plot $(VENV)/speed.json docs/speed.png
+	$(BIN)/python -m benchmarks.optimizer
 	$(BIN)/python -m benchmarks.saving
 
 $(BIN)/python:

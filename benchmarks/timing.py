@@ -1,8 +1,11 @@
 """Timing contenders against each other on a machine whose speed drifts."""
 
+import gc
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 Times = dict[str, list[float]]
 
@@ -27,9 +30,27 @@ def milliseconds(times: Times, name: str) -> str:
     return f"{1000 * statistics.median(times[name]):.2f} ms"
 
 
-def ratio(times: Times, above: str, below: str) -> str:
-    """The ratio of the medians, and the quartiles of the ratios within rounds."""
+def spread(times: Times, above: str, below: str) -> tuple[float, float, float]:
+    """The ratio of the medians, between the quartiles of the ratios within rounds."""
     within = [a / b for a, b in zip(times[above], times[below], strict=True)]
     low, _, high = statistics.quantiles(within)
-    middle = statistics.median(times[above]) / statistics.median(times[below])
+    return low, statistics.median(times[above]) / statistics.median(times[below]), high
+
+
+def ratio(times: Times, above: str, below: str) -> str:
+    low, middle, high = spread(times, above, below)
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+
+
+def extra_memory(run: Callable[[], object]) -> int:
+    """The rise in peak resident memory, in bytes, as Linux counts it."""
+
+    def peak() -> int:
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = peak()
+    run()
+    return peak() - before
