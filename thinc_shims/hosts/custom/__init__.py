@@ -1,0 +1,1 @@
+"""What runs a PyLayer: the shared steps, and one module for each framework."""

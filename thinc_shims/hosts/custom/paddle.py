@@ -1,0 +1,208 @@
+"""A PyLayer through Paddle's own, or its `pylayer` operator in a static graph."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle.framework import core
+from paddle.jit.dy2static.program_translator import convert_to_static
+from paddle.jit.dy2static.py_layer import StaticPyLayerContext
+from paddle.static.nn import static_pylayer
+
+from ...errors import ShimError
+from .arrivals import Arrivals
+from .call import Call
+from .framework import Framework, Template
+
+# Where `to_static(full_graph=False)` can't keep a call in its graph, it should just run our code.
+# Its bytecode translator fails on that.
+core.eval_frame_skip_file_prefix((str(Path(__file__).parents[2]) + os.sep,))
+
+
+def is_static() -> bool:
+    return not paddle.in_dynamic_mode()
+
+
+class Eager(Framework):
+    def is_tensor(self, obj: Any) -> bool:
+        return isinstance(obj, paddle.Tensor | paddle.pir.Value)
+
+    def is_float(self, tensor: Any) -> bool:
+        return paddle.is_floating_point(tensor) or paddle.is_complex(tensor)
+
+    def detach(self, tensor: Any) -> Any:
+        return tensor.detach().clone()
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor.clone()
+
+    def version(self, tensor: Any) -> int:
+        return tensor.inplace_version
+
+    def zeros(self, template: Template) -> Any:
+        return paddle.zeros(template.shape, template.dtype)
+
+    def conform(self, gradient: Any, template: Template, name: str) -> Any:
+        # A copy, because Paddle sums into the gradient that it is given.
+        return gradient.astype(template.dtype).clone()
+
+    @contextlib.contextmanager
+    def untracked(self, name: str) -> Iterator[None]:
+        translator = core.set_eval_frame(None)
+        try:
+            with paddle.no_grad():
+                yield
+        finally:
+            core.set_eval_frame(translator)
+
+    def wanted(self, inputs: Sequence) -> list[int]:
+        return [i for i, x in enumerate(inputs) if not x.stop_gradient and self.is_float(x)]
+
+    def attach(self, call: Call, inputs: Sequence, outputs: Sequence, kept: Sequence) -> Sequence:
+        if not (self.wanted(inputs) and any(call.differentiable) and paddle.is_grad_enabled()):
+            return [self.detach(tensor) for tensor in outputs]
+        return Joint(call, inputs, kept).join(outputs)[0]
+
+
+class Joint:
+    """Holds no output, since the outputs hold it, and Paddle would never free that cycle."""
+
+    def __init__(self, call: Call, inputs: Sequence, kept: Sequence) -> None:
+        self.call, self.inputs, self.kept = call, inputs, kept
+        self.wanted = EAGER.wanted(inputs)
+        self.versions = [tensor.inplace_version for tensor in inputs]
+
+    def join(self, outputs: Sequence) -> tuple[list, Sequence]:
+        """The hidden tensors are further outputs, so a second derivative that needs them shows."""
+        outputs = [EAGER.detach(tensor) for tensor in outputs]
+        values = self.call.select(outputs)
+        results = (*values, *[tensor.detach() for tensor in self.call.hidden(self.kept)])
+        # In a function, as Paddle would take tensors in a tuple for inputs.
+        attached = Joined.apply(self, lambda: results, *[self.inputs[i] for i in self.wanted])
+        attached = [attached] if EAGER.is_tensor(attached) else attached
+        return self.call.merge(attached[: len(values)], outputs), attached[len(values) :]
+
+    def backward(self, gradients: Sequence) -> tuple:
+        call, count = self.call, sum(self.call.differentiable)
+        if any(gradient is not None for gradient in gradients[count:]):
+            raise call.no_second_derivative()
+        kept = self._tracked() if paddle.is_grad_enabled() else self.kept
+        d_inputs = call.backward(kept, call.spread(gradients[:count]))
+        return tuple(
+            EAGER.zeros(call.inputs[i]) if d_inputs[i] is None else d_inputs[i] for i in self.wanted
+        )
+
+    def _tracked(self) -> list:
+        call = self.call
+        if self.kept and [tensor.inplace_version for tensor in self.inputs] != self.versions:
+            raise ShimError(
+                f"Can't prepare a second derivative through {call.op.__name__}: one of its inputs "
+                "has since been changed in place. Change a clone of it instead."
+            )
+        found = dict(zip(call.sources, self.kept, strict=True))
+        outputs = [
+            found[position] if position in found else EAGER.zeros(template)
+            for position, template in enumerate(call.outputs, len(self.inputs))
+        ]
+        return call.tracked(self.kept, self.inputs, *self.join(outputs))
+
+
+class Joined(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, joint: Joint, results: Callable[[], tuple], *sources: Any) -> tuple:
+        ctx.joint = joint
+        ctx.set_materialize_grads(False)
+        return results()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple:
+        return ctx.joint.backward(gradients)
+
+
+class Static(Eager):
+    def is_traced(self, tensor: Any) -> bool:
+        return True
+
+    def read(self, argument: Any, name: str) -> Any:
+        # `to_static` turns a tensor into a value of its graph only where code names it.
+        return paddle.jit.dy2static.Ld(argument)
+
+    def detach(self, tensor: Any) -> Any:
+        # Not `detach`: the compiler misses that it shares memory, and overwrites what is in use.
+        result = tensor.clone()
+        result.stop_gradient = True
+        return result
+
+    def copy(self, tensor: Any) -> Any:
+        return self.detach(tensor)  # Or a PyLayer in `backward` would nest two operators.
+
+    def version(self, tensor: Any) -> int:
+        return 0
+
+    def template(self, tensor: Any) -> Template:
+        return Template(tuple(None if size < 0 else size for size in tensor.shape), tensor.dtype)
+
+    def conform(self, gradient: Any, template: Template, name: str) -> Any:
+        return gradient
+
+    def convert(self, method: Callable) -> Callable:
+        return convert_to_static(method)
+
+    def attach(self, call: Call, inputs: Sequence, outputs: Sequence, kept: Sequence) -> Sequence:
+        outputs = [self.detach(tensor) for tensor in outputs]
+        wanted, values = self.wanted(inputs), call.select(outputs)
+        if not (wanted and values):
+            return outputs
+        kept = [self.detach(self.read(tensor, "")) for tensor in kept]
+        sources = [inputs[i].clone() for i in wanted]
+        ctx, arrivals = StaticPyLayerContext(), Arrivals(call)
+
+        def forward(sources: list, outputs: list, kept: list) -> list:
+            ctx.save_for_backward(
+                *[[x.clone() for x in group] for group in (sources, outputs, kept)]
+            )
+            return [tensor.clone() for tensor in call.select(outputs)]
+
+        def backward(*gradients: Any) -> list:
+            sources, outputs, kept = ctx.saved_tensor()
+            given = call.spread(arrivals.real(gradients))
+            if call.materialize:
+                pairs = zip(given, outputs, strict=True)
+                given = [paddle.zeros_like(y) if dy is None else dy for dy, y in pairs]
+            d_inputs = call.backward(kept, given)
+            d_sources = [_like(x, d_inputs[i]) for i, x in zip(wanted, sources, strict=True)]
+            return [*d_sources, *[None] * (len(outputs) + len(kept))]
+
+        attached = static_pylayer(forward, [sources, outputs, kept], backward)
+        attached = attached if isinstance(attached, list) else [attached]
+        for tensor in attached:
+            tensor.stop_gradient = False
+        # Copies, because the compiler overwrites this operator's results while they are in use.
+        return call.merge([x.clone() for x in arrivals.watch(attached, _hook)], outputs)
+
+
+def _like(tensor: Any, gradient: Any) -> Any:
+    """The operator wants the very type of the input, unknown sizes included."""
+    if gradient is None:
+        return paddle.zeros_like(tensor)
+    gradient = gradient.astype(tensor.dtype)
+    if -1 not in (*tensor.shape, *gradient.shape):
+        return gradient.clone()
+    sizes = paddle.shape(tensor)
+    return gradient.reshape([sizes[i] if n < 0 else n for i, n in enumerate(tensor.shape)])
+
+
+def _hook(tensor: Any, notify: Callable[[], None]) -> Any:
+    def backward(gradient: Any) -> Any:
+        notify()
+        return gradient.clone()
+
+    result = static_pylayer(lambda x: x.clone(), [tensor], backward)
+    result.stop_gradient = False
+    return result
+
+
+EAGER, STATIC = Eager(), Static()
