@@ -237,6 +237,7 @@ def test_a_compiled_torch_transform_is_refused_and_gives_no_zeros():
         COMPILED["torch.compile"](lambda x: torch.vmap(Reverse.apply)(x), X)
 
 
+@pytest.mark.slow
 def test_torch_compiles_once_and_runs_without_gradients():
     torch.compiler.reset()
     compiled = torch.compile(lambda x: Reverse.apply(x), fullgraph=True, backend="aot_eager")

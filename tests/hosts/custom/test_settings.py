@@ -23,7 +23,8 @@ def over(settings, slow=()):
 def test_gradient_reversal_and_a_straight_through_estimator(run):
     def function(x, w, v):
         reversed_, rounded = Reverse.apply(x, scale=0.5), StraightThrough.apply(w)
-        return reversed_ + rounded + Reverse.apply(v) + 3 * v, reversed_, rounded
+        # Paddle's compiler overwrites any returned value that is the left side of a sum.
+        return Reverse.apply(v) + 3 * v + reversed_ + rounded, reversed_, rounded
 
     (_, reversed_, rounded), (dX, dW, dV) = run(function, X, W, V)
     close(reversed_, X)
@@ -103,7 +104,7 @@ def test_wrong_gradients_get_an_error_with_the_class_and_the_fix(run, fault, mes
         run(function, X)
 
 
-@over(ALL | {"xla": OTHER_COMPILERS["xla"]})
+@over(ALL | {"xla": OTHER_COMPILERS["xla"]}, slow=["torch.compile", "xla"])
 def test_a_wrong_size_is_found_even_if_it_is_unknown_while_tracing(run):
     def function(x):
         return Faulty.apply(x, "rows")

@@ -131,7 +131,6 @@ class Static(Eager):
         return paddle.jit.dy2static.Ld(argument)
 
     def detach(self, tensor: Any) -> Any:
-        # Not `detach`: the compiler misses that it shares memory, and overwrites what is in use.
         result = tensor.clone()
         result.stop_gradient = True
         return result
@@ -180,8 +179,7 @@ class Static(Eager):
         attached = attached if isinstance(attached, list) else [attached]
         for tensor in attached:
             tensor.stop_gradient = False
-        # Copies, because the compiler overwrites this operator's results while they are in use.
-        return call.merge([x.clone() for x in arrivals.watch(attached, _hook)], outputs)
+        return call.merge(arrivals.watch(attached, _hook), outputs)
 
 
 def _like(tensor: Any, gradient: Any) -> Any:
