@@ -100,10 +100,13 @@ def lstm(
 def _fused_lstm(x: Tensor, w: Tensor, r: Tensor, wb: Tensor, rb: Tensor, first: list) -> list:
     def reordered(weights: Tensor) -> Tensor:
         i, o, f, c = tf.split(weights, 4)
-        return tf.concat([i, f, c, o], 0)
+        return tf.concat([i, c, f, o], 0)
 
     none = tf.zeros([r.shape[-1]], x.dtype)
-    result = tf.raw_ops.BlockLSTMV2(
+    # Not BlockLSTMV2, whose gradient takes the gates in this one's order, and so is wrong.
+    result = tf.raw_ops.BlockLSTM(
+        forget_bias=0,
+        cell_clip=-1,
         seq_len_max=tf.cast(dims(x)[0], tf.int64),
         x=x,
         h_prev=first[0],
