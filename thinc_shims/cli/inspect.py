@@ -1,4 +1,4 @@
-"""Show the layers, recipes, tensors and checksum state of a saved shim or Thinc model."""
+"""Show the contents and checksum state of a saved shim, Thinc model or checkpoint."""
 
 import argparse
 import json
@@ -21,7 +21,7 @@ _INDENT = "  "
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="a file that to_disk wrote")
+    parser.add_argument("file", type=Path, metavar="FILE", help="from to_disk or a Checkpoint")
     parser.add_argument("--json", action="store_true", help="print the same as JSON")
 
 
@@ -61,6 +61,11 @@ def _shim(report: Report) -> Iterator[str]:
             yield " ".join([f"recipe: {name}", *arguments])
         case {"kind": kind}:
             yield f"architecture: {kind}"
+    for found in report.get("objects", []):
+        details = [f"{k}={_short(item)}" for k, item in found.items() if k not in ("path", "type")]
+        yield " ".join([f"{found['path']}: {found['type']}", *details])
+    for path, first in report.get("links", {}).items():
+        yield f"shared: {path} = {first}"
     if frozen := report.get("frozen"):
         yield f"frozen: {json.dumps(frozen)}"
     if (tensors := report.get("tensors")) is not None:
@@ -79,6 +84,11 @@ def _table(tensors: list[Report]) -> Iterator[str]:
     widths = [min(max(map(len, column)), 80) for column in zip(*rows, strict=True)]
     for row in rows:
         yield _INDENT + "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _short(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 200 else f"{text[:197]}..."
 
 
 def _size(nbytes: int) -> str:

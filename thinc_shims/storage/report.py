@@ -1,4 +1,4 @@
-"""What a saved shim or Thinc model holds, as plain data, found without loading any framework."""
+"""What a saved shim, Thinc model or checkpoint holds, as plain data. It loads no framework."""
 
 import io
 import os
@@ -94,11 +94,30 @@ def _describe_container(
                 "frozen": saved.meta.get("frozen"),
                 "tensors": [_tensor(name, info) for name, info in saved.tensors.items()],
                 "aliases": saved.aliases,
+                **(_checkpoint(saved.meta) if saved.kind == "checkpoint" else {}),
             }
     except LoadError as error:
         # Nothing else is looked at until the checksum has passed.
         state = "damaged" if isinstance(error, header.ChecksumError) else "ok"
         return {**report, "checksum": state, "error": str(error)}
+
+
+def _checkpoint(meta: Report) -> Report:
+    match meta:
+        case {"version": 1, "objects": dict(records), "links": dict(links)}:
+            objects = [_object(path, record) for path, record in records.items()]
+            return {"objects": objects, "links": links}
+    return {"error": "The checkpoint is malformed, or is of a newer version: upgrade thinc-shims."}
+
+
+def _object(path: str, record: object) -> Report:
+    match record:
+        case {"type": "shim", "meta": {"framework": framework, "class": name}}:
+            return {"path": path, "type": "shim", "framework": framework, "class": name}
+        case {"type": str(kind), **rest}:
+            shown = ("name", "class", "rule", "saver", "steps", "last", "value")
+            return {"path": path, "type": kind, **{key: rest[key] for key in shown if key in rest}}
+    return {"path": path, "type": "unknown"}
 
 
 def _describe_legacy(payload: object) -> Report:

@@ -58,7 +58,7 @@ class Checkpoint:
 
         With `strict=False`, what only the file or only this checkpoint has is left out.
         """
-        path = os.path.expanduser(path)
+        path = _expanded(path)
         streams = randomness.of_process()
         try:
             plan = _plan(vars(self), path, strict)
@@ -76,8 +76,14 @@ def prepare(checkpoint: Checkpoint, copy: bool) -> Callable[[PathLike], None]:
     """Gather the state, and give the function that writes it. With `copy`, training may go on."""
     writer = walking.save(vars(checkpoint), copy)
     return lambda path: container.dump(
-        os.path.expanduser(path), KIND, writer.meta(), writer.tensors, writer.aliases
+        _expanded(path), KIND, writer.meta(), writer.tensors, writer.aliases
     )
+
+
+def _expanded(path: PathLike) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ShimError(f"A checkpoint's path must be a string or a Path, not {path!r}.")
+    return os.path.expanduser(path)
 
 
 def _plan(objects: dict[str, Any], path: str, strict: bool) -> Plan:

@@ -1,15 +1,17 @@
 """A folder of checkpoints that keeps the last few and the best."""
 
+import atexit
 import math
 import numbers
 import os
 import re
 import warnings
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+import numpy
 
 from ..errors import LoadError, ShimError
 from ..storage import container
@@ -60,8 +62,8 @@ class CheckpointManager:
         self._thread = ThreadPoolExecutor(1, "thinc-shims-checkpoint") if background else None
         self._damaged: set[Path] = set()
         self._writing: list[Future[None]] = []
-        # An error that nobody waited for is still shown, at the latest when the program ends.
-        weakref.finalize(self, _finish, self._writing)
+        if background:
+            atexit.register(_finish, self._writing)  # Shows an error that nobody waited for.
 
     @property
     def paths(self) -> list[Path]:
@@ -83,7 +85,7 @@ class CheckpointManager:
         """Write a new file, and then remove those that are no longer kept."""
         if step is not None and not _is_count(step, 0):
             raise ShimError(f"step must be an integer from 0 up, not {step!r}.")
-        if score is not None and not hasattr(score, "__float__"):
+        if score is not None and not (hasattr(score, "__float__") and numpy.ndim(score) == 0):
             raise ShimError(f"score must be a number, not {score!r}.")
         self.wait()
         name = f"{_PREFIX}{max((file.number for file in self._all()), default=0) + 1:06d}"

@@ -5,6 +5,7 @@
 
 import random
 import sys
+import warnings
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -93,8 +94,16 @@ def set_process(state: State) -> None:
 
 
 def of_shim(shim: FrameworkShim) -> State:
-    weights = shim.weights
+    weights, traced = shim.weights, getattr(shim.backend, "streams", None)
+    if traced is not None and traced.hidden:
+        warnings.warn(
+            f"{shim.label}: TensorFlow doesn't show how far its {min(traced.hidden)} has come, so "
+            "a resumed run will draw other numbers. Draw from a tf.random.Generator that the "
+            "module holds.",
+            stacklevel=1,
+        )
     return {
+        "traced": traced and traced.get_state(),
         "streams": {
             weights.slots[slot]: on(numpy, weights.read(slot)).copy()
             for slot in weights.of_kind("rng")
@@ -109,6 +118,10 @@ def set_shim(shim: FrameworkShim, state: State, dropout: float | None) -> None:
         # A dropout layer that was made with a rate of zero gets its stream with its first rate.
         shim.backend.set_dropout(dropout or 0.5)
     weights = shim.weights
+    if state["traced"] is not None:
+        backend: Any = weights.backend
+        backend.streams.set_state(state["traced"])
+        backend.forget_graphs()
     for path, array in state["streams"].items():
         if (slot := weights.paths.get(path)) is not None:
             own = weights.read(slot)

@@ -11,32 +11,54 @@ from ...shims.shim import FrameworkShim
 from .. import randomness
 
 
-def keep_through_initialize(node: Model, names: list[str]) -> None:
+def is_built(model: Model) -> bool:
+    return all(
+        all(map(node.has_param, node.param_names)) and not any(map(_is_lazy, node.shims))
+        for node in model.walk()
+    )
+
+
+def _is_lazy(shim: Any) -> bool:
+    return isinstance(shim, FrameworkShim) and (shim.module is None or shim.backend.is_lazy())
+
+
+def keep_through_initialize(node: Model) -> None:
     """Thinc's `initialize` makes new weights whether a layer has any or not."""
+    node.init = functools.partial(_initialize, _own_init(node))
+
+
+def _own_init(node: Model) -> Callable:
     init = node.init
-    if isinstance(init, functools.partial) and init.func is _initialize:
-        init = init.args[0]
-    node.init = functools.partial(_initialize, init, names)
+    return (
+        init.args[0] if isinstance(init, functools.partial) and init.func is _initialize else init
+    )
 
 
-def _initialize(
-    init: Callable, names: list[str], model: Model, X: Any = None, Y: Any = None
-) -> Any:
-    kept = {name: model.get_param(name) for name in names}
+def _initialize(init: Callable, model: Model, X: Any = None, Y: Any = None) -> Any:
+    hooks = [(node, node.init) for node in model.walk()]
+    params = [(node, name) for node in model.walk() for name in node.param_names]
+    kept = {(node, name): node.get_param(name) for node, name in params if node.has_param(name)}
     # What is drawn for weights that are thrown away must not move the restored streams on.
-    is_whole = all(node.has_param(name) for node in model.walk() for name in node.param_names)
-    streams = randomness.of_process() if is_whole else None
-    for name, value in kept.items():
-        model.set_param(name, value.copy())  # An initializer may work in place.
+    streams = randomness.of_process() if len(kept) == len(params) else None
+    for node, _ in hooks:
+        node.init = _own_init(node)
+    for (node, name), value in kept.items():
+        node.set_param(name, value.copy())  # An initializer may work in place.
     try:
         result = init(model, X=X, Y=Y)
+        for node, _ in hooks:
+            if isinstance(node._func, WhenBuilt):
+                node._func.finish(node)
+        return result
+    except BaseException:
+        for node, hook in hooks:
+            node.init = hook
+        raise
     finally:
-        for name, value in kept.items():
-            model.set_param(name, value)
+        for (node, name), value in kept.items():
+            node.set_param(name, value)
         if streams is not None:
             randomness.set_process(streams)
-    model.init = init
-    return result
 
 
 class WhenBuilt:
@@ -59,9 +81,15 @@ class WhenBuilt:
                 f"Layer {model.name!r} was copied while restored weights were waiting for it to "
                 "be built. Call initialize(X) before you copy it."
             )
+        if self._shim._initializing:  # Which ends by putting the statistics back, so wait for that.
+            return self._forward(model, X, is_train=is_train)
         streams = randomness.of_process()
         self._forward(model, X, is_train=False)
+        self.finish(model)
         randomness.set_process(streams)
-        self._action()
-        model._func = self._forward
         return self._forward(model, X, is_train=is_train)
+
+    def finish(self, node: Model) -> None:
+        if self._shim in node.shims and not self._shim.backend.is_lazy():
+            self._action()
+            self.cancel(node)

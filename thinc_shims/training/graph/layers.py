@@ -5,15 +5,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from thinc.model import Model, deserialize_attr, serialize_attr
+from thinc.util import is_xp_array
 
 from ...arrays import Array, module_of, on
 from ...shims.shim import FrameworkShim
-from .deferring import keep_through_initialize
+from .deferring import is_built, keep_through_initialize
 from .part import Child, Part
 from .plain import filled, is_plain
 from .plan import Plan, Target, check_shape, refusal
 from .records import Record, Writer, label
 from .shims import ForeignShim, WrappedModel
+
+_MSGPACK = serialize_attr.dispatch(object)
 
 
 class Layer(Part):
@@ -54,8 +57,10 @@ class Layer(Part):
             if name not in attrs and serialize_attr.dispatch(type(item)) is not _MSGPACK
         }
         return {
+            "name": node.name,
             "dims": dims,
             "params": params,
+            "unset": [name for name in node.param_names if name not in params],
             "gradients": gradients,
             "attrs": writer.value(f"{path}#attrs", [attrs, serialized]),
         }
@@ -63,15 +68,13 @@ class Layer(Part):
     def check(self, record: Record, source: str, plan: Plan) -> None:
         node, saved = self.obj, plan.saved
         # One that is unset on both sides waits for `initialize`, or is never used.
-        own = [x for x in node.param_names if node.has_param(x) or x in record["params"]]
+        own = [x for x in node.param_names if node.has_param(x) or x not in record["unset"]]
         names = plan.compare(self.path, own, record["params"])
         for name in filter(node.has_param, names):
             shape = saved.info(record["params"][name]).shape
             check_shape(f"{self.path}/{name}", shape, node.get_param(name).shape)
         for name, size in record["dims"].items():
-            if node.has_dim(name) is None:
-                plan.change(node.set_dim, name, size)
-            elif node.has_dim(name) and node.get_dim(name) != size and names:
+            if names and node.has_dim(name) and node.get_dim(name) != size:
                 raise refusal(
                     self.path,
                     f"{name} was saved as {size}, but here it is {node.get_dim(name)}. "
@@ -80,15 +83,27 @@ class Layer(Part):
         for name in names:
             stored, gradient = record["params"][name], record["gradients"].get(name, False)
             gradient = saved.read(gradient) if gradient else gradient
-            plan.change(self._set, name, saved.read(stored), gradient, plan.target(stored))
-        self._check_attrs(*saved.value(record["attrs"]), plan)
-        if not all(node.has_param(x) for layer in node.walk() for x in layer.param_names):
-            plan.change(keep_through_initialize, node, names)
+            target = plan.target(stored, f"{self.path}/{name}", node.maybe_get_param(name))
+            plan.change(self._set, name, saved.read(stored), gradient, target)
+
+        def set_dims() -> None:
+            # After a partial restore, the layers around those that were left out may be wider.
+            if names or not (plan.missing or plan.unused):
+                for name, size in record["dims"].items():
+                    if node.has_dim(name) is None:
+                        node.set_dim(name, size)
+
+        plan.change(set_dims)
+        if names or record["name"] == node.name:
+            self._check_attrs(*saved.value(record["attrs"]), plan)
+        if not is_built(node):
+            plan.change(keep_through_initialize, node)
 
     def _check_attrs(self, attrs: dict[str, Any], serialized: dict[str, bytes], plan: Plan) -> None:
         node = self.obj
         for name, item in attrs.items():
-            if is_plain(node.attrs.get(name)):
+            # Only a layer that has a rate takes over the dropout of the model that it wraps.
+            if is_plain(node.attrs.get(name)) and (name != "dropout_rate" or name in node.attrs):
                 plan.change(self._set_attr, name, item)
         for name in serialized.keys() & node.attrs.keys():
             old = serialize_attr(node.attrs[name], node.attrs[name], name, node)
@@ -102,7 +117,7 @@ class Layer(Part):
         is_container = isinstance(own, dict | list | set) and isinstance(item, dict | list | set)
         if is_container and type(own) is not type(item):
             item = filled(own.copy(), item)  # Keeps a subclass, such as a defaultdict.
-        elif hasattr(own, "flags") and hasattr(item, "flags"):
+        elif is_xp_array(own) and is_xp_array(item):
             item = on(module_of(own), item)
         attrs[name] = item
 
@@ -122,6 +137,3 @@ class Layer(Part):
         else:
             node.set_grad(name, xp.zeros_like(value) if gradient is None else on(xp, gradient))
         target.found((node.id, name), xp)
-
-
-_MSGPACK = serialize_attr.dispatch(object)

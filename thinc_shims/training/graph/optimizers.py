@@ -39,7 +39,7 @@ class OptimizerState(Part):
         slots = [x for cls in type(optimizer).__mro__ for x in vars(cls).get("__slots__", ())]
         tables, settings = {}, {}
         for name in dict.fromkeys([*slots, *getattr(optimizer, "__dict__", ())]):
-            if name == "schedules" or (name.startswith("_") and name != "_radam_buffer"):
+            if name == "schedules" or name.startswith("__"):
                 continue
             value = getattr(optimizer, name, None)
             if isinstance(value, dict) and (name in _TABLES or all(map(_is_key, value))):

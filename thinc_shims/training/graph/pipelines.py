@@ -9,7 +9,7 @@ from thinc.model import Model
 
 from ...arrays import module_of, on
 from .part import Child, Part
-from .plan import Plan
+from .plan import Plan, refusal
 from .records import Record, Writer, label
 
 # The model and the vocabulary are stored by themselves.
@@ -74,8 +74,17 @@ class Component(Part):
             if state is old and isinstance(cfg, dict):  # Loading only adds to it.
                 cfg.clear()
                 cfg.update(old_cfg or {})
+            if hasattr(component, "tree2label"):  # The lemmatizer fills it only in `initialize`.
+                component.tree2label = {tree: i for i, tree in enumerate(component.labels)}
 
-        if new != old:
+        if record["class"] != type(component).__name__:
+            raise refusal(
+                self.path,
+                f"it was saved from a {record['class']}, but here is a {type(component).__name__}",
+            )
+        if new != old and is_language(getattr(component, "nlp", None)):
+            plan.change(assign, new)  # A ruler runs the components before it on its patterns.
+        elif new != old:
             plan.attempt(self.path, assign, new, old)
         plan.matched.append(self.path)
 

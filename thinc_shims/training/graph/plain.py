@@ -14,6 +14,7 @@ from thinc.util import is_xp_array
 from ... import values
 from ...arrays import module_of, on
 from ...errors import ShimError
+from ...storage.dtypes import DTYPES
 from .part import Child, Part
 from .plan import Plan, check_shape, refusal
 from .records import Record, Writer, label
@@ -23,8 +24,10 @@ _MUTABLE = (dict, list, set, collections.deque)
 
 
 def is_plain(value: Any, depth: int = 0) -> bool:
-    if type(value) in _ATOMS or is_xp_array(value):
+    if type(value) in _ATOMS:
         return True
+    if is_xp_array(value):
+        return value.dtype.name in DTYPES and not isinstance(value, numpy.ma.MaskedArray)
     if isinstance(value, numpy.generic):
         return value.dtype.kind in "biuf"
     if depth > values.MAX_DEPTH:

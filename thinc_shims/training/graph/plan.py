@@ -45,6 +45,7 @@ class Plan:
         self.notes: list[str] = []
         self.targets: dict[str, list[Target]] = {}  # By the weight's name in the file.
         self.owners: dict[str, int] = {}  # The id of each shim that isn't ours, by saved path.
+        self._claims: dict[int, tuple[str, str, Any]] = {}
         # The steps, in the order in which they are taken:
         self.searches: list[Action] = []  # Only move iterators on.
         self._attempts: list[tuple[str, Action, Action]] = []  # May fail, and can be undone.
@@ -60,7 +61,16 @@ class Plan:
         self.unused += [f"{prefix}/{name}" for name in saved if name not in own]
         return both
 
-    def target(self, name: str) -> Target:
+    def target(self, name: str, path: str, weight: Any) -> Target:
+        """Note that the tensor `name` goes to `weight`, which is None if it isn't made yet."""
+        saved = self.saved
+        if weight is not None:
+            first, other, _ = self._claims.setdefault(id(weight), (name, path, weight))
+            is_same = saved.first(first) == saved.first(name)
+            if not is_same and saved.read(first).tobytes() != saved.read(name).tobytes():
+                raise refusal(
+                    path, f"it is tied to {other!r}, but they were saved with different values"
+                )
         self.targets.setdefault(name, []).append(target := Target())
         return target
 

@@ -44,7 +44,7 @@ def _describe(item: Any, depth: int) -> Any:
     if isinstance(item, itertools.count | itertools.repeat):
         return repr(item)
     if isinstance(item, _COUNTED):
-        return operator.length_hint(item)
+        return [operator.length_hint(item), *map(operator.length_hint, gc.get_referents(item))]
     if isinstance(item, _CONSTANT):
         return None
     if depth > _MAX_DEPTH:

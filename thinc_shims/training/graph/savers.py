@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy
 
+from ...errors import ShimError
 from ...registry import savers
 from ...registry.names import registered
 from .. import randomness
@@ -63,7 +64,16 @@ def _savers() -> Iterator[tuple[str, Any]]:
 
 
 def with_saver(obj: Any, path: str) -> "Custom | None":
-    return next((Custom(obj, path, name, x) for name, x in _savers() if x.accepts(obj)), None)
+    for name, saver in _savers():
+        if lacking := [x for x in ("accepts", "get_state", "set_state") if not hasattr(saver, x)]:
+            raise ShimError(
+                f"The saver {name!r} has no {lacking[0]}. It needs accepts(obj), get_state(obj) "
+                "and set_state(obj, state)."
+            )
+        saver = saver() if isinstance(saver, type) else saver
+        if saver.accepts(obj):
+            return Custom(obj, path, name, saver)
+    return None
 
 
 class Custom(Part):

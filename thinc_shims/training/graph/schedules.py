@@ -1,10 +1,12 @@
 """Generator schedules, which can be neither copied nor rewound."""
 
+import inspect
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from ...errors import ShimError
+from ...errors import LoadError, ShimError
 from .part import Part
 from .plan import Plan, refusal
 from .positions import position
@@ -15,6 +17,10 @@ MAX_STEPS = 1_000_000
 _SLACK = 10_000
 
 _END = object()
+_NEW = "Pass a new iterator, made as the saved one was"
+
+# The positions at which each generator has been seen, and to which it can't return.
+_passed: WeakKeyDictionary[Any, set[str | None]] = WeakKeyDictionary()
 
 
 class Tape:
@@ -47,10 +53,11 @@ class Tape:
     def find(self, place: str | None, value: Any, limit: int) -> int | None:
         """The index at which the source gives `value` and has the position `place`."""
         while place and place not in self._found and len(self.values) <= limit:
-            if not self.reach(len(self.values)):
-                break
+            has_more = self.reach(len(self.values))
             if self.values[-1] == value and position(self.source) == place:
                 self._found[place] = len(self.values) - 1
+            if not has_more:
+                break
         return self._found.get(place or "")
 
 
@@ -77,7 +84,7 @@ class Schedule(Part):
     def check(self, record: Record, source: str, plan: Plan) -> None:
         tape = self.obj
         first, last = plan.saved.value([record["first"], record["last"]])
-        start = tape.find(record["start"], first, 100 * record["updates"] + _SLACK)
+        start = tape.find(record["start"], first, 10 * record["updates"] + _SLACK)
         if start is None and (record["updates"] or tape.updates):
             raise refusal(
                 self.path,
@@ -85,15 +92,12 @@ class Schedule(Part):
                 "it. Restore into a new optimizer with the schedule that was saved",
             )
         index = (start or 0) + record["steps"]
-        if (
-            not tape.reach(index)
-            or tape.values[index] != last
-            or (start is None and record["start"])
-        ):
+        is_other = start is None and record["start"] is not None
+        if not tape.reach(index) or tape.values[index] != last or is_other:
             index = min(index, len(tape.values) - 1)
             plan.notes.append(
-                f"{self.path!r} is not the schedule that was saved. It goes on from step {index}, "
-                f"where it gives {tape.values[index]}; the saved one gave {last}."
+                f"{self.path!r} is not the schedule that was saved. It goes on after step {index}, "
+                f"for which it gives {tape.values[index]} and the saved one gave {last}."
             )
         plan.change(setattr, tape, "index", index)
         plan.matched.append(self.path)
@@ -104,26 +108,38 @@ class BareSchedule(Part):
 
     type = "iterator"
 
+    def _position(self) -> str | None:
+        place = position(self.obj)
+        if inspect.isgenerator(self.obj):
+            _passed.setdefault(self.obj, set()).add(place)
+        return place
+
+    def _name(self) -> str:
+        return getattr(self.obj, "__name__", type(self.obj).__name__)
+
     def save(self, writer: Writer) -> Record:
-        if (place := position(self.obj)) is None:
+        if (place := self._position()) is None:
             raise ShimError(
                 f"Can't save {self.path!r}: this {type(self.obj).__name__} doesn't show how far it "
                 "has come. Keep a count of its values in the checkpoint, and skip that many."
             )
-        return {"position": place}
+        return {"name": self._name(), "position": place}
 
     def check(self, record: Record, source: str, plan: Plan) -> None:
+        wanted, now = record["position"], self._position()
+        has_passed = inspect.isgenerator(self.obj) and wanted in _passed[self.obj] - {now}
+        if has_passed or now is None or record["name"] != self._name():
+            raise refusal(self.path, f"it can't come to the saved position. {_NEW}")
+
         def search() -> None:
             for _ in range(MAX_STEPS):
-                if position(self.obj) == record["position"]:
-                    return
-                if next(self.obj, _END) is _END:
+                if position(self.obj) == wanted or next(self.obj, _END) is _END:
                     break
-            raise refusal(
-                self.path,
-                "it didn't come to the saved position, and is now used up. Pass a new iterator, "
-                "made as the saved one was. Apart from iterators",
-            )
+            if self._position() != wanted:
+                raise LoadError(
+                    f"Can't restore {self.path!r}: it didn't come to the saved position within "
+                    f"{MAX_STEPS:,} values. {_NEW}. Only iterators were changed."
+                )
 
         plan.searches.append(search)
         plan.matched.append(self.path)

@@ -12,12 +12,16 @@ from ...shims import loading, saving
 from ...shims.building import spare
 from ...shims.saved import Saved, _from_container
 from ...shims.shim import FrameworkShim
-from ...shims.weights import PARAMETERS, Weights
+from ...shims.slots import Slot
+from ...shims.weights import PARAMETERS, SAVED, Weights
 from .. import randomness
 from .deferring import WhenBuilt
 from .part import Part
 from .plan import Plan, Target, refusal
 from .records import Reader, Record, Writer
+
+# The rest of a loss scale is its settings.
+_SCALE_STATE = ("scale", "good_steps", "is_used", "has_overflowed")
 
 
 class WrappedModel(Part):
@@ -32,7 +36,7 @@ class WrappedModel(Part):
     def own_names(self) -> list[str]:
         paths = {} if self.obj.module is None else self.obj.weights.paths
         kinds = self.obj.weights.kinds if paths else {}
-        names = [path for path, slot in paths.items() if kinds[slot] in loading.SAVED]
+        names = [path for path, slot in paths.items() if kinds[slot] in SAVED]
         return [f"{self.prefix}/{name}" for name in names] or [self.path]
 
     def save(self, writer: Writer) -> Record:
@@ -65,7 +69,7 @@ class WrappedModel(Part):
         scale = getattr(shim, "loss_scale", None)
         progress = {
             "random": randomness.of_shim(shim),
-            "loss_scale": scale and (float(scale.scale), int(scale.good_steps)),
+            "loss_scale": scale and {k: x for k, x in vars(scale).items() if k in _SCALE_STATE},
             "clean_statistics": shim._clean_statistics,
         }
         progress = writer.value(self.path, progress)
@@ -111,7 +115,8 @@ class _Restoring:
             trial = spare(shim.backend)
             weights = shim.weights if trial is None else Weights(trial, shim.id)
             weights = loading._built(saved, weights)
-            if weights.backend.is_lazy() and saved.tensors and self.node is not None:
+            is_whole = saved.tensors.keys() <= weights.paths.keys()
+            if weights.backend.is_lazy() and not is_whole and self.node is not None:
                 self._defer(self.node)
                 return
         assert weights is not None
@@ -121,15 +126,17 @@ class _Restoring:
         plan.matched += [f"{self.prefix}/{weights.slots[slot]}" for slot in found.sources]
         if found.rounded:
             plan.notes.append(f"{self.prefix!r} has narrower floats than it was saved with.")
-        self._aim(found.sources.values())
-        if found.extra:  # It runs the model's own code. A copy is tried, or else it is undone.
+        self._aim({path: slot for slot, path in found.sources.items()})
+        if found.extra:  # It runs the model's own code, which may refuse.
             old = copy.deepcopy(weights.backend.extra_state())
             plan.attempt(self.prefix, weights.backend.set_extra_state, found.extra, old)
         plan.change(self._apply)
         plan.closing.append(self._mark_seeded)
 
-    def _aim(self, paths: Any) -> None:
-        self.targets = {path: self.plan.target(f"{self.stored_prefix}/{path}") for path in paths}
+    def _aim(self, slots: dict[str, Slot | None]) -> None:
+        for path, slot in slots.items():
+            name = f"{self.stored_prefix}/{path}"
+            self.targets[path] = self.plan.target(name, f"{self.prefix}/{path}", slot)
 
     def _load(self, weights: Weights | None, strict: bool = False) -> loading.Loaded:
         shim = self.shim
@@ -148,7 +155,7 @@ class _Restoring:
                 self._apply(strict=self.plan.strict)
             self._mark_seeded()
 
-        self._aim(self.saved.tensors)
+        self._aim(dict.fromkeys(self.saved.tensors))
         self.plan.deferred += [f"{self.prefix}/{path}" for path in self.saved.tensors]
         self.plan.change(WhenBuilt, node, self.shim, apply)
 
@@ -172,7 +179,7 @@ class _Restoring:
         randomness.set_shim(shim, progress["random"], dropout)
         shim._clean_statistics = progress["clean_statistics"]
         if (scale := getattr(shim, "loss_scale", None)) and progress["loss_scale"]:
-            scale.scale, scale.good_steps = progress["loss_scale"]
+            vars(scale).update(progress["loss_scale"])
 
     def _mark_seeded(self) -> None:
         randomness.mark_seeded(self.shim, self.progress["random"])

@@ -30,7 +30,7 @@ def _part(child: Child, path: str) -> Part:
     if isinstance(obj, Part):
         return obj
     if isinstance(obj, Model):
-        return Layer(obj, path)
+        return Layer(getattr(obj, "_stands_for", obj), path)  # DataParallel adds no step to paths.
     if isinstance(obj, Tape):
         return Schedule(obj, path)
     if type(obj).__module__ != "builtins" and (custom := with_saver(obj, path)) is not None:
