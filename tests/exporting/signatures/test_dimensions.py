@@ -1,7 +1,16 @@
 import numpy
 import pytest
 import torch
-from thinc.api import Embed, NumpyOps, chain, list2ragged, reduce_mean, with_array
+from thinc.api import (
+    LSTM,
+    Embed,
+    NumpyOps,
+    chain,
+    list2ragged,
+    reduce_mean,
+    with_array,
+    with_padded,
+)
 from thinc.types import Ragged
 from torch import nn
 
@@ -127,6 +136,12 @@ def test_a_mask_goes_with_its_ids_even_if_the_model_would_take_another_length():
 def test_the_columns_of_thincs_embeddings_are_no_sequence():
     model = Embed(3, 5, column=1).initialize()
     assert shapes(signature(model, ids(2, 3)).user_input_specs) == [(B, 3)]
+
+
+def test_thincs_lstm_has_a_fixed_width_though_it_does_not_check_it():
+    X = [floats(3, 4), floats(2, 4)]
+    found = signature(with_padded(LSTM(3, 4)).initialize(X=X), X)
+    assert shapes(found.user_input_specs) == [(B, T, 4), (B, T)]
 
 
 def test_the_sizes_that_ran_are_recorded():

@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.exporting.signatures.helpers import floats, gradient_paths, shapes
 from tests.exporting.signatures.test_dimensions import Function
-from thinc_shims import ShimError, gradients, parameters, signature, wrap
+from thinc_shims import Checkpoint, DataParallel, ShimError, gradients, parameters, signature, wrap
 
 
 def centring():
@@ -55,6 +55,25 @@ def test_a_layer_that_is_used_twice_is_tied():
     found = signature(model, floats(3, 4))
     assert found.parameters == tuple(parameters(model)) == ("0/W", "0/b", "1/0/weight", "1/0/bias")
     assert found.tied == (("0/W", "1/1/W"), ("0/b", "1/1/b"))
+
+
+def test_data_parallel_adds_nothing_to_the_paths():
+    shared, X = Linear(4, 4).initialize(), floats(3, 4)
+    expected = signature(chain(shared, shared), X, training=True)
+    assert signature(DataParallel(chain(shared, shared)), X, training=True) == expected
+    assert signature(chain(DataParallel(shared), shared), X, training=True) == expected
+
+
+def test_restored_weights_still_wait_for_a_lazy_model(tmp_path):
+    import keras
+
+    X = floats(3, 4)
+    saved, model = (wrap(keras.layers.Dense(2)) for _ in range(2))
+    expected = saved.predict(X)
+    Checkpoint(model=saved).save(tmp_path / "saved")
+    Checkpoint(model=model).restore(tmp_path / "saved")
+    assert signature(model, X, dims=False).parameters == tuple(parameters(saved))
+    numpy.testing.assert_array_equal(model.predict(X), expected)
 
 
 def test_gradients_pass_zero_weights_and_stop_where_a_model_detaches():

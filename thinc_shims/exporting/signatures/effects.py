@@ -99,7 +99,7 @@ def _observe(
 
 def _digest(array: Array) -> tuple[Any, ...]:
     data = numpy.ascontiguousarray(on(numpy, array)).reshape(-1)
-    return array.shape, xxhash.xxh3_128_digest(data.view("uint8"))
+    return array.shape, xxhash.xxh3_128_digest(data.view("uint8").data)
 
 
 def _changed_inputs(inputs: list[Array], given: list[Array], watch: Watch) -> set[int]:

@@ -60,6 +60,7 @@ def ties(model: Model) -> tuple[tuple[str, ...], ...]:
 
 
 def _positions(node: Model, prefix: str, above: tuple[Any, ...]) -> Iterator[tuple[str, Model]]:
+    node = getattr(node, "_stands_for", node)
     if node not in above:
         yield prefix, node
         for index, layer in enumerate(node.layers):

@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
 from thinc.backends import ParamServer
 from thinc.model import Model
 from thinc.shims import Shim
+from thinc.types import Padded, Ragged
 from thinc.util import is_xp_array
 
 from ...arrays import aligned_copy
@@ -21,6 +22,7 @@ from ...shims.lookup import backend_for
 from ...shims.shim import FrameworkShim
 from ...shims.slots import replace_value
 from ...shims.weights import PARAMETERS, Weights
+from ...training.graph.deferring import WhenBuilt
 from ...training.state import nodes
 from . import streams
 
@@ -38,6 +40,7 @@ def sandbox(model: Any) -> Iterator[Model]:
         warnings.simplefilter("ignore")
         stack.enter_context(numpy.errstate(all="ignore"))
         if isinstance(model, Model):
+            model = getattr(model, "_stands_for", model)
             _swap(model, stack)
         else:
             model = _wrapped(model, stack)
@@ -90,6 +93,9 @@ def _swap(model: Model, stack: contextlib.ExitStack) -> None:
         for shim in own.values():
             stack.callback(_reset, vars(shim), dict(vars(shim)))
             stack.enter_context(_undone(shim.backend, shim.weights))
+    for node in model.walk():
+        stack.callback(setattr, node, "_func", node._func)
+        node._func = _forward_of(node)
     memo: dict[int, Any] = {}
     for _, node in nodes(model):
         params = {
@@ -107,6 +113,28 @@ def _swap(model: Model, stack: contextlib.ExitStack) -> None:
         for name, value in stand_ins.items():
             stack.callback(setattr, node, name, getattr(node, name))
             setattr(node, name, value)
+
+
+def _forward_of(node: Model) -> Callable[..., Any]:
+    forward = node._func
+    if isinstance(forward, WhenBuilt):  # The restored weights go on waiting for the real build.
+        return forward._forward
+    if hasattr(node, "_stands_for"):  # DataParallel would wait for the other ranks.
+        return lambda model, X, is_train: model.layers[0](X, is_train)
+    if not (node.param_names and node.has_dim("nI")):
+        return forward
+    first: list[Any] = []
+
+    # Thinc's LSTM doesn't check the width, and would read past the end of its weights.
+    def checked(model: Model, X: Any, is_train: bool) -> Any:
+        array = X.data if isinstance(X, Padded | Ragged) else X
+        width = array.shape[-1] if is_xp_array(array) and array.ndim > 1 else None
+        first[:] = first or [width]
+        if width != first[0] == model.get_dim("nI"):
+            raise ShimError(f"Layer {model.name!r} takes the width {first[0]}, not {width}.")
+        return forward(model, X, is_train)
+
+    return checked
 
 
 def _private(value: Any, memo: dict[int, Any]) -> Any:
