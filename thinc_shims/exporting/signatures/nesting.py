@@ -119,7 +119,9 @@ def unflatten(structure: Any, arrays: Sequence[Array], mask: Array = None, like:
         return structure
     others = structures.children(like) or {}
     filled = {key: unflatten(x, arrays, mask, others.get(key)) for key, x in items.items()}
-    return structures._refill(structure if like is None else like, filled)
+    if like is None or type(like) in (tuple, list, dict, ArgsKwargs):
+        return _container(structure, filled)
+    return structures._refill(like, filled)
 
 
 def arranged(flat: Flat, structure: Any, name: str) -> list[Array]:
