@@ -1,5 +1,6 @@
 """Saving and restoring 1 GB of weights and Adam state, beside `torch.save` and a plain write."""
 
+import argparse
 import functools
 import gc
 import os
@@ -14,14 +15,13 @@ import torch
 import thinc_shims
 
 from . import saving
-from .timing import Times, milliseconds, ratio
+from .timing import Times, extra_memory, milliseconds
 
 # The weights, two moments and the averages.
 PAYLOAD = 4 * saving.PAYLOAD
-ROUNDS = 3
 
 
-def main() -> None:
+def main(rounds: int) -> None:
     module, optimizer = saving.module(), thinc.api.Adam(1e-4)
     model = thinc_shims.wrap(module)
     Y, backprop = model.begin_update(numpy.ones((2, 2000), "float32"))
@@ -68,15 +68,16 @@ def main() -> None:
             contenders[name]()
             times[name].append(time.perf_counter() - start)
 
-        for name in [*contenders] * ROUNDS:
-            extra = saving.extra_memory(functools.partial(timed, name)) * saving.PAYLOAD / PAYLOAD
+        for name in [*contenders] * rounds:
+            extra = extra_memory(functools.partial(timed, name)) / PAYLOAD
             memory[name] = max(memory[name], extra)
     print(f"Payload: {PAYLOAD / 1e9:.2f} GB")
     for name in contenders:
         print(f"{name}: {milliseconds(times, name)}, {memory[name]:.3f} payloads extra")
-    print(f"save over a plain write: {ratio(times, 'save', 'plain write')}")
     print(f"A save in the background pauses training for {1000 * numpy.median(pauses):.0f} ms")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    main(parser.parse_args().rounds)
