@@ -27,6 +27,15 @@ def mean_of_tokens(layer: Model, X: dict, is_train: bool) -> tuple[Any, Callable
     return (output.last_hidden_state * share).sum(axis=1), backprop
 
 
+@thinc_shims.registry.export_rules.register("mean")
+def export_mean_of_tokens(graph: Any, layer: Model, X: dict) -> Any:
+    """The same in ONNX's operators, for both export formats."""
+    states = graph.call(layer.layers[0], X)["last_hidden_state"]
+    mask = graph.op("Unsqueeze", graph.op("CastLike", X["attention_mask"], states), [2])
+    share = graph.op("Div", mask, graph.op("ReduceSum", mask, [1]))
+    return graph.op("ReduceSum", graph.op("Mul", states, share), [1], keepdims=0)
+
+
 def make_model(name: str, classes: int) -> Model:
     import keras
     from transformers import AutoModel
@@ -55,6 +64,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--learn-rate", type=float, default=2e-4)
     parser.add_argument("--output", type=Path, help="a folder for model.bin and labels.txt")
+    parser.add_argument("--export", type=Path, help="a folder for a SavedModel and an ONNX file")
     args = parser.parse_args(argv)
     if min(args.epochs, args.batch_size, args.learn_rate) <= 0:
         parser.error("--epochs, --batch-size and --learn-rate must be above 0")
@@ -101,6 +111,10 @@ def main(argv: list[str] | None = None) -> None:
     if args.output:
         model.to_disk(args.output / "model.bin")
         (args.output / "labels.txt").write_text("\n".join(labels) + "\n", "utf-8")
+    if args.export:
+        for name in ("saved_model", "model.onnx"):
+            thinc_shims.export(model, args.export / name, encode(test[:4])[0])
+        (args.export / "labels.txt").write_text("\n".join(labels) + "\n", "utf-8")
 
 
 if __name__ == "__main__":

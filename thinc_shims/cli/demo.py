@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from pathlib import Path
 
 from ..errors import MissingFrameworkError
 
@@ -9,6 +10,9 @@ from ..errors import MissingFrameworkError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--epochs", type=_positive, default=30, help="passes over the data (30)")
     parser.add_argument("--seed", type=int, default=0, help="for the weights and the batches (0)")
+    parser.add_argument(
+        "--export", metavar="DIR", type=Path, help="write a SavedModel and an ONNX file there"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -19,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
         raise MissingFrameworkError(
             f'The demo needs {error.name}. Run: pip install "thinc-shims[demo]"'
         ) from error
-    return digits.run(args.epochs, args.seed)
+    return digits.run(args.epochs, args.seed, args.export)
 
 
 def _positive(text: str) -> int:

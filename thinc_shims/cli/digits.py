@@ -6,12 +6,16 @@ from pathlib import Path
 
 import keras
 import numpy
+import tensorflow as tf
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from thinc.api import Adam, Model, Softmax, chain, to_categorical
 from torch import nn
 from tqdm import tqdm
 
+from ..exporting.archive import export
+from ..exporting.needs import require_package
+from ..exporting.placing import target_of
 from ..layers.wrapper import wrap
 from ..training.seeding import fix_random_seed
 
@@ -31,7 +35,8 @@ def make_model() -> Model:
     return chain(wrap(features), wrap(head), Softmax(10))
 
 
-def run(epochs: int, seed: int) -> int:
+def run(epochs: int, seed: int, folder: Path | None = None) -> int:
+    paths = [] if folder is None else _export_paths(folder)
     start = time.perf_counter()
     digits = load_digits()
     images = (digits.images[:, None] / 16).astype("float32")
@@ -53,13 +58,38 @@ def run(epochs: int, seed: int) -> int:
             loss -= numpy.log((Y * truth).sum(axis=1) + 1e-9).sum()
         progress.set_postfix(loss=f"{loss / len(train_X):.4f}")
 
-    with tempfile.TemporaryDirectory() as folder, model.use_params(optimizer.averages or {}):
+    with tempfile.TemporaryDirectory() as scratch, model.use_params(optimizer.averages or {}):
         scores = model.predict(test_X)
-        path = Path(folder) / "digits.bin"
+        path = Path(scratch) / "digits.bin"
         model.to_disk(path)
         size, loaded = path.stat().st_size, make_model().from_disk(path)
     equal = numpy.array_equal(loaded.predict(test_X), scores)
     print(f"Accuracy on {len(test_X)} held-out digits: {(scores.argmax(1) == test_y).mean():.1%}")
     print(f"Saved {size:,} bytes and loaded them into a new model. Equal predictions: {equal}")
+    with model.use_params(optimizer.averages or {}):
+        agree = [_export(model, path, train_X[:BATCH_SIZE], test_X) for path in paths]
     print(f"Took {time.perf_counter() - start:.0f} s")
-    return 0 if equal else 1
+    return 0 if equal and all(agree) else 1
+
+
+def _export_paths(folder: Path) -> list[Path]:
+    """Before training, so that a missing package or a bad folder costs no time."""
+    for package in ("onnx", "onnxruntime", "onnxscript", "tf2onnx"):
+        require_package(package)
+    return [target_of(folder / "saved_model", True), target_of(folder / "digits.onnx", False)]
+
+
+def _export(model: Model, path: Path, example: numpy.ndarray, images: numpy.ndarray) -> bool:
+    """Whether the artifact, run by its own runtime, predicts the digits that the model does."""
+    inputs = {export(model, path, example).user_inputs[0]: images}
+    if path.is_file():
+        (scores,) = require_package("onnxruntime").InferenceSession(path).run(None, inputs)
+    else:
+        scores = tf.saved_model.load(str(path)).serve(images).numpy()
+    live = model.predict(images)
+    same = int((scores.argmax(1) == live.argmax(1)).sum())
+    print(
+        f"Exported {path}. Same prediction for {same} of {len(images)} digits, "
+        f"scores within {abs(scores - live).max():.0e}"
+    )
+    return same == len(images)

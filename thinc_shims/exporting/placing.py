@@ -18,12 +18,14 @@ def target_of(path: str | os.PathLike[str], is_folder: bool) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ShimError(f"The path must name a file or folder, but is {path!r}.")
     target = Path(os.path.realpath(os.path.expanduser(path)))
+    nearest = next((folder for folder in target.parents if folder.exists()), target)
+    if not nearest.is_dir():
+        raise ShimError(f"Can't export to {str(target)!r}: {str(nearest)!r} is not a folder.")
     if not target.exists():
         return target
     if target.is_dir() != is_folder:
-        found, wanted = ("file", "SavedModel is a folder") if is_folder else ("folder", "is a file")
-        what = f"a {wanted}" if is_folder else f"an ONNX model {wanted}"
-        raise ShimError(f"Can't export to {str(target)!r}: it is a {found}, and {what}.")
+        why = "file, and a SavedModel is a folder" if is_folder else "folder, and ONNX is one file"
+        raise ShimError(f"Can't export to {str(target)!r}: it is a {why}. Name another path.")
     if is_folder:
         held = {each.name for each in target.iterdir()}
         if others := sorted(held - _SAVED_MODEL if "saved_model.pb" in held else held):

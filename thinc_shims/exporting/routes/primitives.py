@@ -35,25 +35,27 @@ def evaluate(
     return read(jaxpr.outvars)
 
 
-def _padded(X: Any, axes: Sequence[int], windows: Any, padding: Any, fill: float) -> Any:
+def _padded(
+    X: Any, axes: Sequence[int], windows: Any, strides: Any, padding: Any, fill: float
+) -> tuple[Any, Any]:
     """With a stride, "SAME" padding depends on a dynamic size, and can't be an attribute.
 
-    So each amount that may come first is tried, with as much after it as the last window can need.
+    So the size's remainder chooses among fixed paddings, each as long as any can need.
     """
     static = []
-    for axis, window, (before, after) in zip(axes, windows, padding, strict=True):
-        if isinstance(before, int) and isinstance(after, int):
-            static.append((before, after))
+    for axis, window, stride, pair in zip(axes, windows, strides, padding, strict=True):
+        if all(isinstance(amount, int) for amount in pair):
+            static.append(pair)
             continue
+        remainder = lax.rem(lax.sub(jnp.asarray(X.shape[axis], "int32"), 1), stride)
         options = []
-        for amount in range(window // 2 + 1):
-            edges = [
-                (amount, window - 1 - amount, 0) if i == axis else (0, 0, 0) for i in range(X.ndim)
-            ]
+        for before in (max(window - 1 - each, 0) // 2 for each in range(stride)):
+            edges = [(0, 0, 0)] * X.ndim
+            edges[axis] = (before, window - 1 - before, 0)
             options.append(lax.pad(X, numpy.array(fill, X.dtype), edges))
         X = options[0]
-        for amount, option in enumerate(options[1:], 1):
-            X = lax.select(lax.eq(jnp.asarray(before), amount), option, X)
+        for each, option in enumerate(options[1:], 1):
+            X = lax.select(lax.eq(remainder, each), option, X)
         static.append((0, 0))
     return X, tuple(static)
 
@@ -62,12 +64,27 @@ def _reach(sizes: Sequence[int], dilations: Sequence[int]) -> list[int]:
     return [(size - 1) * dilation + 1 for size, dilation in zip(sizes, dilations, strict=True)]
 
 
-def _convolution(primitive: Primitive, X: Any, W: Any, *, padding: Any, **params: Any) -> Any:
-    if set(params["lhs_dilation"]) == {1}:
-        layout = params["dimension_numbers"]
-        windows = _reach([W.shape[axis] for axis in layout.rhs_spec[2:]], params["rhs_dilation"])
-        X, padding = _padded(X, layout.lhs_spec[2:], windows, padding, 0)
-    return primitive.bind(X, W, padding=padding, **params)
+def _with_static_padding(X: Any, W: Any, params: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    layout, strides = params["dimension_numbers"], params["window_strides"]
+    windows = _reach([W.shape[axis] for axis in layout.rhs_spec[2:]], params["rhs_dilation"])
+    X, padding = _padded(X, layout.lhs_spec[2:], windows, strides, params["padding"], 0)
+    return X, params | {"padding": padding}
+
+
+def _convolution(primitive: Primitive, X: Any, W: Any, **params: Any) -> Any:
+    X, params = _with_static_padding(X, W, params)
+    return primitive.bind(X, W, **params)
+
+
+def _differentiable_convolution(primitive: Primitive, X: Any, W: Any, **params: Any) -> Any:
+    """JAX has no gradient for a stride along a dynamic length, but has one for a slice."""
+    layout, strides = params["dimension_numbers"], params["window_strides"]
+    # For images the work would grow with the stride's square, so their size is fixed instead.
+    if len(strides) > 1 or strides == (1,) or isinstance(X.shape[layout.lhs_spec[2]], int):
+        return primitive.bind(X, W, **params)
+    X, params = _with_static_padding(X, W, params)
+    Y = primitive.bind(X, W, **params | {"window_strides": (1,)})
+    return lax.slice_in_dim(Y, 0, None, strides[0], layout.out_spec[2])
 
 
 def _pool(primitive: Primitive, X: Any, **params: Any) -> Any:
@@ -82,13 +99,17 @@ def _pool(primitive: Primitive, X: Any, **params: Any) -> Any:
         merged = {x: (neutral[x], *(params[x][axis] for axis in axes)) for x in params}
         fill = 0 if primitive.name == "reduce_window_sum" else -jnp.inf
         windows = _reach(merged["window_dimensions"], merged["window_dilation"])
-        X, merged["padding"] = _padded(X, range(X.ndim), windows, merged["padding"], fill)
+        strides = merged["window_strides"]
+        X, merged["padding"] = _padded(X, range(X.ndim), windows, strides, merged["padding"], fill)
         X = primitive.bind(X, **merged)
         X = lax.reshape(X, (*kept, *X.shape[1:]))
         X = lax.transpose(X, [order.index(axis) for axis in range(len(order))])
     return X
 
 
-# JAX itself can't differentiate a convolution whose padding is dynamic.
-FOR_TENSORFLOW = {"conv_general_dilated": _convolution}
-FOR_ONNX = {**FOR_TENSORFLOW, "reduce_window_max": _pool, "reduce_window_sum": _pool}
+FOR_TENSORFLOW = {"conv_general_dilated": _differentiable_convolution}
+FOR_ONNX = {
+    "conv_general_dilated": _convolution,
+    "reduce_window_max": _pool,
+    "reduce_window_sum": _pool,
+}
