@@ -159,7 +159,8 @@ def test_padding_may_hold_anything_and_an_item_may_be_empty(tmp_path):
     X = [floats(3, 4), floats(0, 4), floats(1, 4)]
     data, mask = padded(X)
     data[~mask] = numpy.nan
-    found = tf.saved_model.load(str(tmp_path)).serve(data, mask)
+    loaded = tf.saved_model.load(str(tmp_path))
+    found = loaded.serve(data, mask)
     numpy.testing.assert_allclose(found, model.predict(X), atol=1e-5)
 
 

@@ -85,7 +85,8 @@ def _export(model: Model, path: Path, example: numpy.ndarray, images: numpy.ndar
     if path.is_file():
         (scores,) = require_package("onnxruntime").InferenceSession(path).run(None, inputs)
     else:
-        scores = tf.saved_model.load(str(path)).serve(images).numpy()
+        loaded = tf.saved_model.load(str(path))
+        scores = loaded.serve(images).numpy()
     live = model.predict(images)
     same = int((scores.argmax(1) == live.argmax(1)).sum())
     print(

@@ -118,7 +118,8 @@ class _Request(NamedTuple):
 
 
 def _with_fixed_sizes(request: _Request, found: Signature) -> Signature:
-    sizes = {x.name: x.example for x in found.dimensions if x.name.startswith(("height", "width"))}
+    spatial = {n for x in found.user_input_specs if len(x.shape) > 3 for n in x.shape[1:]}
+    sizes = {x.name: x.example for x in found.dimensions if x.name in spatial}
     if request.signature is not None or not sizes:
         return found
     dims = {x.name: [sizes.get(str(n), n) for n in x.shape] for x in found.user_input_specs}

@@ -5,6 +5,7 @@ Each step is computed for every trial as it is added, which gives the shapes of 
 
 import contextlib
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +39,8 @@ def _reason(error: BaseException) -> str:
         error = error.__cause__
     if isinstance(error, ShimError):
         return str(error)
-    return f"{type(error).__name__}: {str(error).strip()[:1000]}"
+    text = re.sub(r"\x1b\[\d+m", "", str(error)).strip()  # Keras puts the cause in bold.
+    return f"{type(error).__name__}: {text[:1000]}"
 
 
 class Graph:

@@ -90,18 +90,21 @@ class Call(Step):
     returned: list[int]  # Which of the model's output tensors the plan uses.
     is_padded: bool = False  # Whether the inputs are (padded, mask).
 
-    def run(
-        self, model: Callable[[ArgsKwargs], Any], tensors: Sequence[Any], is_output: Any = None
-    ) -> list[Any]:
-        outputs = model(structures.replace(self.template, structures.is_gap, tensors))
-        found = structures.leaves(outputs, is_output or self.shim.backend.is_tensor)
+    def arguments(self, tensors: Sequence[Any]) -> ArgsKwargs:
+        return structures.replace(self.template, structures.is_gap, tensors)
+
+    def results(self, outputs: Any, is_output: Callable[[Any], bool]) -> list[Any]:
+        found = structures.leaves(outputs, is_output)
         return [found[index] for index in self.returned]
+
+    def run(self, model: Callable[[ArgsKwargs], Any], tensors: Sequence[Any]) -> list[Any]:
+        return self.results(model(self.arguments(tensors)), self.shim.backend.is_tensor)
 
     def predict(self, arrays: Sequence[numpy.ndarray]) -> tuple[Any, list[numpy.ndarray]]:
         """The live model's outputs, and all their arrays."""
         backend = self.shim.backend
         tensors = input_tensors(backend, list(arrays))
-        outputs = self.shim.predict(structures.replace(self.template, structures.is_gap, tensors))
+        outputs = self.shim.predict(self.arguments(tensors))
         found = structures.leaves(outputs, backend.is_tensor)
         return outputs, [numpy.array(on(numpy, backend.to_array(each))) for each in found]
 

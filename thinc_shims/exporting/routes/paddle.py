@@ -5,39 +5,38 @@ from typing import Any
 import paddle
 
 from ...shims.backend import MASKED
-from ...shims.paddle.calling import Turn, in_mode
 from ...shims.paddle.masks import call_with_mask
 from ..paddle import to_onnx as translate
 from ..steps import Call, Fragment
 
 
 def to_onnx(call: Call) -> Fragment:
-    module = call.shim.module
+    # Paddle rewrites the source of every function that it meets, and breaks the nested walks.
+    @paddle.jit.not_to_static
+    def arguments(tensors: Any) -> Any:
+        return call.arguments(tensors)
 
-    def invoke(inputs: Any) -> Any:
-        if MASKED in inputs.kwargs:
-            return call_with_mask(module, *inputs.args)
-        return module(*inputs.args, **inputs.kwargs)
+    @paddle.jit.not_to_static
+    def results(outputs: Any) -> list[Any]:
+        return call.results(outputs, lambda x: isinstance(x, paddle.Tensor | paddle.pir.Value))
 
-    class Flat(paddle.nn.Layer):
+    is_masked = MASKED in call.template.kwargs
+
+    class Model(paddle.nn.Layer):
         def __init__(self) -> None:
             super().__init__()
-            self.inner = module
+            self.module = call.shim.module
 
         def forward(self, *tensors: Any) -> list[Any]:
-            return call.run(
-                invoke, tensors, lambda x: isinstance(x, paddle.Tensor | paddle.pir.Value)
-            )
+            inputs = arguments(tensors)
+            if is_masked:
+                outputs = call_with_mask(self.module, *inputs.args)
+            else:
+                outputs = self.module(*inputs.args, **inputs.kwargs)
+            return results(outputs)
 
     inputs = [(f"input{index}", x.dtype, x.shape) for index, x in enumerate(call.inputs)]
-    flat = Flat()
-    with Turn.lock, in_mode(flat.sublayers(include_self=True), False):
-        model = translate(flat, inputs)
-    slots = {id(slot.handle): slot for slot in call.shim.weights.slots}
-    stored = {tensor.name for tensor in model.graph.initializer}
-    weights = {
-        name: call.weight(slots[id(tensor)])
-        for name, tensor in flat.to_static_state_dict().items()
-        if name in stored and id(tensor) in slots
-    }
-    return Fragment(model, weights)
+    model = translate(Model(), inputs)
+    slots = {f"module.{path}": slot for path, slot in call.shim.weights.paths.items()}
+    names = [tensor.name for tensor in model.graph.initializer]
+    return Fragment(model, {name: call.weight(slots[name]) for name in names if name in slots})
