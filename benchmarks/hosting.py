@@ -1,6 +1,8 @@
 """A forward and backward pass inside each host, beside the same model's at home."""
 
 import argparse
+import ctypes
+import platform
 import statistics
 import time
 from collections.abc import Callable
@@ -106,6 +108,14 @@ def measure(contenders: dict[str, Contender], rounds: int, calls: int) -> Times:
     return times
 
 
+def keep_freed_memory() -> None:
+    """By chance of layout, glibc makes some contenders fault in their gradients at every pass."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
@@ -115,6 +125,7 @@ def main() -> None:
     parser.add_argument("--hosts", nargs="+", choices=HOSTS, default=list(HOSTS))
     args = parser.parse_args()
     fix_random_seed(0)
+    keep_freed_memory()
     depth, width, _ = WORKLOADS[args.workload]
     X = numpy.random.normal(size=(BATCH_SIZE, width)).astype("float32")
     print(f"{depth} dense layers of width {width}, batch {BATCH_SIZE}")
@@ -126,7 +137,10 @@ def main() -> None:
         times = measure(contenders, args.rounds, args.calls)
         print(f"{guest} at home: {milliseconds(times, 'home')}")
         for host in args.hosts:
-            print(f"  in {host}: {milliseconds(times, host)}, {ratio(times, host, 'home')}", flush=True)
+            print(
+                f"  in {host}: {milliseconds(times, host)}, {ratio(times, host, 'home')}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

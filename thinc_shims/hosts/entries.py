@@ -1,15 +1,16 @@
 """One handle for each weight or statistic of a Thinc model, native or wrapped."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
 from thinc.model import Model
 
-from ..arrays import Array, aligned_copy, is_float, module_of
+from ..arrays import FLOAT32, Array, address_of, aligned_copy, is_float, module_of
 from ..errors import ShimError
 from ..shims.shim import FrameworkShim
-from ..shims.slots import replace_value
+from ..shims.slots import Tape, replace_value
 from ..shims.weights import SAVED, Weights
 from ..training.state import nodes
 
@@ -19,6 +20,8 @@ class Entry(ABC):
     kind: str
     shown: Array
     """The value that a host last saw here. Another one means that the user has assigned it."""
+    adopts = False
+    """Whether the variable is known to take an array's memory, and not a copy."""
 
     @abstractmethod
     def read(self) -> Array: ...
@@ -65,7 +68,7 @@ class Wrapped(Entry):
 
     def swap_gradient(self, array: Array | None) -> Array | None:
         found, segment = self.weights.gradient(self.slot), self.slot.segment
-        if found is not None and segment is not None and address(found) == address(segment):
+        if found is not None and segment is not None and address_of(found) == address_of(segment):
             found = aligned_copy(found)  # The next sum goes to the same buffer.
         if found is not None or array is not None:
             self.weights.set_gradient(self.slot, array)
@@ -88,6 +91,27 @@ def entries_of(model: Model) -> list[Entry]:
     return list(found.values())
 
 
+def read_all(entries: Sequence[Any]) -> list[Array]:
+    """Of entries that belong to one layer or one shim."""
+    if not entries or isinstance(entries[0], Native):
+        return [entry.read() for entry in entries]
+    return entries[0].weights.backend.read_all([entry.slot.handle for entry in entries])
+
+
+def write_all(arrays: Mapping[Any, Array]) -> None:
+    """To entries that belong to one layer or one shim."""
+    first = next(iter(arrays), None)
+    if (
+        isinstance(first, Wrapped)
+        and not Tape.reading_any(first.weights.slots)
+        and all(array.dtype == FLOAT32 for array in arrays.values())
+    ):
+        first.weights.backend.write_all([x.slot.handle for x in arrays], list(arrays.values()))
+    else:
+        for entry, array in arrays.items():
+            entry.write(array)
+
+
 def check_ready(model: Any, host_owns: bool) -> None:
     if not isinstance(model, Model):
         raise ShimError(
@@ -101,6 +125,11 @@ def check_ready(model: Any, host_owns: bool) -> None:
                 f"Layer {node.name!r} has a shim whose weights a host can't reach. Make it with "
                 'thinc_shims.wrap, or pass owner="thinc".'
             )
+        if host_owns and any(shim._active_scale() for shim in shims):
+            raise ShimError(
+                f"Layer {node.name!r} scales its loss, and only finish_update adjusts that scale. "
+                'Pass owner="thinc", or use bfloat16 without a grad_scaler.'
+            )
         if not all(map(node.has_param, node.param_names)) or any(
             shim.backend.is_lazy() for shim in shims
         ):
@@ -109,14 +138,12 @@ def check_ready(model: Any, host_owns: bool) -> None:
             )
 
 
-def address(array: Array) -> int:
-    return array.ctypes.data if isinstance(array, numpy.ndarray) else array.data.ptr
-
-
 def is_same_memory(first: Array, second: Array) -> bool:
     return first is second or (
-        address(first) == address(second)
-        and (first.shape, first.strides, first.dtype) == (second.shape, second.strides, second.dtype)
+        address_of(first) == address_of(second)
+        and first.shape == second.shape
+        and first.strides == second.strides
+        and first.dtype == second.dtype
     )
 
 
@@ -136,7 +163,7 @@ def is_equal(first: Array, second: Array) -> bool:
 class _Writable:
     def __init__(self, array: numpy.ndarray) -> None:
         self.array = array
-        self.__array_interface__ = {**array.__array_interface__, "data": (address(array), False)}
+        self.__array_interface__ = {**array.__array_interface__, "data": (address_of(array), False)}
 
 
 def unlocked(array: Array) -> Array:

@@ -1,24 +1,33 @@
 """A Thinc model as a `paddle.nn.Layer`."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import numpy
 import paddle
 from paddle.base.framework import EagerParamBase
 from thinc.model import Model
 
-from ..arrays import Array, aligned_copy, on
+from ..arrays import Array, aligned_copy
+from ..devices import moved
 from ..errors import ShimError
-from ..shims.paddle.tensors import assign, to_array, to_tensor
+from ..shims.paddle.tensors import assign, gpu_id_of, to_array, to_tensor
 from .guest import NOT_EXPORTABLE, SECOND_DERIVATIVE, Call, Guest
 from .passes import Pass
 
+
+def _current_gpu() -> int | None:
+    return gpu_id_of(paddle.zeros([1]))
+
+
+def _outputs(done: Pass, tensors: Sequence[paddle.Tensor]) -> list[paddle.Tensor]:
+    device = gpu_id_of(tensors[0]) if tensors else _current_gpu()
+    return [to_tensor(moved(array, device)) for array in done.take_outputs()]
 
 
 class _Hosted(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, done: Pass, *tensors: paddle.Tensor) -> tuple:
-        outputs = [to_tensor(array) for array in done.take_outputs()]
+        outputs = _outputs(done, tensors)
         ctx.mark_non_differentiable(*[x for x in outputs if not x.is_floating_point()])
         ctx.set_materialize_grads(False)
         ctx.done, ctx.sources = done, tensors
@@ -28,7 +37,8 @@ class _Hosted(paddle.autograd.PyLayer):
     def backward(ctx: Any, *gradients: paddle.Tensor | None) -> tuple:
         creates_graph = paddle.is_grad_enabled()
         found = ctx.done.backward([x if x is None else to_array(x) for x in gradients])
-        results = [x if x is None else to_tensor(x) for x in found]
+        pairs = zip(found, ctx.sources, strict=True)
+        results = [x if x is None else to_tensor(moved(x, gpu_id_of(like))) for x, like in pairs]
         if creates_graph:  # A constant would pass for a zero slope.
             sources = [x for x in (*ctx.sources, *gradients) if x is not None]
             results = [x if x is None else _Final.apply(x, *sources) for x in results]
@@ -75,7 +85,7 @@ class ThincLayer(paddle.nn.Layer):
             while name in self._names or hasattr(self, name):
                 name += "_"
             self._names.append(name)
-            tensor = to_tensor(aligned_copy(on(numpy, entry.read())))
+            tensor = to_tensor(aligned_copy(moved(entry.read(), _current_gpu())))
             if entry.kind == "buffer":
                 self.register_buffer(name, tensor)
             else:
@@ -125,7 +135,7 @@ def _run(layer: ThincLayer, args: tuple, kwargs: dict[str, Any]) -> Any:
     records = paddle.is_grad_enabled() and any(wanted)
     done = guest.forward(call, [to_array(x) for x in tensors], wanted if records else None)
     for index, array in done.statistics.items():
-        to_array(weights[index])[...] = on(numpy, array)
+        to_array(weights[index])[...] = moved(array, gpu_id_of(weights[index]))
     if records:
         return done.fill(_Hosted.apply(done, *tensors))
-    return done.fill([to_tensor(array) for array in done.take_outputs()])
+    return done.fill(_outputs(done, tensors))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy
 import tensorflow as tf
@@ -13,13 +14,13 @@ from ..arrays import Array
 from ..errors import ShimError
 from ..shims.tensorflow.runner import OnTensorFlow
 from ..shims.tensorflow.tensors import to_array, to_tensor
-from .entries import unlocked
 from .guest import NOT_EXPORTABLE, SECOND_DERIVATIVE, Call, Guest
 from .passes import Pass
 from .shapes import Spec
 from .tickets import Tickets
 
 _tickets = Tickets()
+_threads: WeakKeyDictionary[Guest, ThreadPoolExecutor] = WeakKeyDictionary()
 
 
 def is_tensor(obj: Any) -> bool:
@@ -67,8 +68,9 @@ def _apart(guest: Guest, function: Callable[..., Any], *args: Any) -> Any:
     """Tapes belong to a thread. The host's would record a TensorFlow guest, or stop its tape."""
     if not any(isinstance(shim.backend, OnTensorFlow) for shim in guest.shims):
         return function(*args)
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *args).result()
+    if guest not in _threads:
+        _threads[guest] = ThreadPoolExecutor(1, "thinc_shims")
+    return _threads[guest].submit(function, *args).result()
 
 
 def _run_eagerly(
@@ -132,11 +134,11 @@ def _trace(
         return [*outputs, tf.experimental.dlpack.from_dlpack(_tickets.tied(done).__dlpack__())]
 
     def backward(ticket: tf.Tensor, *given: tf.Tensor) -> list[tf.Tensor]:
-        done = _tickets.redeem(int(ticket[0]), keep=True)
+        done = _tickets.redeem(int(to_array(ticket)[0]), keep=True)
         arrays = iter(map(to_array, given))
         gradients = [next(arrays) if is_float else None for is_float in floats]
         found = _apart(guest, done.backward, gradients)
-        return [to_tensor(done.zeros(i) if found[i] is None else unlocked(found[i])) for i in sources]
+        return [to_tensor(done.zeros(i) if found[i] is None else found[i]) for i in sources]
 
     floats = [tf.as_dtype(spec.dtype).is_floating for spec in promised.specs]
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy
 import torch
 from thinc.model import Model
 
 from ..arrays import Array, aligned_copy
+from ..devices import device_of
 from ..errors import ShimError
+from ..shims.pytorch.autograd import gpu
 from ..shims.pytorch.tensors import to_array, to_tensor
 from .guest import NOT_BATCHABLE, NOT_EXPORTABLE, SECOND_DERIVATIVE, Call, Guest
 from .passes import Pass
@@ -20,17 +21,12 @@ def is_tensor(obj: Any) -> bool:
     return isinstance(obj, torch.Tensor)
 
 
-def view(tensor: torch.Tensor) -> Array:
-    return to_array(tensor)
+view = to_array
 
 
 def rebind(tensor: torch.Tensor, array: Array) -> None:
     with torch.inference_mode(False):
         tensor.data = to_tensor(array, tensor.device)
-
-
-def _device_of(array: Array) -> torch.device:
-    return _CPU if isinstance(array, numpy.ndarray) else torch.device("cuda", array.device.id)
 
 
 def refuse_export() -> None:
@@ -56,7 +52,7 @@ def run(
     # A torch model inside must neither be autocast nor be lent inference tensors.
     with torch.inference_mode(False), torch.autocast(_CPU.type, enabled=False):
         done = guest.forward(call, arrays, wanted if records else None)
-    device = inputs[0].device if inputs else _CPU
+    device = tensors[0].device if tensors else _CPU
     if records:
         outputs = _Hosted.apply(done, device, *tensors)
     else:
@@ -73,7 +69,9 @@ class _Hosted(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         size = done.call.size
         # Saved, so that torch frees the pass with its graph, and notices a step in between.
-        weights = [x for x in tensors[size:] if isinstance(x, torch.nn.Parameter) or x.requires_grad]
+        weights = [
+            x for x in tensors[size:] if isinstance(x, torch.nn.Parameter) or x.requires_grad
+        ]
         ctx.save_for_backward(*weights)
         ctx.done, ctx.inputs = done, tensors[:size]
         ctx.devices = [x.device for x in tensors]
@@ -138,7 +136,7 @@ class ThincModule(torch.nn.Module):
             while name in self._names or hasattr(self, name):
                 name += "_"
             self._names.append(name)
-            tensor = to_tensor(array, _device_of(array))
+            tensor = to_tensor(array, gpu(device_of(array)))
             if entry.kind == "buffer":
                 self.register_buffer(name, tensor)
             else:
@@ -161,7 +159,9 @@ class ThincModule(torch.nn.Module):
         refuse_export()
         return self._forward(args, kwargs)
 
-    @torch.compiler.disable(reason="A hosted Thinc model is a Python callback. Use fullgraph=False.")
+    @torch.compiler.disable(
+        reason="A hosted Thinc model is a Python callback. Use fullgraph=False."
+    )
     def _forward(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         guest = self._joined()
         # By attribute, so that parametrizations and pruning apply.

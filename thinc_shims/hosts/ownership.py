@@ -16,9 +16,20 @@ from typing import Any, Protocol
 from thinc.backends import ParamServer
 from thinc.model import Model
 
-from ..arrays import Array, aligned_copy, is_adoptable, module_of, on
+from ..arrays import Array, aligned_copy, is_adoptable
+from ..devices import device_of, moved
 from ..errors import ShimError
-from .entries import Native, Wrapped, entries_of, is_equal, is_same_memory, unlocked
+from .entries import (
+    Entry,
+    Native,
+    Wrapped,
+    entries_of,
+    is_equal,
+    is_same_memory,
+    read_all,
+    unlocked,
+    write_all,
+)
 
 
 class Store(Protocol):
@@ -41,6 +52,7 @@ class Ownership:
         self.lock = threading.RLock()
         self.is_released = False
         self._is_busy = False
+        self._seen: dict[Any, Any] = {}
         self._own: dict[int, Array] = {}
         self._superseded: dict[int, Array] = {}
         groups: dict[Any, list[int]] = {}
@@ -81,7 +93,10 @@ class Ownership:
                 if isinstance(entry, Wrapped):
                     entry.slot.host = entry.weights.follow_host = None
                 elif isinstance(entry, Native):
-                    entry.node._params = _plain(entry.node._params)
+                    served = entry.node._params
+                    entry.node._params = ParamServer(
+                        served._params, served._grads, proxy=served.proxy
+                    )
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -100,65 +115,53 @@ class Ownership:
                 return
             with self.busy():
                 if self.store is None:
-                    while self._own:
-                        index, array = self._own.popitem()
-                        self.entries[index].write(array)
+                    own, self._own = self._own, {}
+                    for group in self._groups.values():
+                        write_all({self.entries[i]: own[i] for i in group if i in own})
                     return
                 self._refresh()
-                for index in range(len(self.entries)) if indices is None else indices:
-                    if (value := self.store.get(index)) is not None:
-                        self._lend(index, value, overrule=overrule)
+                indices = range(len(self.entries)) if indices is None else indices
+                self._lend({i: self.store.get(i) for i in indices}, overrule=overrule)
 
     def lend(self, values: Sequence[Array | None], fleeting: bool) -> None:
-        """Give the model these values. Call it while `busy`.
+        """Give the model these values, and its own for None. Call it while `busy`.
 
         fleeting: The memory is valid only until the host's callback returns.
         """
         self._refresh()
-        for index, value in enumerate(values):
-            if value is None:
-                continue
-            # A graph may have read the variable for a second call before the first replaced it.
-            old = self._superseded.pop(index, None)
-            if self.store is not None and old is not None and is_same_memory(value, old):
-                self._superseded[index], value = old, self.store.get(index)
-            if self._lend(index, value, fleeting=fleeting) and not fleeting:
-                self._superseded[index] = value
+        given = {i: self._own.get(i) if x is None else x for i, x in enumerate(values)}
+        # A graph may have read a variable for a second call before the first replaced its value.
+        superseded, self._superseded = self._superseded, {}
+        for index, old in superseded.items():
+            if self.store is not None and is_same_memory(given[index], old):
+                self._superseded[index], given[index] = old, self.store.get(index)
+        for index in self._lend(given, fleeting=fleeting):
+            if not fleeting:
+                self._superseded[index] = given[index]
 
     def _lend(
-        self, index: int, value: Array, fleeting: bool = False, overrule: bool = False
-    ) -> bool:
-        """True if the user had assigned another value, which the host has now taken instead."""
-        entry = self.entries[index]
-        now = entry.read()
-        if self.store is not None and not overrule and not is_equal(now, entry.shown):
-            self._show(index, self._take_over(self.store, index, now), now, False)
-            return True
-        self._show(index, value, now, fleeting)
-        return False
-
-    def _show(self, index: int, value: Array, now: Array, fleeting: bool) -> None:
-        entry = self.entries[index]
-        if value.shape != now.shape:
-            raise ShimError(
-                f"{entry.path!r} has shape {now.shape} in the Thinc model, but the host gave "
-                f"shape {value.shape}. Give each weight the model's shape."
-            )
-        if not fleeting and is_same_memory(value, now):
-            entry.shown = now
-            return
-        value = unlocked(on(module_of(now), value))
-        # The model changes its statistics in place.
-        if fleeting or entry.kind == "buffer" or value.dtype != now.dtype or not is_adoptable(value):
-            if value.dtype == now.dtype and is_equal(value, now):
+        self, values: dict[int, Array | None], fleeting: bool = False, overrule: bool = False
+    ) -> list[int]:
+        """Returns the entries that the user had assigned, whose values the host has now taken."""
+        assigned = []
+        for group in self._groups.values():
+            indices = [index for index in group if values.get(index) is not None]
+            entries, changes, own = [self.entries[index] for index in indices], {}, {}
+            for index, entry, now in zip(indices, entries, read_all(entries), strict=True):
+                value = values[index]
+                if self.store is not None and not overrule and not is_equal(now, entry.shown):
+                    value = self._take_over(self.store, index, now)
+                    assigned.append(index)
                 entry.shown = now
-                return
-            value = aligned_copy(value, now.dtype)
-        if self.store is None:
-            self._own.setdefault(index, unlocked(now))
-        entry.write(value)
-        if self.store is not None:
-            entry.shown = entry.read()
+                if (value := _fitted(entry, value, now, fleeting)) is not None:
+                    changes[entry], own[index] = value, now
+            if self.store is None:
+                self._own = {i: unlocked(x) for i, x in own.items()} | self._own
+            write_all(changes)
+            for entry, value in changes.items() if self.store is not None else ():
+                entry.shown = value if entry.adopts else entry.read()
+                entry.adopts = entry.kind != "buffer" and is_same_memory(entry.shown, value)
+        return assigned
 
     def _take_over(self, store: Store, index: int, assigned: Array) -> Array:
         path, held = self.entries[index].path, store.get(index)
@@ -188,7 +191,9 @@ class Ownership:
         for group, indices in self._groups.items():
             if isinstance(group, Model):
                 continue
-            group.refresh()
+            # The tables are new objects after any change.
+            if group.refresh().kinds is self._seen.get(group):
+                continue
             for index in indices:
                 entry: Any = self.entries[index]
                 if entry.name not in group.paths:
@@ -203,6 +208,26 @@ class Ownership:
                     f"{group.slots[added[0]]!r} was added to the model after it was hosted, so "
                     "nothing would train it. Call release(), and host the model again."
                 )
+            self._seen[group] = group.kinds
+
+
+def _fitted(entry: Entry, value: Array, now: Array, fleeting: bool) -> Array | None:
+    """`value` in a form that the entry can take, or None if it has that value already."""
+    if value.shape != now.shape:
+        raise ShimError(
+            f"{entry.path!r} has shape {now.shape} in the Thinc model, but the host gave "
+            f"shape {value.shape}. Give each weight the model's shape."
+        )
+    value = unlocked(moved(value, device_of(now)))
+    # The model changes its statistics in place, so those are copied too.
+    if not fleeting and entry.kind != "buffer" and value.dtype == now.dtype:
+        if is_same_memory(value, now):
+            return None
+        if is_adoptable(value):
+            return value
+    if value.dtype == now.dtype and is_equal(value, now):
+        return None
+    return aligned_copy(value, now.dtype)
 
 
 def check_free(model: Model) -> None:
@@ -251,7 +276,3 @@ class _Served(ParamServer):
     def __reduce__(self) -> tuple[Any, ...]:
         self.owner.follow(self.indices)
         return ParamServer, (self._params, self._grads)
-
-
-def _plain(served: ParamServer) -> ParamServer:
-    return ParamServer(served._params, served._grads, proxy=served.proxy)

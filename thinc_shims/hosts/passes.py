@@ -9,10 +9,10 @@ from thinc.types import ArgsKwargs, Padded, Ragged
 from thinc.util import is_xp_array
 
 from .. import structures
-from ..arrays import FLOAT32, Array, aligned_copy, for_thinc, is_adoptable, is_float
+from ..arrays import FLOAT32, Array, address_of, aligned_copy, for_thinc, is_adoptable, is_float
 from ..errors import ShimError
 from ..layers import converters, wrapper
-from .entries import Native, address, unlocked
+from .entries import Native, unlocked
 
 if TYPE_CHECKING:
     from .guest import Call, Guest
@@ -87,13 +87,14 @@ class Pass:
         for index, (gradient, given) in enumerate(zip(found, self._given, strict=False)):
             if gradient is None or given is None or not self.wanted[index]:
                 continue
-            is_small = gradient.nbytes <= _MAX_FOLDED_BYTES
-            gradient = unlocked(gradient)
-            is_own = index >= size and not is_small and address(gradient) not in taken
-            taken.add(address(gradient))
-            if not is_own or gradient.dtype != given[1] or not is_adoptable(gradient):
-                gradient = aligned_copy(gradient, given[1])
-            results[index] = gradient
+            if index >= size and gradient.nbytes > _MAX_FOLDED_BYTES and gradient.dtype == given[1]:
+                gradient = unlocked(gradient)
+                # A framework may give one tensor as the gradient of two weights.
+                if is_adoptable(gradient) and address_of(gradient) not in taken:
+                    taken.add(address_of(gradient))
+                    results[index] = gradient
+                    continue
+            results[index] = aligned_copy(gradient, given[1])
         return results
 
     def _dY(self, gradients: Sequence[Array | None]) -> Any:

@@ -86,7 +86,9 @@ def _probe(
 ) -> tuple[Any, list[Array]]:
     # Ones, because a mask or a length of zero can leave a model nothing to work on.
     arrays = [
-        numpy.ones([(length if i else rows) if n is None else n for i, n in enumerate(shape)], dtype)
+        numpy.ones(
+            [(length if i else rows) if n is None else n for i, n in enumerate(shape)], dtype
+        )
         for shape, dtype in inputs
     ]
     with guest.running(False):

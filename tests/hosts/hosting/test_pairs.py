@@ -123,7 +123,9 @@ def test_statistics_move_once_in_training_and_inference_has_a_gradient(host, gue
     assert abs(moved).max() > 1e-3
     close(kit.statistics(net), moved)
     if driver.name != "jax":
-        assert any(x.shape == moved.shape and numpy.allclose(x, moved) for x in driver.weights(hosted))
+        assert any(
+            x.shape == moved.shape and numpy.allclose(x, moved) for x in driver.weights(hosted)
+        )
 
     Y, (dX,), _ = driver.gradients(hosted, once, X, training=False)
     close(Y, twin.predict(X))
