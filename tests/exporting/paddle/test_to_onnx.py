@@ -9,7 +9,7 @@ import tensorflow as tf
 from paddle import nn
 
 from tests.exporting.lowering.running import in_onnxruntime, lowered
-from thinc_shims import ShimError
+from thinc_shims import ShimError, export, wrap
 from thinc_shims.exporting.paddle import OPERATORS, program, to_onnx
 
 from .models import IDS, MODELS, STEPS, Each
@@ -103,6 +103,17 @@ def test_recurrent_gradients_agree_with_finite_differences():
             losses.append(sum(numpy.sin(y.numpy(), dtype="d").sum() for y in live(layer, X)))
         slope = numpy.sum(tf.convert_to_tensor(found[path]) * step)
         assert slope == pytest.approx((losses[0] - losses[1]) / 4e-4, rel=0.02, abs=0.05), path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["saved", "model.onnx"])
+@pytest.mark.parametrize("name", ["lines", "images", "recurrent", "encoder"])
+def test_the_models_pass_the_checks_of_an_export(name, file, tmp_path):
+    layer, inputs = MODELS[name]()
+    X = tuple(arrays(inputs, SIZES[0]))
+    signature = export(wrap(layer), tmp_path / file, X if len(X) > 1 else X[0])
+    assert len(signature.user_inputs) == len(X)
+    assert (tmp_path / file).exists()
 
 
 def test_the_models_use_every_operator():

@@ -152,6 +152,9 @@ def matmul(a: Value, b: Value) -> Tensor:
         product = matmul(reshaped(rows, [-1, width]), b)
         return permuted(reshaped(product, [*batch, dims(b)[1]]), perm)
     (a, flip_a), (b, flip_b) = _matrices(a), _matrices(b)
+    if flip_b and len(a.shape) == len(b.shape) == 2:
+        # The CPU's kernel is slow with transposed weights on the right, unless there are many rows.
+        return tf.transpose(tf.matmul(b, a, transpose_b=not flip_a))
     return tf.matmul(a, b, transpose_a=flip_a, transpose_b=flip_b)
 
 
@@ -220,8 +223,10 @@ for _name, _function in _REDUCTIONS.items():
 
 def _position(find: Function) -> Function:
     def lower(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
-        y = dims(x)[axis] - 1 - find(tf.reverse(x, [axis]), axis) if select_last_index else None
-        y = find(x, axis) if y is None else y
+        if select_last_index:
+            y = dims(x)[axis] - 1 - find(tf.reverse(x, [axis]), axis)
+        else:
+            y = find(x, axis)
         return tf.expand_dims(y, axis) if keepdims else y
 
     return lower

@@ -40,6 +40,7 @@ def to_onnx(layer: paddle.nn.Layer, inputs: Sequence[Input]) -> onnx.ModelProto:
         found = ValueDict()
         for index, (tensor, value) in enumerate(zip(*traced.parameters, strict=True)):
             if not tensor._is_initialized():  # An RNN's state for dropout.
+                found[value] = None
                 continue
             name, array = paths.get(id(tensor), f"constant@{index}"), tensors.to_array(tensor)
             initializers.append(numpy_helper.from_array(array, name))
@@ -116,7 +117,7 @@ def _live(traced: Any) -> tuple[list[Any], ValueSet]:
 
 def _translate(g: Builder, op: Any, found: ValueDict, needed: ValueSet) -> None:
     name = op.name().removeprefix("pd_op.")
-    inputs = [found[x] if x in found else None for x in op.operands_source()]
+    inputs = [found[x] if x.initialized() else None for x in op.operands_source()]
     try:
         if name not in RULES:
             raise Unsupported
