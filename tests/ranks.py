@@ -1,17 +1,17 @@
 """Starting processes as the ranks of one job, on loopback."""
 
+import multiprocessing
 import os
+import runpy
 import socket
-import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
-from tests.manual import ROOT
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
-def environments(size):
+def _environments(size):
     """What torchrun would set, and the store that it would keep. Hold that until the ranks end."""
     from torch.distributed import TCPStore
 
@@ -34,25 +34,37 @@ def environments(size):
     return [common | {"RANK": str(i), "LOCAL_RANK": str(i)} for i in range(size)], store
 
 
-def launch(size, *arguments, cwd=ROOT):
-    """Run `python ARGUMENTS` as `size` ranks. Gives each one's exit code and output."""
-    variables, _store = environments(size)
-    logs = [tempfile.TemporaryFile("w+") for _ in variables]  # noqa: SIM115
-    processes = [
-        subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            cwd=cwd,
-            env=os.environ | each,
-            stdout=log,
-            stderr=log,
-        )
-        for each, log in zip(variables, logs, strict=True)
-    ]
-    try:
-        codes = [process.wait(400) for process in processes]
-        return [(code, log.seek(0) or log.read()) for code, log in zip(codes, logs, strict=True)]
-    finally:
-        for process, log in zip(processes, logs, strict=True):
-            process.kill()
-            process.wait()
-            log.close()
+def launch(size, module, *arguments, fresh=False):
+    """Run `python -m MODULE ARGUMENTS` as `size` ranks. Gives each one's exit code and output."""
+    variables, _store = _environments(size)
+    return run(variables, module, *arguments, fresh=fresh)
+
+
+def run(environments, module, *arguments, fresh=False):
+    """Unless `fresh`, the processes are forked from one that has done the slow imports."""
+    context = multiprocessing.get_context("spawn" if fresh else "forkserver")
+    context.set_forkserver_preload(["pytest", "spacy.cli", "thinc_shims.optimizers.fused"])
+    with tempfile.TemporaryDirectory() as folder:
+        logs = [Path(folder, str(index)) for index in range(len(environments))]
+        processes = [
+            context.Process(target=_main, args=(each, log, module, arguments))
+            for each, log in zip(environments, logs, strict=True)
+        ]
+        for process in processes:
+            process.start()
+        try:
+            for process in processes:
+                process.join(400)
+            return [(x.exitcode, log.read_text()) for x, log in zip(processes, logs, strict=True)]
+        finally:
+            for process in processes:
+                process.kill()
+
+
+def _main(environment, log, module, arguments):
+    os.environ.update(environment)
+    sys.argv[1:] = map(str, arguments)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    runpy.run_module(module, run_name="__main__")

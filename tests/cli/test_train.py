@@ -1,18 +1,18 @@
 import contextlib
 import io
 import json
+import re
 import shutil
 import signal
-import subprocess
-import sys
 
 import pytest
 import spacy
+from spacy.cli.init_config import init_config
 from spacy.cli.train import train as spacy_train
 
 import thinc_shims as ts
 from tests.manual import ROOT
-from tests.ranks import launch
+from tests.ranks import launch, run
 from tests.reference import close
 from thinc_shims.spacy import batches, progress
 
@@ -92,14 +92,13 @@ def test_sigterm_and_ctrl_c_save_the_step_and_the_run_ends_as_if_whole(whole, st
 def test_a_killed_process_resumes_in_another_with_the_same_result(whole, command, tmp_path):
     arguments = command(tmp_path, "--resume", "--checkpoint-every", 4)
     runs = json.dumps([[arguments, [[0, 11, signal.SIGKILL]]]])
-    killed = subprocess.run([sys.executable, "-m", "tests.cli.runs", runs], cwd=ROOT, timeout=400)
-    assert killed.returncode == -signal.SIGKILL
+    assert run([{}], "tests.cli.runs", runs)[0][0] == -signal.SIGKILL
     code, output = printed(train, *arguments)
     assert code == 0 and "after step 8" in output and rows(output) == whole[1][2:]
     assert pipelines(tmp_path) == pipelines(whole[0])
 
 
-@pytest.mark.parametrize("limit", [500, 3])
+@pytest.mark.parametrize("limit", [3, pytest.param(500, marks=pytest.mark.slow)])
 def test_a_streamed_and_augmented_corpus_resumes(command, tmp_path, monkeypatch, limit):
     monkeypatch.setattr(batches, "MAX_MARKS", limit)
     assert train(*command(tmp_path / "whole", *STREAMED)) == 0
@@ -174,6 +173,29 @@ def test_no_output_folder_and_code_from_a_file(data, tmp_path, monkeypatch):
     assert not list(tmp_path.glob("model-*"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("encoders", "size"), [("Keras Jax", 2), ("Paddle Torch", 2), ("", 1)])
+def test_other_frameworks_and_a_stock_config_resume_in_new_processes(
+    data, tmp_path, encoders, size
+):
+    config = tmp_path / "config.cfg"
+    if encoders:
+        names = iter(encoders.split())
+        text = (ROOT / "examples" / "spacy" / "tagger_mixed.cfg").read_text()
+        config.write_text(re.sub(r"\w+(?=CNN\.v1)", lambda _: next(names), text))
+    else:
+        init_config(pipeline=["tagger", "parser", "ner", "textcat"]).to_disk(config)
+    common = [str(config), "--paths.train", data, "--paths.dev", data, "--resume"]
+    common += ["--training.max_steps", "6", "--training.eval_frequency", "3"]
+    common += ["--training.before_update", '{"@callbacks": "tests.interrupt.v1"}']
+    whole, parts = ([*common, "-o", str(tmp_path / x)] for x in ("whole", "parts"))
+    for runs in ([(parts, [[0, 2, signal.SIGTERM]]), (whole, [])], [(parts, [])]):
+        results = launch(size, "tests.cli.runs", json.dumps(runs), fresh=True)
+        assert all(code == 0 and "exit code 0" in output for code, output in results), results
+    assert "after step 2" in results[0][1]
+    assert pipelines(tmp_path / "parts") == pipelines(tmp_path / "whole")
+
+
 # Parsers have dropout of their own, and Adam makes whole steps of rounding errors near zero.
 PLAIN = (
     *("--nlp.pipeline", '["tok2vec", "tagger"]'),
@@ -196,7 +218,7 @@ def job(command, tmp_path_factory):
         "config": (command(folder / "no", "--training.seed", "{rank}"), []),
         "data": (command(folder / "no", "--paths.train", folder / "{rank}.spacy"), []),
     }
-    results = launch(2, "-m", "tests.cli.runs", json.dumps(list(runs.values())))
+    results = launch(2, "tests.cli.runs", json.dumps(list(runs.values())))
     assert all(code == 0 for code, _ in results), results
     outputs = zip(*(output.split("<end>") for _, output in results), strict=True)
     return folder, dict(zip(runs, outputs, strict=False))

@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import sys
+import tempfile
 import time
 import warnings
 
@@ -17,6 +18,7 @@ from thinc.api import SGD, Adam, Linear, chain, with_array
 import thinc_shims as ts
 from tests import kits
 from tests.kits import torch_kit
+from tests.manual import run_code
 from tests.reference import close, layer_weights, native, random, same
 from thinc_shims.training import buckets
 
@@ -194,6 +196,29 @@ def check_copies_are_taken_alone_and_train_together():
             make(model).predict(random(2, 4))
         matches(train(make(model), SGD(0.1), 2), train(model.layers[0].copy(), SGD(0.1), 2))
     assert same(ts.parameters(model), before)
+
+
+def check_a_checkpoint_for_each_rank_resumes_exactly():
+    def start(seed):
+        ts.fix_random_seed(seed + RANK)
+        return ts.Checkpoint(model=ts.DataParallel(normalized()), adam=Adam(0.01))
+
+    with tempfile.TemporaryDirectory() as folder:
+        run, path = start(0), os.path.join(folder, "run.h5")
+        train(run.model, run.adam, 2)
+        run.save(path)
+        expected = train(run.model, run.adam, 2).to_bytes()
+        (run := start(10)).restore(path)
+        assert train(run.model, run.adam, 2).to_bytes() == expected
+
+
+def check_the_manuals_script_learns():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        page = run_code("docs/parallel.md")
+        assert len(os.listdir()) == (0 if RANK else 2)
+    assert abs(page.model.predict(page.X) - page.Y).mean() < 0.2
+    agree(page.model.to_bytes())
 
 
 def check_different_models_are_refused_on_every_rank():

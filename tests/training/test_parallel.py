@@ -11,8 +11,8 @@ from tests.reference import layer_weights, native, random, same, train
 from .on_ranks import CHECKS
 
 
-def run_checks(size, frameworks, checks):
-    return launch(size, "-m", "tests.training.on_ranks", frameworks, *checks)
+def run_checks(size, frameworks, checks, fresh=False):
+    return launch(size, "tests.training.on_ranks", frameworks, *checks, fresh=fresh)
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def test_two_ranks(job, check):
     [(2, "torch,keras,jax,paddle", CHECKS[:3]), (3, "torch", CHECKS[:-1])],
 )
 def test_four_frameworks_and_three_ranks(size, frameworks, checks):
-    for code, output in run_checks(size, frameworks, checks):
+    for code, output in run_checks(size, frameworks, checks, fresh=True):
         assert code == 0 and output.count("passed check_") == len(checks), output[-4000:]
 
 
@@ -62,6 +62,13 @@ def test_bytes_pass_between_it_and_the_plain_model(tmp_path):
     assert (other.from_bytes(outer.to_bytes()).predict(X) == outer.predict(X)).all()
 
 
+def test_a_checkpoint_passes_between_it_and_the_plain_model(tmp_path):
+    model, other, adam, other_adam = ts.DataParallel(make()), make(1), Adam(0.01), Adam(0.01)
+    ts.Checkpoint(model=train(model, adam), optimizer=adam).save(tmp_path / "run.h5")
+    ts.Checkpoint(model=other, optimizer=other_adam).restore(tmp_path / "run.h5")
+    assert same(ts.parameters(train(model, adam)), ts.parameters(train(other, other_adam)))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -83,36 +90,9 @@ def test_half_a_launchers_environment_is_refused(monkeypatch):
         ts.DataParallel(Linear())
 
 
-ON_GPU = """
-import sys, cupy, numpy, thinc.api as thinc, torch, thinc_shims as ts
-from tests.reference import close, random
-thinc.require_gpu(0)
-if sys.argv[1] == "gloo":  # NCCL refuses two ranks on one GPU.
-    torch.distributed.init_process_group("gloo")
-def make(norm):
-    ts.fix_random_seed(0)
-    net = torch.nn.Sequential(torch.nn.Linear(4, 4), norm(4))
-    return thinc.chain(ts.wrap(net), thinc.Linear(3, 4).initialize())
-def train(model, rank, size):
-    sgd = thinc.SGD(0.1)
-    for seed in range(5):
-        Y, backprop = model.begin_update(cupy.asarray(random(8, 4, seed=seed)[rank::size]))
-        backprop((Y - 1) / len(Y))
-        model.finish_update(sgd)
-    return model
-model = ts.DataParallel(make(torch.nn.LayerNorm))
-assert sys.argv[1] in torch.distributed.get_backend_config()
-found = ts.parameters(train(model, model.rank, model.world_size))
-for path, expected in ts.parameters(train(make(torch.nn.LayerNorm), 0, 1)).items():
-    close(found[path].get(), expected.get(), 1e-5)
-model = train(ts.DataParallel(make(torch.nn.BatchNorm1d)), model.rank, model.world_size)
-print("saved", __import__("zlib").crc32(model.to_bytes()))
-"""
-
-
 @pytest.mark.skipif(not (has_cupy_gpu and torch.cuda.is_available()), reason="needs a GPU")
 @pytest.mark.parametrize(("size", "backend"), [(1, "nccl"), (2, "gloo")])
 def test_ranks_on_a_gpu_match_one_process(size, backend):
-    results = launch(size, "-c", ON_GPU, backend)
+    results = launch(size, "tests.training.on_gpu_ranks", backend, fresh=True)
     assert all(code == 0 for code, _ in results), results
     assert len({output.split("saved ")[1].split()[0] for _, output in results}) == 1
