@@ -71,8 +71,8 @@ def load(
     if weights is None:
         weights = adopt(_rebuild(saved))
     elif weights.backend.is_lazy() and (other := spare(weights.backend)) is not None:
-        _plan(saved, _built(saved, Weights(other, weights.owner)), strict, rebuilt)
-    plan = _plan(saved, _built(saved, weights, rebuilt), strict, rebuilt)
+        make_plan(saved, built(saved, Weights(other, weights.owner)), strict, rebuilt)
+    plan = make_plan(saved, built(saved, weights, rebuilt), strict, rebuilt)
     untied = _apply(plan, weights, rebuilt)
     return Loaded(weights, (*plan.missing, *plan.unused), _notes(plan, untied, weights.backend))
 
@@ -91,7 +91,7 @@ def _rebuild(saved: Saved) -> Any:
     return backend_named(str(saved.framework)).rebuild(saved.architecture)
 
 
-def _built(saved: Saved, weights: Weights, rebuilt: bool = False) -> Weights:
+def built(saved: Saved, weights: Weights, rebuilt: bool = False) -> Weights:
     backend = weights.backend
     if rebuilt or backend.is_lazy():
         aliases = {path: saved.tensors[first] for path, first in saved.aliases.items()}
@@ -104,7 +104,7 @@ def _built(saved: Saved, weights: Weights, rebuilt: bool = False) -> Weights:
     return weights.refresh()
 
 
-def _plan(saved: Saved, weights: Weights, strict: bool, rebuilt: bool) -> Plan:
+def make_plan(saved: Saved, weights: Weights, strict: bool, rebuilt: bool) -> Plan:
     backend = weights.backend
     if saved.unnamed is not None:
         saved = saved.holding(saved.unnamed(backend))

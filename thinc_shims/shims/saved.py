@@ -37,7 +37,7 @@ class Saved:
 
 def read_bytes(data: Any) -> Saved:
     if isinstance(data, bytes | bytearray | memoryview) and container.is_container(data):
-        return _from_container(container.loads(data, KIND))
+        return from_container(container.loads(data, KIND))
     return _from_thinc(legacy.read_legacy(data))
 
 
@@ -49,10 +49,10 @@ def read_file(path: str | Path) -> Iterator[Saved]:
         yield read_bytes(older)
     else:
         with container.load(path, KIND) as opened:
-            yield _from_container(opened)
+            yield from_container(opened)
 
 
-def _from_container(opened: container.Container) -> Saved:
+def from_container(opened: container.Container) -> Saved:
     def attached(item: dict, backend: Backend | None = None) -> Any:
         array = opened.read(item["name"])
         if item[values.TAG] == "blob":

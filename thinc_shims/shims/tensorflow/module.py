@@ -13,12 +13,12 @@ from ...errors import ShimError
 from ..backend import Kind, Variable
 from ..lookup import require
 from ..packing import Packed
-from ..process import Seeds
 from . import runner
 from .copying import ModuleRules
 from .endpoints import FLAGS
 from .members import is_keras, is_variable, members
 from .runner import OnTensorFlow
+from .streams import Streams
 
 
 class ModuleBackend(OnTensorFlow):
@@ -28,7 +28,7 @@ class ModuleBackend(OnTensorFlow):
         super().__init__(module)
         self._has_run = False
         self._keras: dict[int, Any] = {}
-        self._random: numpy.random.Generator | None = None
+        self.streams = Streams()
 
     @classmethod
     def accepts(cls, module: Any) -> bool:
@@ -98,12 +98,13 @@ class ModuleBackend(OnTensorFlow):
     def call(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, tf.Tensor | None]:
         if not callable(self.module):
             raise ShimError("The module can't be called. Give its class a __call__ method.")
-        self._seed_graph()
         names = inspect.signature(self.module.__call__).parameters
         given = [name for name, each in names.items() if each.kind < each.VAR_POSITIONAL]
         flags = [x for x in FLAGS if x in names and x not in given[: len(inputs.args)]]
         try:
-            outputs = self.module(*inputs.args, **dict.fromkeys(flags, training) | inputs.kwargs)
+            with self.streams.tracing(training):
+                kwargs = dict.fromkeys(flags, training) | inputs.kwargs
+                outputs = self.module(*inputs.args, **kwargs)
             losses = self._losses() if training else []
         finally:
             for layer in self._layers():
@@ -118,16 +119,9 @@ class ModuleBackend(OnTensorFlow):
 
     # Randomness
 
-    def _seed_graph(self) -> None:
-        """Under a global seed every graph draws the same numbers, and so would every clone."""
-        graph = tf.compat.v1.get_default_graph()
-        if tf.inside_function() and graph.seed is not None:
-            self._random = self._random or Seeds.fresh()
-            graph.seed = int(self._random.integers(2**31 - 1))
-
     def reseed(self, generator: numpy.random.Generator) -> None:
         super().reseed(generator)
-        self._random = numpy.random.default_rng(generator.integers(2**31))
+        self.streams = Streams(int(generator.integers(2**31)))
         for _, handle, kind in self.variables():
             if kind == "rng":
                 self.write(handle, generator.integers(2**30, size=tuple(handle.shape)))

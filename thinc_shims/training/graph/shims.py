@@ -10,7 +10,7 @@ from ...arrays import aligned_copy, module_of, on
 from ...errors import LoadError, ShimError
 from ...shims import loading, saving
 from ...shims.building import spare
-from ...shims.saved import Saved, _from_container
+from ...shims.saved import Saved, from_container
 from ...shims.shim import FrameworkShim
 from ...shims.slots import Slot
 from ...shims.weights import PARAMETERS, SAVED, Weights
@@ -66,7 +66,7 @@ class WrappedModel(Part):
                 gradients[local] = writer.tensor(f"{name}#gradient", gradient)
             if slot.master is not None:
                 masters[local] = writer.tensor(f"{name}#master", slot.master)
-        scale = getattr(shim, "loss_scale", None)
+        scale = shim.loss_scale
         progress = {
             "random": randomness.of_shim(shim),
             "loss_scale": scale and {k: x for k, x in vars(scale).items() if k in _SCALE_STATE},
@@ -114,13 +114,13 @@ class _Restoring:
         else:
             trial = spare(shim.backend)
             weights = shim.weights if trial is None else Weights(trial, shim.id)
-            weights = loading._built(saved, weights)
+            weights = loading.built(saved, weights)
             is_whole = saved.tensors.keys() <= weights.paths.keys()
             if weights.backend.is_lazy() and not is_whole and self.node is not None:
                 self._defer(self.node)
                 return
         assert weights is not None
-        found = loading._plan(saved, weights, strict=False, rebuilt=False)
+        found = loading.make_plan(saved, weights, strict=False, rebuilt=False)
         plan.missing += [f"{self.prefix}/{path}" for path in found.missing]
         plan.unused += [f"{self.prefix}/{path}" for path in found.unused]
         plan.matched += [f"{self.prefix}/{weights.slots[slot]}" for slot in found.sources]
@@ -178,7 +178,7 @@ class _Restoring:
         dropout = self.node and self.node.attrs.get("dropout_rate")
         randomness.set_shim(shim, progress["random"], dropout)
         shim._clean_statistics = progress["clean_statistics"]
-        if (scale := getattr(shim, "loss_scale", None)) and progress["loss_scale"]:
+        if (scale := shim.loss_scale) and progress["loss_scale"]:
             vars(scale).update(progress["loss_scale"])
 
     def _mark_seeded(self) -> None:
@@ -194,7 +194,7 @@ def _read(record: Record, reader: Reader) -> Saved:
         aliases=aliases,
         read=lambda name: arrays[aliases.get(name, name)],
     )
-    return _from_container(view)
+    return from_container(view)
 
 
 class ForeignShim(Part):
