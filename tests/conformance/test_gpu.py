@@ -18,14 +18,6 @@ from .models import DY, W, X, linear
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def cupy():
-    import cupy
-
-    with use_ops("cupy"):
-        yield cupy
-
-
 def on_cpu(module):
     with use_ops("numpy"):
         model = wrap(module)
