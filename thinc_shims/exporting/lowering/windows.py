@@ -56,7 +56,9 @@ class _Window:
 def _padded(x: Tensor, pads: Sequence[Sequence[Any]], value: float = 0) -> Tensor:
     if all(isinstance(n, int) and n == 0 for pair in pads for n in pair):
         return x
-    return tf.pad(x, tf.convert_to_tensor([[0, 0], *pads, [0, 0]], tf.int64), constant_values=value)
+    widths = tf.convert_to_tensor([[0, 0], *pads, [0, 0]], tf.int64)
+    # With oneDNN, TensorFlow aborts the process on int64 widths before a 3-d convolution.
+    return tf.pad(x, tf.cast(widths, tf.int32), constant_values=value)
 
 
 def _kernel_last(w: Value) -> Tensor:
