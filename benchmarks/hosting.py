@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import importlib
 import platform
 import statistics
 import time
@@ -14,10 +15,10 @@ import paddle
 import tensorflow as tf
 import torch
 
-from thinc_shims import JaxWrapper, as_jax, as_keras, as_paddle, as_torch, fix_random_seed, wrap
+from thinc_shims import as_jax, as_keras, as_paddle, as_torch, fix_random_seed
 
 from .timing import Times, milliseconds, ratio
-from .training import BATCH_SIZE, WORKLOADS, jax_model, keras_model, paddle_model, torch_model
+from .workloads import WORKLOADS
 
 
 class Contender(NamedTuple):
@@ -75,12 +76,11 @@ def hosted_in_jax(model: Any, X: numpy.ndarray, compiled: bool) -> Contender:
     return in_jax(lambda p, x: hosted.apply(p, x, training=True), hosted.params, X, compiled)
 
 
-# How to make each guest, run it at home, and wrap it.
-GUESTS: dict[str, tuple[Callable, Callable, Callable]] = {
-    "torch": (torch_model, in_torch, wrap),
-    "keras": (keras_model, in_keras, wrap),
-    "jax": (jax_model, lambda model, X: in_jax(*model, X), lambda model: JaxWrapper(*model)),
-    "paddle": (paddle_model, in_paddle, wrap),
+AT_HOME: dict[str, Callable[[Any, numpy.ndarray], Contender]] = {
+    "torch": in_torch,
+    "keras": in_keras,
+    "jax": lambda model, X: in_jax(*model, X),
+    "paddle": in_paddle,
 }
 HOSTS: dict[str, Callable[[Any, numpy.ndarray], Contender]] = {
     "torch": lambda model, X: in_torch(as_torch(model), X),
@@ -121,19 +121,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--calls", type=int, default=3)
     parser.add_argument("--workload", choices=WORKLOADS, default="wide")
-    parser.add_argument("--guests", nargs="+", choices=GUESTS, default=list(GUESTS))
+    parser.add_argument("--guests", nargs="+", choices=AT_HOME, default=list(AT_HOME))
     parser.add_argument("--hosts", nargs="+", choices=HOSTS, default=list(HOSTS))
     args = parser.parse_args()
     fix_random_seed(0)
     keep_freed_memory()
-    depth, width, _ = WORKLOADS[args.workload]
-    X = numpy.random.normal(size=(BATCH_SIZE, width)).astype("float32")
-    print(f"{depth} dense layers of width {width}, batch {BATCH_SIZE}")
+    workload = WORKLOADS[args.workload]
+    X = numpy.random.normal(size=workload.shape).astype("float32")
     for guest in args.guests:
-        make, at_home, wrapped = GUESTS[guest]
-        contenders = {"home": at_home(make(depth, width), X)}
+        kit = importlib.import_module(f".workloads.{guest}", __package__)
+        contenders = {"home": AT_HOME[guest](kit.model(workload), X)}
         for host in args.hosts:
-            contenders[host] = HOSTS[host](wrapped(make(depth, width)).initialize(X), X)
+            contenders[host] = HOSTS[host](kit.wrapped(kit.model(workload)).initialize(X), X)
         times = measure(contenders, args.rounds, args.calls)
         print(f"{guest} at home: {milliseconds(times, 'home')}")
         for host in args.hosts:

@@ -4,7 +4,6 @@ import argparse
 import os
 import statistics
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy
@@ -15,29 +14,20 @@ import torch.distributed as dist
 import thinc_shims
 
 from .timing import interleaved, milliseconds
+from .workloads import WORKLOADS, Step, thinc_step
+from .workloads import torch as torch_workloads
 
-DEPTH, WIDTH, ROWS, TOKENS = 4, 256, 8, 32
+ENCODER = WORKLOADS["encoder"]
 RANKS = 2
 
 
 def encoder() -> thinc.api.Model:
-    layers = [
-        torch.nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True)
-        for _ in range(DEPTH)
-    ]
-    return thinc_shims.wrap(torch.nn.Sequential(*layers))
+    return thinc_shims.wrap(torch_workloads.model(ENCODER))
 
 
-def stepper(model: thinc.api.Model) -> Callable[[], None]:
-    X = numpy.random.default_rng(dist.get_rank()).normal(size=(ROWS, TOKENS, WIDTH))
-    X, optimizer = X.astype("float32"), thinc.api.Adam(1e-4, L2=0.01, use_averages=False)
-
-    def step() -> None:
-        Y, backprop = model.begin_update(X)
-        backprop((Y - X) / ROWS)
-        model.finish_update(optimizer)
-
-    return step
+def stepper(model: thinc.api.Model) -> Step:
+    X = numpy.random.default_rng(dist.get_rank()).normal(size=ENCODER.shape)
+    return thinc_step(model, X.astype("float32"))
 
 
 def measure(rank: int, store: str, rounds: int) -> None:
@@ -54,7 +44,7 @@ def measure(rank: int, store: str, rounds: int) -> None:
     times = interleaved(contenders, rounds, calls=5)
     if rank == 0:
         size = sum(array.nbytes for array in thinc_shims.parameters(model).values())
-        print(f"{size / 1e6:.1f} MB of gradients, {ROWS} x {TOKENS} tokens a rank")
+        print(f"{size / 1e6:.1f} MB of gradients, a batch of {ENCODER.shape} on each rank")
         print(f"one rank: {milliseconds(times, 'one rank')} a step")
         for name in list(contenders)[1:]:
             gains = [RANKS * a / b for a, b in zip(times["one rank"], times[name], strict=True)]

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import ShimError
-from . import demo, inspect, train
+from . import demo, info, inspect, train
 
 # Each imports the frameworks that it needs only when it runs.
-_COMMANDS = {"demo": demo, "inspect": inspect, "train": train}
+COMMANDS = {"demo": demo, "info": info, "inspect": inspect, "train": train}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name, module in COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     args, rest = parser.parse_known_args(argv)
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
-        return _COMMANDS[args.command].run(args)
+        return COMMANDS[args.command].run(args)
     except (ShimError, OSError) as error:
         print(f"thinc-shims {args.command}: {error}", file=sys.stderr)
         return 1

@@ -2,16 +2,16 @@
 
 import argparse
 import os
-from pathlib import Path
 
 from ..errors import MissingFrameworkError
+from .arguments import path, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--epochs", type=_positive, default=30, help="passes over the data (30)")
+    parser.add_argument("--epochs", type=positive, default=30, help="passes over the data (30)")
     parser.add_argument("--seed", type=int, default=0, help="for the weights and the batches (0)")
     parser.add_argument(
-        "--export", metavar="DIR", type=Path, help="write a SavedModel and an ONNX file there"
+        "--export", metavar="DIR", type=path, help="write a SavedModel and an ONNX file there"
     )
 
 
@@ -24,9 +24,3 @@ def run(args: argparse.Namespace) -> int:
             f'The demo needs {error.name}. Run: pip install "thinc-shims[demo]"'
         ) from error
     return digits.run(args.epochs, args.seed, args.export)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)

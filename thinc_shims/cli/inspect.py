@@ -3,9 +3,10 @@
 import argparse
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 from thinc_shims.storage.report import Report, describe_file, is_intact
+
+from .arguments import path
 
 _TITLES = {
     "thinc-model": "Thinc model",
@@ -21,7 +22,7 @@ _INDENT = "  "
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="from to_disk or a Checkpoint")
+    parser.add_argument("file", type=path, metavar="FILE", help="from to_disk or a Checkpoint")
     parser.add_argument("--json", action="store_true", help="print the same as JSON")
 
 
@@ -64,8 +65,8 @@ def _shim(report: Report) -> Iterator[str]:
     for found in report.get("objects", []):
         details = [f"{k}={_short(item)}" for k, item in found.items() if k not in ("path", "type")]
         yield " ".join([f"{found['path']}: {found['type']}", *details])
-    for path, first in report.get("links", {}).items():
-        yield f"shared: {path} = {first}"
+    for link, first in report.get("links", {}).items():
+        yield f"shared: {link} = {first}"
     if frozen := report.get("frozen"):
         yield f"frozen: {json.dumps(frozen)}"
     if (tensors := report.get("tensors")) is not None:

@@ -11,9 +11,9 @@ from thinc.types import ArgsKwargs
 from .. import structures
 from ..arrays import on
 from ..errors import ShimError
-from ..shims.shim import FrameworkShim
 from ..shims.statistics import restore, snapshot
-from ..training.state import _walk, nodes
+from ..shims.weights import PARAMETERS
+from ..training.tree import filled_shims, members, nodes
 from . import wrapped
 from .plan import Graph, Plan, blame
 from .rules import find_rule
@@ -38,7 +38,7 @@ class Endpoint:
             # Copies, because Thinc's layers may work in place.
             own = [on(model.ops.xp, array.copy()) for array in arrays]
             Y = model.predict(nesting.unflatten(signature.input_structure, own, like=X))
-            return [numpy.array(on(numpy, x)) for x in signature.flatten_outputs(Y, own)]
+            return [numpy.array(on(numpy, x)) for x in signature._flatten_outputs(Y, own)]
 
         example = [numpy.array(on(numpy, x), order="C") for x in signature.flatten_inputs(X)]
         with _stateless(model):
@@ -58,7 +58,7 @@ class Endpoint:
 
 def _check_built(model: Model, signature: Signature) -> None:
     """Running it would build it, and the export would hold random weights."""
-    held = {path for path, _, _ in _walk(model)}
+    held = {member.path for member in members(model, PARAMETERS)}
     if missing := [path for path in signature.parameters if path not in held]:
         raise ShimError(
             f"Can't export the model: it has no {missing[0]!r}. Initialize or load it first, "
@@ -70,9 +70,8 @@ def _check_built(model: Model, signature: Signature) -> None:
 def _stateless(model: Model) -> Iterator[None]:
     before = [
         (prefix, shim, snapshot(shim.weights))
-        for prefix, layer in nodes(model)
-        for shim in layer.shims
-        if isinstance(shim, FrameworkShim) and shim.module is not None
+        for position, layer in nodes(model)
+        for prefix, shim in filled_shims(position, layer)
     ]
     try:
         yield

@@ -24,7 +24,7 @@ def resolved(model: Model, given: Any) -> tuple[Any, Signature | None]:
             _array(model, [sizes.get(str(n), n) for n in spec.shape], spec.dtype, spec.name)
             for spec in given.user_input_specs
         ]
-        return given.unflatten_inputs(arrays), given
+        return given._unflatten_inputs(arrays), given
     specs = structures.leaves(given, _is_spec)
     if not specs:
         return given, None
@@ -67,7 +67,7 @@ def _array(model: Model, shape: Sequence[Any], dtype: str, name: str) -> Any:
         raise ShimError("A model takes floats, integers or booleans, not strings.")
     random = numpy.random.default_rng(0)
     if dtype == "bool" or "mask" in name:
-        array = numpy.ones(shape)
+        array: Any = numpy.ones(shape)
     elif is_float(numpy.dtype(dtype)):
         array = random.uniform(size=shape)
     else:

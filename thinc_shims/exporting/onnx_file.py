@@ -56,7 +56,7 @@ def _check_size(steps: list[Step]) -> None:
             weights = step.shim.weights
             sizes |= {slot: weights.read(slot).nbytes for slot in weights.slots}
         else:
-            sizes |= {x.key: x.value.nbytes for x in step.fragment.weights.values()}
+            sizes |= {x.key: x.value.nbytes for x in fragment_of(step).weights.values()}
     if (total := sum(sizes.values())) > MAX_BYTES:
         raise ShimError(
             f"The weights take {total:,} bytes, and one ONNX file holds {MAX_BYTES:,}. "

@@ -2,13 +2,11 @@
 
 import contextlib
 import os
-import secrets
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import ShimError
-from ..storage.streams import replacing
+from ..storage.streams import replacing, replacing_folder
 
 _SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra"}
 
@@ -55,22 +53,7 @@ def write_file(target: Path, data: bytes) -> None:
 
 
 @contextlib.contextmanager
-def replacing_folder(target: Path) -> Iterator[Path]:
-    """Give a new folder that takes the place of `target` if the block ends without an error."""
-    stem = f".thinc-shims-{secrets.token_hex(8)}"
-    new, old = target.parent / f"{stem}.tmp", target.parent / f"{stem}.old"
-    with _parents(target):
-        try:
-            new.mkdir()
-            yield new
-            for file in filter(Path.is_file, new.rglob("*")):
-                with file.open("r+b") as stream:
-                    os.fsync(stream.fileno())
-            if target_of(target, True).exists():
-                target.rename(old)
-            new.rename(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
-            for folder in (new, old):
-                shutil.rmtree(folder, ignore_errors=True)
+def writing_folder(target: Path) -> Iterator[Path]:
+    with _parents(target), replacing_folder(target) as folder:
+        yield folder
+        target_of(target, True)  # A file may have been put there meanwhile.

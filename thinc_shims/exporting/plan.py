@@ -16,7 +16,7 @@ from thinc.model import Model
 
 from ..arrays import on
 from ..errors import MissingFrameworkError, ShimError
-from ..training.state import nodes
+from ..training.tree import nodes
 from .graphs import Runner, declare, model_of
 from .steps import Call, ExportError, Fragment, Operator, Sequences, Shape, Step, Tensor, Weight
 

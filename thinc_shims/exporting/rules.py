@@ -87,7 +87,7 @@ def _softmax(graph: Graph, layer: Model, X: Tensor) -> Tensor:
 
 
 def _maxout(graph: Graph, layer: Model, X: Tensor) -> Tensor:
-    nO, nP, nI = layer.get_param("W").shape
+    nO, nP, nI = map(layer.get_dim, ("nO", "nP", "nI"))
     W = graph.op("Reshape", graph.param(layer, "W"), [nO * nP, nI])
     b = graph.op("Reshape", graph.param(layer, "b"), [nO * nP])
     pieces = graph.op("Reshape", graph.op("Gemm", X, W, b, transB=1), [-1, nO, nP])

@@ -10,7 +10,7 @@ import tensorflow as tf
 from .comparing import check_call, compare
 from .endpoint import Endpoint, arguments_of, positions_in
 from .lowering import lower
-from .placing import replacing_folder
+from .placing import writing_folder
 from .plan import blame
 from .routes import fragment_of, quiet, route_of
 from .steps import Call, Step, Tensor, Weight
@@ -39,7 +39,7 @@ def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None
         setattr(root, endpoint.name, function)
     _track(root, list(signatures.values()))
     signatures.setdefault("serving_default", signatures.get("serve", signatures[endpoints[0].name]))
-    with replacing_folder(target) as folder:
+    with writing_folder(target) as folder:
         with blame("the model"), quiet():
             options = tf.saved_model.SaveOptions(experimental_custom_gradients=True)
             tf.saved_model.save(root, str(folder), signatures, options)
@@ -78,6 +78,7 @@ def _spec(tensor: Tensor) -> tf.TensorSpec:
 
 
 def _function_of(step: Step, variables: Variables, tolerance: float) -> Function:
+    edges: tuple[tuple[str, int], ...]
     with blame(step.where):
         if isinstance(step, Call) and hasattr(route := route_of(step), "to_tensorflow"):
             function, edges = route.to_tensorflow(step, variables), ()

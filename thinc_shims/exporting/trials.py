@@ -27,7 +27,7 @@ def trials(signature: Signature, example: Arrays, live: Callable[[Arrays], Array
     random = numpy.random.default_rng(0)
 
     def attempt(sizes: Mapping[str, int]) -> Trial | None:
-        inputs = varied(signature, signature.resize_inputs(example, sizes), random)
+        inputs = varied(signature, signature._resize_inputs(example, sizes), random)
         try:
             outputs = live(inputs)
         except MemoryError:

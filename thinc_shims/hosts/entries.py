@@ -12,7 +12,7 @@ from ..errors import ShimError
 from ..shims.shim import FrameworkShim
 from ..shims.slots import Tape, replace_value
 from ..shims.weights import SAVED, Weights
-from ..training.state import nodes
+from ..training import tree
 
 
 class Entry(ABC):
@@ -77,25 +77,19 @@ class Wrapped(Entry):
 
 def entries_of(model: Model) -> list[Entry]:
     """Under the paths of `parameters(model)`, and with the statistics."""
-    found: dict[Any, Entry] = {}
-    for prefix, node in nodes(model):
-        for name in filter(node.has_param, node.param_names):
-            found[node.id, name] = Native(prefix + name, node, name)
-        for index, shim in enumerate(node.shims):
-            if isinstance(shim, FrameworkShim):
-                where, weights = f"{prefix}shim{index}/" if index else prefix, shim.weights
-                for slot in weights.of_kind(*SAVED):
-                    if slot not in found:
-                        name = weights.slots[slot]
-                        found[slot] = Wrapped(where + name, weights, name)
-    return list(found.values())
+    return [
+        Native(x.path, x.node, x.name)
+        if isinstance(x, tree.Native)
+        else Wrapped(x.path, x.weights, x.weights.slots[x.slot])
+        for x in tree.members(model, SAVED)
+    ]
 
 
 def read_all(entries: Sequence[Any]) -> list[Array]:
     """Of entries that belong to one layer or one shim."""
     if not entries or isinstance(entries[0], Native):
         return [entry.read() for entry in entries]
-    return entries[0].weights.backend.read_all([entry.slot.handle for entry in entries])
+    return entries[0].weights.backend._read_all([entry.slot.handle for entry in entries])
 
 
 def write_all(arrays: Mapping[Any, Array]) -> None:
@@ -106,7 +100,7 @@ def write_all(arrays: Mapping[Any, Array]) -> None:
         and not Tape.reading_any(first.weights.slots)
         and all(array.dtype == FLOAT32 for array in arrays.values())
     ):
-        first.weights.backend.write_all([x.slot.handle for x in arrays], list(arrays.values()))
+        first.weights.backend._write_all([x.slot.handle for x in arrays], list(arrays.values()))
     else:
         for entry, array in arrays.items():
             entry.write(array)

@@ -11,12 +11,12 @@ from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from thinc.model import Model
 
 from ..arrays import Array, aligned_copy, check_integers, is_float, module_of, on
 from ..errors import ShimError
 from ..shims.jax.tensors import adopted, to_array, to_tensor
 from .guest import NOT_BATCHABLE, NOT_EXPORTABLE, SECOND_DERIVATIVE, Call, Guest
+from .host import Host
 from .passes import Pass
 from .shapes import Outputs, Spec
 from .tickets import Tickets
@@ -179,7 +179,7 @@ def run(
     return operation.promised.fill(outputs[:count]), statistics
 
 
-class ThincFunction:
+class ThincFunction(Host):
     def __init__(self, guest: Guest) -> None:
         guest.warn_of_constraints()
         self._guest = guest
@@ -187,18 +187,6 @@ class ThincFunction:
         self._slots = {x.path: i for i, x in enumerate(entries) if x.kind == "trainable"}
         if not guest.host_owns:
             self._slots = {"anchor": 0}
-
-    def _joined(self) -> Guest:
-        self._guest.join(self, lambda: None)
-        return self._guest
-
-    @property
-    def thinc_model(self) -> Model:
-        return self._joined().follow()
-
-    def release(self) -> Model:
-        """Give the weights back to the Thinc model, and return it. This can't be called after."""
-        return self._joined().release()
 
     @property
     def params(self) -> dict[str, jax.Array]:

@@ -1,17 +1,18 @@
 """A Thinc model as a Keras layer, on any of Keras's three backends."""
 
 import importlib
+import re
 from typing import Any
 from weakref import WeakValueDictionary
 
 import keras
 import numpy
-from thinc.model import Model
 
 from ..arrays import Array, aligned_copy, on
 from ..errors import ShimError
 from .entries import Entry
 from .guest import Call, Guest, constraint_of
+from .host import Host
 from .shapes import Spec
 
 _BACKEND = keras.backend.backend()
@@ -65,7 +66,7 @@ class _Variables:
 
 
 @keras.saving.register_keras_serializable("thinc_shims")
-class ThincLayer(keras.Layer):
+class ThincLayer(Host, keras.Layer):
     def __init__(self, guest: Guest, **options: Any) -> None:
         super().__init__(**{**options, "autocast": False})
         self._guest = guest
@@ -88,7 +89,7 @@ class ThincLayer(keras.Layer):
                 keras.backend.standardize_dtype(tensor.dtype),
                 trainable=entry.kind == "trainable",
                 autocast=False,
-                name=entry.path.replace("/", "."),
+                name=re.sub(r"[/.]", "-", entry.path),  # Keras refuses one, and torch the other.
             )
         variable.constraint = constraint_of(entry)
         if variable.constraint is None and _BACKEND == "tensorflow":
@@ -96,17 +97,8 @@ class ThincLayer(keras.Layer):
         self._track_variable(variable)
         return variable
 
-    def _joined(self) -> Guest:
-        self._guest.join(self, lambda: _Variables(self._guest, list(self._hosted)))
-        return self._guest
-
-    @property
-    def thinc_model(self) -> Model:
-        return self._joined().follow()
-
-    def release(self) -> Model:
-        """Give the weights back to the Thinc model, and return it. The layer can't run after."""
-        return self._joined().release()
+    def _store(self) -> _Variables:
+        return _Variables(self._guest, list(self._hosted))
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         guest, variables = self._joined(), self._hosted

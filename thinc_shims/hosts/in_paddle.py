@@ -5,13 +5,13 @@ from typing import Any
 
 import paddle
 from paddle.base.framework import EagerParamBase
-from thinc.model import Model
 
-from ..arrays import Array, aligned_copy
+from ..arrays import aligned_copy
 from ..devices import moved
 from ..errors import ShimError
 from ..shims.paddle.tensors import assign, gpu_id_of, to_array, to_tensor
 from .guest import NOT_EXPORTABLE, SECOND_DERIVATIVE, Call, Guest
+from .host import Host, Tables, free_name
 from .passes import Pass
 
 
@@ -55,35 +55,14 @@ class _Final(paddle.autograd.PyLayer):
         raise ShimError(SECOND_DERIVATIVE)
 
 
-class _Tensors:
-    """Holds the layer's tables and not the layer, which the Thinc model must not keep alive."""
-
-    def __init__(self, layer: "ThincLayer") -> None:
-        self.names, self.tables = layer._names, (layer._parameters, layer._buffers)
-
-    def __getitem__(self, index: int) -> paddle.Tensor:
-        name = self.names[index]
-        for table in self.tables:
-            if name in table:
-                return table[name]
-        raise ShimError(f"The host no longer has {name!r} as a parameter. Put it back.")
-
-    def get(self, index: int) -> Array:
-        return to_array(self[index])
-
-    def put(self, index: int, array: Array) -> None:
-        assign(self[index], array)
-
-
-class ThincLayer(paddle.nn.Layer):
+class ThincLayer(Host, paddle.nn.Layer):
     def __init__(self, guest: Guest) -> None:
         super().__init__()
         guest.warn_of_constraints()
-        self._guest, self._names = guest, []
+        self._guest = guest
+        self._names: list[str] = []
         for entry in guest.entries:
-            name = entry.path.replace(".", "/")
-            while name in self._names or hasattr(self, name):
-                name += "_"
+            name = free_name(self, entry)
             self._names.append(name)
             tensor = to_tensor(aligned_copy(moved(entry.read(), _current_gpu())))
             if entry.kind == "buffer":
@@ -93,17 +72,8 @@ class ThincLayer(paddle.nn.Layer):
                 self.add_parameter(name, parameter)
         self._joined()
 
-    def _joined(self) -> Guest:
-        self._guest.join(self, lambda: _Tensors(self))
-        return self._guest
-
-    @property
-    def thinc_model(self) -> Model:
-        return self._joined().follow()
-
-    def release(self) -> Model:
-        """Give the weights back to the Thinc model, and return it. The layer can't run after."""
-        return self._joined().release()
+    def _store(self) -> Tables:
+        return Tables(self, to_array, assign)
 
     # With *args alone, to_static would complain of the signature and hide the real reason.
     def forward(self, first: Any = Ellipsis, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from thinc.model import Model
 
 from ..arrays import Array, aligned_copy
 from ..devices import device_of
@@ -12,6 +11,7 @@ from ..errors import ShimError
 from ..shims.pytorch.autograd import gpu
 from ..shims.pytorch.tensors import to_array, to_tensor
 from .guest import NOT_BATCHABLE, NOT_EXPORTABLE, SECOND_DERIVATIVE, Call, Guest
+from .host import Host, Tables, free_name
 from .passes import Pass
 
 _CPU = torch.device("cpu")
@@ -106,35 +106,14 @@ class _Final(torch.autograd.Function):
         raise ShimError(SECOND_DERIVATIVE)
 
 
-class _Tensors:
-    """Holds the module's tables and not the module, which the Thinc model must not keep alive."""
-
-    def __init__(self, module: "ThincModule") -> None:
-        self.names, self.tables = module._names, (module._parameters, module._buffers)
-
-    def __getitem__(self, index: int) -> torch.Tensor:
-        name = self.names[index]
-        for table in self.tables:
-            if name in table:
-                return table[name]
-        raise ShimError(f"The host no longer has {name!r} as a parameter. Put it back.")
-
-    def get(self, index: int) -> Array:
-        return to_array(self[index])
-
-    def put(self, index: int, array: Array) -> None:
-        rebind(self[index], array)
-
-
-class ThincModule(torch.nn.Module):
+class ThincModule(Host, torch.nn.Module):
     def __init__(self, guest: Guest) -> None:
         super().__init__()
         guest.warn_of_constraints()
-        self._guest, self._names = guest, []
+        self._guest = guest
+        self._names: list[str] = []
         for entry in guest.entries:
-            name, array = entry.path.replace(".", "/"), aligned_copy(entry.read())
-            while name in self._names or hasattr(self, name):
-                name += "_"
+            name, array = free_name(self, entry), aligned_copy(entry.read())
             self._names.append(name)
             tensor = to_tensor(array, gpu(device_of(array)))
             if entry.kind == "buffer":
@@ -143,17 +122,8 @@ class ThincModule(torch.nn.Module):
                 self.register_parameter(name, torch.nn.Parameter(tensor, entry.kind == "trainable"))
         self._joined()
 
-    def _joined(self) -> Guest:
-        self._guest.join(self, lambda: _Tensors(self))
-        return self._guest
-
-    @property
-    def thinc_model(self) -> Model:
-        return self._joined().follow()
-
-    def release(self) -> Model:
-        """Give the weights back to the Thinc model, and return it. The module can't run after."""
-        return self._joined().release()
+    def _store(self) -> Tables:
+        return Tables(self, to_array, rebind)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         refuse_export()

@@ -13,10 +13,11 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy
 from thinc.backends import ParamServer
 from thinc.model import Model
 
-from ..arrays import Array, aligned_copy, is_adoptable
+from ..arrays import ALIGNMENT, Array, address_of, aligned_copy, is_adoptable
 from ..devices import device_of, moved
 from ..errors import ShimError
 from .entries import (
@@ -121,7 +122,7 @@ class Ownership:
                     return
                 self._refresh()
                 indices = range(len(self.entries)) if indices is None else indices
-                self._lend({i: self.store.get(i) for i in indices}, overrule=overrule)
+                self._lend({i: _lendable(self.store, i) for i in indices}, overrule=overrule)
 
     def lend(self, values: Sequence[Array | None], fleeting: bool) -> None:
         """Give the model these values, and its own for None. Call it while `busy`.
@@ -177,7 +178,7 @@ class Ownership:
 
     def statistics(self) -> dict[int, Array]:
         """Copies of the statistics after a pass, for the host to keep. Call it while `busy`."""
-        found = {}
+        found: dict[int, Array] = {}
         for index, entry in enumerate(self.entries):
             if entry.kind == "buffer":
                 if not found:
@@ -209,6 +210,16 @@ class Ownership:
                     "nothing would train it. Call release(), and host the model again."
                 )
             self._seen[group] = group.kinds
+
+
+def _lendable(store: Store, index: int) -> Array | None:
+    """Unaligned memory would be copied, and the model would miss the host's steps in place."""
+    value = store.get(index)
+    is_dense = isinstance(value, numpy.ndarray) and value.size and value.flags.c_contiguous
+    if is_dense and address_of(value) % ALIGNMENT:
+        store.put(index, aligned_copy(value))
+        return store.get(index)
+    return value
 
 
 def _fitted(entry: Entry, value: Array, now: Array, fleeting: bool) -> Array | None:

@@ -96,7 +96,7 @@ def pytorch_to_torchscript_wrapper(model: Model) -> Model[Any, Any]:
     result = TorchScriptWrapper_v1(
         script, *converters, shim._options.get("mixed_precision", False), None, shim.device
     )
-    shim_of(result).loss_scale = copy.copy(shim.loss_scale)
+    shim_of(result)._loss_scale = copy.copy(shim._loss_scale)
     return result
 
 

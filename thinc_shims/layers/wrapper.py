@@ -55,7 +55,7 @@ def wrap(
     model = inner
     shim = shim_for(model)
     shim.retain_graph, shim.strict = retain_graph, strict
-    shim.configure(mixed_precision, grad_scaler, jit_compile)
+    shim._configure(mixed_precision, grad_scaler, jit_compile)
     name = "wrap" if model is None else _NAMES.get(shim.backend.name, shim.backend.name)
     return layer(name, shim, convert_inputs, convert_outputs, nI=nI, nO=nO, dropout=dropout)
 

@@ -48,10 +48,10 @@ def _prepare(state: dict[Key, Array], tensors: Tensors, flat: bool) -> None:
             wanted[key] = (row[SIZE], -1 if flat else tuple(shape) or 1)
     xp = numpy if tensors.device is None else devices.cupy()
     views = segments([size for size, _ in wanted.values()], xp)
-    for (key, (_, shape)), view in zip(wanted.items(), views, strict=True):
+    for (key, (_, form)), view in zip(wanted.items(), views, strict=True):
         if key in state:
             view[...] = devices.moved(state[key], tensors.device).ravel()
-        state[key] = view.reshape(shape)
+        state[key] = view.reshape(form)
     for key in tensors.keys:
         _remember(state[key])
 

@@ -30,6 +30,8 @@ class Backend(ABC):
     A framework supplies the abstract methods. The others suit a float32 model on the CPU that
     has all its variables from the start. A *handle* is any object that stands for one variable:
     the same object each time, and in every model that shares the variable.
+
+    Members with an underscore serve the backends of this package, and may change.
     """
 
     name: ClassVar[str]
@@ -112,11 +114,11 @@ class Backend(ABC):
     def hold_gradient(self, handle: Any, array: Array | None) -> None:
         raise NotImplementedError
 
-    def held_tensor(self, handle: Any) -> Any:
-        """The held gradient in the form that `gradient_span` takes."""
+    def _held_tensor(self, handle: Any) -> Any:
+        """The held gradient in the form that `_gradient_span` takes."""
         return self.held_gradient(handle)
 
-    def scale_held_gradients(self, factor: float) -> None:
+    def _scale_held_gradients(self, factor: float) -> None:
         if self.keeps_gradients:
             for handle in {
                 id(x): x for _, x, kind in self.variables() if kind == "trainable"
@@ -124,10 +126,10 @@ class Backend(ABC):
                 if (gradient := self.held_gradient(handle)) is not None:
                     self.hold_gradient(handle, gradient * factor)
 
-    loss_weight = 1.0
+    _loss_weight = 1.0
     """The gradient of any loss that the model adds itself. Set while the loss is scaled."""
 
-    def scales_loss(self) -> bool:
+    def _scales_loss(self) -> bool:
         """False in a type whose range is that of float32 anyway."""
         return True
 
@@ -152,22 +154,22 @@ class Backend(ABC):
 
     # Training
 
-    def read_all(self, handles: Sequence[Any]) -> list[Array]:
+    def _read_all(self, handles: Sequence[Any]) -> list[Array]:
         return [self.read(handle) for handle in handles]
 
-    def write_all(self, handles: Sequence[Any], arrays: Sequence[Array]) -> None:
+    def _write_all(self, handles: Sequence[Any], arrays: Sequence[Array]) -> None:
         """For float32 variables."""
         for handle, array in zip(handles, arrays, strict=True):
             self.write(handle, array)
 
-    def span(self, handle: Any) -> Span | None:
+    def _span(self, handle: Any) -> Span | None:
         """Where a variable lies that is `in_place`. A framework may know a quicker way."""
         return span_of(self.read(handle))
 
-    def gradient_span(self, gradient: Any) -> Span | None:
+    def _gradient_span(self, gradient: Any) -> Span | None:
         return span_of(gradient)
 
-    def thread_limit(self) -> int:
+    def _thread_limit(self) -> int:
         """How many threads the optimizer's step may use."""
         return threads.limit()
 
@@ -186,12 +188,11 @@ class Backend(ABC):
 
     # Devices and processes
 
-    has_chosen_device = False
+    _has_chosen_device = False
     """Whether the model is on its device already, and should not follow Thinc's."""
 
-    @property
-    def gpu_id(self) -> devices.Device:
-        return None
+    gpu_id: devices.Device = None
+    """The GPU that the variables are on, or None for the CPU."""
 
     def fence(self) -> None:
         """Make the framework's stream and CuPy's wait for each other.

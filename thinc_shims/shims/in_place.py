@@ -13,10 +13,10 @@ if TYPE_CHECKING:
 def located(weights: "Weights") -> tuple[list[Slot], Tensors] | None:
     """The weights that have gradients, by address. None if one of them needs more care."""
     backend, slots, shapes, rows = weights.backend, [], [], []
-    span, gradient_span, is_held = backend.span, backend.gradient_span, backend.keeps_gradients
+    span, gradient_span, is_held = backend._span, backend._gradient_span, backend.keeps_gradients
     places = set()
     for slot in weights.trainable:
-        gradient = backend.held_tensor(slot.handle) if is_held else slot.gradient
+        gradient = backend._held_tensor(slot.handle) if is_held else slot.gradient
         if gradient is None:
             continue
         value, slope = span(slot.handle), gradient_span(gradient)

@@ -27,7 +27,7 @@ def move(weights: Weights, gpu_id: devices.Device) -> None:
 
 def follow_thinc(backend: Backend) -> None:
     """After `require_gpu`, a model that is wrapped goes to the GPU as Thinc's own layers do."""
-    if get_current_ops().name != "cupy" or backend.has_chosen_device:
+    if get_current_ops().name != "cupy" or backend._has_chosen_device:
         return
     try:
         backend.to_device(devices.current_gpu())

@@ -39,7 +39,7 @@ class PyTorchShim(FrameworkShim):
         deserialize_model: Callable[[Any, bytes, Any], Any] | None = None,
     ) -> None:
         require("torch")
-        self.configure(mixed_precision, grad_scaler)
+        self._configure(mixed_precision, grad_scaler)
         self._device = device
         self._serialize_model = serialize_model
         self._deserialize_model = deserialize_model

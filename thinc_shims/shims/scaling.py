@@ -51,15 +51,15 @@ class LossScale:
         outputs: Sequence[Any],
         gradients: Sequence[Any],
     ) -> tuple[list[Any], list[tuple[Any, Array]]]:
-        scale = backend.loss_weight = self.scale
-        backend.scale_held_gradients(scale)
+        scale = backend._loss_weight = self.scale
+        backend._scale_held_gradients(scale)
         try:
             d_inputs, d_weights = pullback(
                 outputs, [x if x is None else x * scale for x in gradients]
             )
         finally:
-            backend.loss_weight = 1.0
-            backend.scale_held_gradients(1 / scale)
+            backend._loss_weight = 1.0
+            backend._scale_held_gradients(1 / scale)
         self.is_used = True
         unscaled = {id(x): x for x in d_inputs if x is not None}
         for key in unscaled:  # In place where that can be done: a converter may read `x.grad`.

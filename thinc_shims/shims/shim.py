@@ -46,7 +46,7 @@ class FrameworkShim(Shim):
     skipped: tuple[str, ...] = ()
     """The paths that the last load left out."""
 
-    loss_scale: LossScale | None = None
+    _loss_scale: LossScale | None = None
 
     layer_name = "shim"
     input_spec: Any = None
@@ -98,17 +98,17 @@ class FrameworkShim(Shim):
                 weights.set_gradient(slot, None)  # Left over from training at home.
         return weights
 
-    def configure(self, mixed_precision: Any, grad_scaler: Any, jit_compile: Any = False) -> None:
+    def _configure(self, mixed_precision: Any, grad_scaler: Any, jit_compile: Any = False) -> None:
         self._options = options.chosen(mixed_precision=mixed_precision, jit_compile=jit_compile)
         if grad_scaler is not None:
-            self.loss_scale = LossScale.like(grad_scaler)
+            self._loss_scale = LossScale.like(grad_scaler)
         elif mixed_precision and mixed_precision != "bfloat16":
-            self.loss_scale = LossScale()
+            self._loss_scale = LossScale()
         if self._weights is not None:
             options.apply(self.backend, self._options)
 
     def _active_scale(self) -> LossScale | None:
-        return self.loss_scale if self.loss_scale and self.backend.scales_loss() else None
+        return self._loss_scale if self._loss_scale and self.backend._scales_loss() else None
 
     @property
     def weights(self) -> Weights:

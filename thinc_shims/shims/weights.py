@@ -147,7 +147,7 @@ class Weights:
         if not (is_free and is_fused(optimizer) and (found := located(self))):
             return self._step_arrays(optimizer)
         self._loans.cancel()
-        return self._finish(found[0], step_tensors(optimizer, found[1], backend.thread_limit))
+        return self._finish(found[0], step_tensors(optimizer, found[1], backend._thread_limit))
 
     def _step_arrays(self, optimizer: Callable[..., Any]) -> list[str]:
         slots, gradients = [], []
@@ -160,15 +160,15 @@ class Weights:
         if not slots:
             return []
         backend, handles = self.backend, [slot.handle for slot in slots]
-        values = backend.read_all(handles)
+        values = backend._read_all(handles)
         updates = [self._update(optimizer, *x) for x in zip(slots, values, gradients, strict=True)]
         self._loans.cancel()
         if not isinstance(optimizer, Optimizer):
             optimizer = self._loans.through(optimizer)
-        refused = step(optimizer, updates, backend.thread_limit)
+        refused = step(optimizer, updates, backend._thread_limit)
         is_simple = not backend.in_place and not Tape.reading_any(self.slots)
         if not refused and is_simple and all(value.dtype == FLOAT32 for value in values):
-            backend.write_all(handles, [update.result for update in updates])
+            backend._write_all(handles, [update.result for update in updates])
         elif not refused:
             for slot, value, update in zip(slots, values, updates, strict=True):
                 if update.result is not value:

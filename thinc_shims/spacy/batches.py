@@ -44,8 +44,10 @@ def _get_numpy() -> numpy.ndarray:
 
 
 def _put_numpy(state: numpy.ndarray) -> None:
-    spare = (0, 0.0) if state[-1] == numpy.inf else (1, state[-1])
-    numpy.random.set_state(("MT19937", state[:-2].astype("uint32"), int(state[-2]), *spare))
+    has_spare, spare = (0, 0.0) if state[-1] == numpy.inf else (1, float(state[-1]))
+    numpy.random.set_state(
+        ("MT19937", state[:-2].astype("uint32"), int(state[-2]), has_spare, spare)
+    )
 
 
 _SOURCES = {"python": _Source(_get_python, _put_python), "numpy": _Source(_get_numpy, _put_numpy)}

@@ -1,13 +1,13 @@
 """The output folder of a training run."""
 
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from spacy.training.loop import DIR_MODEL_BEST, DIR_MODEL_LAST, clean_output_dir
 
 from ..errors import ShimError
+from ..storage.streams import leftovers, replacing_folder
 from ..training.checkpoint import Checkpoint
 from ..training.manager import CheckpointManager
 
@@ -60,19 +60,12 @@ class Output:
 
     def write(self, nlp: Any, is_best: bool) -> None:
         assert self.path and self.last
-        _replace(self.last, nlp.to_disk)
+        with replacing_folder(self.last) as folder:
+            nlp.to_disk(folder)
         if is_best:
-            last = self.last
-            _replace(self.path / DIR_MODEL_BEST, lambda path: shutil.copytree(last, path))
-
-
-def _replace(path: Path, write: Callable[[Path], object]) -> None:
-    """So that a killed run leaves no pipeline that is part old and part new."""
-    new, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("new", "old"))
-    for leftover in (new, old):
-        shutil.rmtree(leftover, ignore_errors=True)
-    write(new)
-    if path.exists():
-        path.rename(old)
-    new.rename(path)
-    shutil.rmtree(old, ignore_errors=True)
+            with replacing_folder(self.path / DIR_MODEL_BEST) as folder:
+                shutil.copytree(self.last, folder, dirs_exist_ok=True)
+        for leftover in leftovers(self.path, DIR_MODEL_LAST):
+            shutil.rmtree(leftover)
+        for leftover in leftovers(self.path, DIR_MODEL_BEST) if is_best else ():
+            shutil.rmtree(leftover)

@@ -8,7 +8,7 @@ from typing import Any
 
 from spacy.util import walk_dict
 
-from ..errors import LoadError
+from ..errors import LoadError, check_version
 from ..training.checkpoint import Checkpoint
 from .batches import Marks
 
@@ -43,11 +43,7 @@ class Progress:
         Checkpoint(progress=stored).restore(path, strict=False)
         if "version" not in stored:
             raise LoadError(f"{str(path)!r} was not written by thinc-shims train. Move it away.")
-        if (version := stored.pop("version")) > VERSION:
-            raise LoadError(
-                f"The run in {str(path)!r} has version {version}, and this thinc-shims resumes up "
-                f"to version {VERSION}. Upgrade it: pip install --upgrade thinc-shims"
-            )
+        check_version(f"The run in {str(path)!r}", stored.pop("version"), VERSION)
         return cls(**stored)
 
 

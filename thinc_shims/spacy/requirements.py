@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 from thinc.model import Model
 
-from ..shims.shim import FrameworkShim
+from ..training.tree import filled_shims
 
 
 def requirements() -> Callable[[Any], Any]:
@@ -38,8 +38,7 @@ def _packages(nlp: Any) -> Iterator[str]:
     for _, component in nlp.components:
         model = getattr(component, "model", None)
         nodes = model.walk() if isinstance(model, Model) else ()
-        for shim in (shim for node in nodes for shim in node.shims):
-            if isinstance(shim, FrameworkShim) and shim.module is not None:
-                yield from shim.backend.packages()
-                if recipe := shim.backend.recipe():
-                    yield recipe["module"].partition(".")[0]
+        for shim in (shim for node in nodes for _, shim in filled_shims("", node)):
+            yield from shim.backend.packages()
+            if recipe := shim.backend.recipe():
+                yield recipe["module"].partition(".")[0]

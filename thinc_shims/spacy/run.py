@@ -48,9 +48,9 @@ class Run:
         self.optimizer = T["optimizer"]
         self.trainee = Trainee(nlp, self.optimizer, T["frozen_components"], ranks.group)
         self.checkpoint = Checkpoint(nlp=nlp, optimizer=self.optimizer)
-        self.manager = output.checkpoints and CheckpointManager(
-            self.checkpoint, output.checkpoints, keep=keep
-        )
+        self.manager = None
+        if output.checkpoints is not None:
+            self.manager = CheckpointManager(self.checkpoint, output.checkpoints, keep=keep)
         self._evaluate = loop.create_evaluation_callback(nlp, dev_corpus, T["score_weights"])
         self._earlier_seconds = 0
 
@@ -134,7 +134,7 @@ class Run:
         self.manager.checkpoint = self.checkpoint
         if found is None:
             self.say.info("There is no checkpoint yet, so training starts from the beginning")
-        return found and Path(found.path)
+        return None if found is None else Path(found.path)
 
     def _resume(self, path: Path) -> Steps:
         progress = Progress.read(path)
@@ -209,7 +209,8 @@ class Run:
             log(None if is_best is None else info)
             unsaved = info
             if signal or info["step"] % every == 0:
-                unsaved = self._save(info)  # type: ignore[func-returns-value]
+                self._save(info)
+                unsaved = None
             if signal:
                 return signal
         if unsaved is not None:

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import xxhash
 
-from thinc_shims.errors import LoadError
+from thinc_shims.errors import LoadError, check_version
 
 MAGIC = b"\x89thinc-shims\r\n\x1a\n"
 VERSION = 1
@@ -64,11 +64,7 @@ def verify(stream: BinaryIO, body: Iterable[bytes | memoryview]) -> int:
         checksum.update(chunk)
     if checksum.digest() != digest:
         raise ChecksumError(f"The saved data is damaged: its checksum doesn't match. {_REMEDY}")
-    if version > VERSION:
-        raise LoadError(
-            f"The data was saved in format version {version}, and this thinc-shims reads up to "
-            f"version {VERSION}. Upgrade it: pip install --upgrade thinc-shims"
-        )
+    check_version("The data", version, VERSION)
     if version < 1:
         raise LoadError(f"The saved data claims format version 0, which never existed. {_REMEDY}")
     return version

@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,8 +19,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise OSError(f"Can't save to {os.fspath(path)!r}: it is a device, pipe or socket.")
-    # `tempfile` would make the file private to its owner, whatever the umask.
-    temporary = target.parent / f".{target.name[:32]}.{secrets.token_hex(8)}{_TEMPORARY}"
+    temporary = _beside(target)
     try:
         with temporary.open("xb") as stream:
             yield stream
@@ -34,6 +34,32 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         if os.path.exists(temporary):
             temporary.unlink()
+
+
+@contextmanager
+def replacing_folder(target: Path) -> Iterator[Path]:
+    """The same for a folder. It takes two renames, between which a kill leaves it as a leftover."""
+    new, old = _beside(target), _beside(target)
+    try:
+        new.mkdir()
+        yield new
+        for file in filter(Path.is_file, new.rglob("*")):
+            with file.open("r+b") as stream:
+                os.fsync(stream.fileno())
+        if target.exists():
+            target.rename(old)
+        new.rename(target)
+        _sync(target.parent)
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+        for folder in (new, old):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _beside(target: Path) -> Path:
+    # `tempfile` would make it private to its owner, whatever the umask.
+    return target.parent / f".{target.name[:32]}.{secrets.token_hex(8)}{_TEMPORARY}"
 
 
 def leftovers(directory: Path, prefix: str) -> list[Path]:

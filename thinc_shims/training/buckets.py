@@ -7,14 +7,15 @@ from typing import Any
 import numpy
 
 from ..arrays import FLOAT32, Array, aligned_empty, module_of, on
-from .shared import Tensor
+from ..devices import device_of
+from .tree import Member
 
 # Several, so that one travels while the next is filled, but none so small that latency counts.
 _BUCKETS = 8
 MIN_BUCKET_SIZE = 2**20
 
 
-def buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+def buckets(tensors: Sequence[Member]) -> Iterator[list[int]]:
     """The tensors' positions, in groups that are on one device and about fill a message."""
     full = max(MIN_BUCKET_SIZE, sum(tensor.value.size for tensor in tensors) / _BUCKETS)
     for on_cpu in (True, False):
@@ -34,7 +35,7 @@ def as_bytes(array: Array) -> Array:
     return module_of(array).ascontiguousarray(array).reshape(-1).view("uint8")
 
 
-def broadcast(group: Any, tensors: Sequence[Tensor], source: int) -> None:
+def broadcast(group: Any, tensors: Sequence[Member], source: int) -> None:
     """Give every rank the values of the rank `source`, bit for bit."""
     for bucket in buckets(tensors):
         members = [tensors[index] for index in bucket]
@@ -52,13 +53,13 @@ def broadcast(group: Any, tensors: Sequence[Tensor], source: int) -> None:
 class GradientBuckets:
     """Flat float32 memory with a fixed place for each tensor's gradient."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Member]) -> None:
         self._buckets: list[tuple[Array, dict[int, Array]]] = []
         for bucket in buckets(tensors):
             values = [tensors[index].value for index in bucket]
             ends = list(itertools.accumulate(value.size for value in values))
             xp = module_of(values[0])
-            flat = aligned_empty((ends[-1],), FLOAT32, xp)
+            flat = aligned_empty((ends[-1],), FLOAT32, device_of(values[0]))
             views = xp.split(flat, ends[:-1])
             shaped = [view.reshape(x.shape) for view, x in zip(views, values, strict=True)]
             self._buckets.append((flat, dict(zip(bucket, shaped, strict=True))))

@@ -138,7 +138,9 @@ class CheckpointManager:
         names = os.listdir(self.directory) if self.directory.exists() else []
         return sorted(
             (
-                _File(int(found[1]), found[2] and float(found[2]), self.directory / found[0])
+                _File(
+                    int(found[1]), float(found[2]) if found[2] else None, self.directory / found[0]
+                )
                 for found in filter(None, map(_NAME.fullmatch, names))
             ),
             key=lambda file: (file.number, file.path),

@@ -11,7 +11,7 @@ from thinc.shims import Shim
 
 from ..errors import ShimError
 from ..shims.lookup import require
-from . import shared
+from . import tree
 from .replicas import Replicas
 
 TIMEOUT = 600.0
@@ -82,7 +82,7 @@ class DataParallel(Model):
 def _forward(model: DataParallel, X: Any, is_train: bool) -> tuple[Any, Callable]:
     exchange = model._exchange
     if is_train and exchange.is_due():
-        if shared.is_lazy(exchange.models):
+        if tree.is_lazy(exchange.model):
             model.layers[0].predict(X)
         exchange.start(final=True)
     return model.layers[0](X, is_train)
@@ -101,7 +101,7 @@ class _Exchange(Shim):
 
     def __init__(self, model: Model, timeout: float) -> None:
         super().__init__(None)
-        self.models, self.timeout = {"": model}, timeout
+        self.model, self.timeout = model, timeout
         self._replicas: Replicas | None = None
 
     def is_due(self) -> bool:
@@ -110,9 +110,9 @@ class _Exchange(Shim):
 
     def start(self, final: bool = False) -> None:
         if (group := join(self.timeout)) is not None:
-            replicas = Replicas(group, self.models, 1 / group.size)
+            replicas = Replicas(group, {"": self.model}, 1 / group.size)
             replicas.start()
-            self._replicas = replicas if final or shared.is_built(self.models) else None
+            self._replicas = replicas if final or tree.is_built(self.model) else None
 
     def finish_update(self, optimizer: Any) -> None:
         if self.is_due():

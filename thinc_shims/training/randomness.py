@@ -17,7 +17,7 @@ from ..arrays import aligned_copy, module_of, on
 from ..shims.lookup import require
 from ..shims.process import Seeds
 from ..shims.shim import FrameworkShim
-from .state import nodes
+from .tree import filled_shims, nodes
 
 State = dict[str, Any]
 
@@ -41,9 +41,7 @@ def restore(state: State, *models: Model) -> None:
 
 def _shims(models: tuple[Model, ...]) -> Iterator[tuple[Model, FrameworkShim]]:
     for node in (node for model in models for _, node in nodes(model)):
-        for shim in node.shims:
-            if isinstance(shim, FrameworkShim) and shim.module is not None:
-                yield node, shim
+        yield from ((node, shim) for _, shim in filled_shims("", node))
 
 
 # The process

@@ -15,9 +15,10 @@ from thinc.model import Model
 
 from ..arrays import FLOAT32, Array, is_float, module_of, on
 from ..errors import ShimError
-from . import shared
+from ..shims.shim import FrameworkShim
+from ..shims.weights import SAVED
 from .buckets import GradientBuckets, as_bytes, broadcast
-from .shared import Native, Tensor, Wrapped
+from .tree import Member, Native, Wrapped, members, nodes
 
 _ACTIONS = ("starting, or initializing the model", "finishing an update")
 _START, _STEP = range(2)
@@ -65,14 +66,15 @@ class Replicas:
         self._steps += 1
         if self._buckets is None:
             self._buckets = GradientBuckets(trainable)
-        totals = self._buckets.add_up(self.group, gradients, used.any(0).tolist(), self.scale)
+        wanted = [bool(column.any()) for column in used.T]
+        totals = self._buckets.add_up(self.group, gradients, wanted, self.scale)
         for index, total in totals.items():
             trainable[index].set_gradient(total)
         _skip_if_spoilt([x for i in totals if isinstance(x := trainable[i], Native)])
 
-    def _list(self) -> tuple[list[Tensor], bool]:
+    def _list(self) -> tuple[list[Member], bool]:
         """The tensors, and whether any was added, resized, moved or frozen since the last time."""
-        tensors = shared.tensors(self.models)
+        tensors = _members(self.models)
         layout = [
             (x.path, x.kind, x.value.dtype, x.value.shape, isinstance(x.value, numpy.ndarray))
             for x in tensors
@@ -108,17 +110,17 @@ class Replicas:
             )
         return rest
 
-    def _copy_from_first(self, tensors: Sequence[Tensor]) -> None:
+    def _copy_from_first(self, tensors: Sequence[Member]) -> None:
         broadcast(self.group, tensors, 0)
         self._remember([x for x in tensors if x.kind == "buffer"])
         self._steps = 0
 
-    def _remember(self, buffers: Sequence[Tensor]) -> None:
+    def _remember(self, buffers: Sequence[Member]) -> None:
         for buffer in buffers:
             assert isinstance(buffer, Wrapped)
             self._agreed[buffer.path] = as_bytes(buffer.weights.read(buffer.slot)).copy()
 
-    def _grades(self, buffers: Sequence[Tensor]) -> list[int]:
+    def _grades(self, buffers: Sequence[Member]) -> list[int]:
         def grade(value: Array, agreed: Array | None) -> int:
             xp = module_of(value)
             if agreed is None or xp.array_equal(as_bytes(value), agreed):
@@ -127,14 +129,14 @@ class Replicas:
 
         return [grade(buffer.value, self._agreed.get(buffer.path)) for buffer in buffers]
 
-    def _share_buffers(self, buffers: Sequence[Tensor], grades: numpy.ndarray) -> None:
+    def _share_buffers(self, buffers: Sequence[Member], grades: numpy.ndarray) -> None:
         sources = numpy.where((grades != _UNCHANGED).any(0), grades.argmax(0), -1).tolist()
         for source in sorted(set(sources) - {-1}):
             chosen = [x for x, each in zip(buffers, sources, strict=True) if each == source]
             broadcast(self.group, chosen, source)
             self._remember(chosen)
 
-    def _check_equal(self, weights: Sequence[Tensor]) -> None:
+    def _check_equal(self, weights: Sequence[Member]) -> None:
         samples = numpy.zeros((len(weights) + 1, _SAMPLES), FLOAT32)
         for row, tensor in zip(samples, weights, strict=False):
             if tensor.value.size:
@@ -149,6 +151,23 @@ class Replicas:
                 f"{weights[index].path!r} has other values on rank {rank} than on rank 0. Give "
                 "every rank the same optimizer settings, and load the same weights on all of them."
             )
+
+
+def _members(models: Mapping[str, Model]) -> list[Member]:
+    """Each weight and buffer once, under the prefix of the first model that has it."""
+    found: dict[Any, Member] = {}
+    for prefix, model in models.items():
+        for _, node in nodes(model):
+            for shim in node.shims:
+                if not isinstance(shim, FrameworkShim):
+                    raise ShimError(
+                        f"Layer {node.name!r} holds a {type(shim).__module__}."
+                        f"{type(shim).__name__}, whose gradients can't be shared between ranks. "
+                        "Wrap its model with thinc_shims."
+                    )
+        for member in members(model, SAVED, prefix):
+            found.setdefault(member.identity, member)
+    return list(found.values())
 
 
 def _digest(data: bytes) -> int:

@@ -53,7 +53,8 @@ def _layer(
     outputs, finals = [], []
     for i, is_reversed in enumerate(_REVERSED[direction]):
         start = [zeros if state is None else state[i] for state in first]
-        states = cell(turned(x) if is_reversed else x, w[i], r[i], *tf.split(b[i], 2), start)
+        wb, rb = tf.split(b[i], 2)
+        states = cell(turned(x) if is_reversed else x, w[i], r[i], wb, rb, start)
         states = [tf.ensure_shape(each, [*x.shape[:2], width]) for each in states]
         y = turned(states[0]) if is_reversed else states[0]
         outputs.append(y if lengths is None else tf.where(inside, y, 0))

@@ -91,7 +91,7 @@ def _where(g: Builder, test: Any, x: Any, y: Any) -> str:
 def _bound(g: Builder, bound: Any) -> Any:
     if isinstance(bound, numpy.ndarray) and g.dtype.kind == "i":
         # A missing bound comes as a float that may lie just outside the integers.
-        limits = numpy.iinfo(g.dtype)
+        limits = numpy.iinfo(g.dtype.name)
         return numpy.array(min(max(int(bound.item()), limits.min), limits.max), g.dtype)
     return g.scalar(bound)
 

@@ -172,7 +172,7 @@ def interpolate(
     y = g.channels_first(x, data_format)
     given = sizes or size
     if given is None and scale:
-        target = [numpy.array([1, 1, *scale], "float32")]
+        target: list[Any] = [numpy.array([1, 1, *scale], "float32")]
     else:
         spatial = [out_d, out_h, out_w][2 - x.ndim :] if given is None else g.ints(given)
         target = [None, g.Concat(g.Shape(y, end=2), spatial, axis=0)]

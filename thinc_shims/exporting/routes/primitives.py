@@ -96,7 +96,9 @@ def _pool(primitive: Primitive, X: Any, **params: Any) -> Any:
         X = lax.transpose(X, order)
         kept, own = X.shape[: -len(axes)], X.shape[-len(axes) :]
         X = lax.reshape(X, (math.prod(kept), *own))
-        merged = {x: (neutral[x], *(params[x][axis] for axis in axes)) for x in params}
+        merged: dict[str, Any] = {
+            x: (neutral[x], *(params[x][axis] for axis in axes)) for x in params
+        }
         fill = 0 if primitive.name == "reduce_window_sum" else -jnp.inf
         windows = _reach(merged["window_dimensions"], merged["window_dilation"])
         strides = merged["window_strides"]
@@ -108,7 +110,7 @@ def _pool(primitive: Primitive, X: Any, **params: Any) -> Any:
 
 
 FOR_TENSORFLOW = {"conv_general_dilated": _differentiable_convolution}
-FOR_ONNX = {
+FOR_ONNX: dict[str, Callable[..., Any]] = {
     "conv_general_dilated": _convolution,
     "reduce_window_max": _pool,
     "reduce_window_sum": _pool,

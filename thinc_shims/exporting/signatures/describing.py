@@ -10,7 +10,7 @@ from thinc.model import Model
 
 from ...arrays import Array, is_float
 from ...errors import ShimError
-from ...training.state import nodes
+from ...training.tree import nodes
 from .description import Signature
 from .dimensions import Search
 from .effects import Effects, observe

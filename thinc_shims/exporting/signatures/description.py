@@ -144,10 +144,10 @@ class Signature:
         arrays = nesting.arranged(flat, self.input_structure, "X")
         return list(map(_fitted, arrays, self.user_input_specs))
 
-    def unflatten_inputs(self, arrays: Sequence[Array]) -> Any:
+    def _unflatten_inputs(self, arrays: Sequence[Array]) -> Any:
         return nesting.unflatten(self.input_structure, arrays)
 
-    def flatten_outputs(self, Y: Any, inputs: Sequence[Array] = ()) -> list[Array]:
+    def _flatten_outputs(self, Y: Any, inputs: Sequence[Array] = ()) -> list[Array]:
         """`inputs` are the flat inputs, which outputs that are sequences need for their mask."""
         mask = self._mask(inputs)
         flat = nesting.flatten(Y, lengths=None if mask is None else mask.sum(axis=1).tolist())
@@ -163,7 +163,7 @@ class Signature:
             raise ShimError("These outputs are sequences. Pass the flat inputs too, for the mask.")
         return nesting.mask_of(self.input_structure, inputs) if inputs else None
 
-    def resize_inputs(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
+    def _resize_inputs(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         """Flat inputs that are made of these ones' values, with some dimensions at other sizes."""
         names = [dimension.name for dimension in self.dimensions]
         if unknown := [name for name in sizes if name not in names]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...errors import ShimError
-from ...training.state import nodes
+from ...training.tree import nodes
 from . import nesting
 from .example import Example
 from .nesting import Flat

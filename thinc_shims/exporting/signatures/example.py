@@ -15,7 +15,7 @@ from ...arrays import FLOAT32, Array, is_float, module_of, on
 from ...errors import ShimError
 from ...layers import converters, sequences, wrapper
 from ...shims.masks import POSITIONAL
-from ...training.state import nodes
+from ...training.tree import nodes
 from . import nesting
 from .nesting import Flat
 from .sandbox import shims

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from thinc.model import Model
 from thinc.util import is_xp_array
@@ -11,8 +11,7 @@ from ...arrays import Array
 from ...shims.backend import Kind
 from ...shims.shim import FrameworkShim
 from ...shims.slots import Slot
-from ...training.state import nodes
-from .sandbox import shims_of
+from ...training.tree import Wrapped, filled_shims, inner, members, nodes
 
 
 class Held(NamedTuple):
@@ -25,23 +24,15 @@ class Held(NamedTuple):
 
 def inventory(model: Model) -> dict[str, Held]:
     """Each array once, under the path that `thinc_shims.parameters` would give it."""
-    found, seen = {}, set()
+    found = {}
+    for member in members(model, get_args(Kind)):
+        gradient = member.gradient() if member.kind == "trainable" else None
+        place = (member.shim, member.slot) if isinstance(member, Wrapped) else (None, None)
+        found[member.path] = Held(member.kind, member.value, gradient, *place)
     for prefix, node in nodes(model):
-        for name in filter(node.has_param, node.param_names):
-            found[prefix + name] = Held(
-                "trainable", node.get_param(name), node.maybe_get_grad(name)
-            )
         for name, value in node.attrs.items():
             if is_xp_array(value):  # Saved and not trained, as a buffer is.
                 found[f"{prefix}attrs.{name}"] = Held("buffer", value)
-        for where, shim in shims_of(prefix, node):
-            weights = shim.weights
-            for slot, path in weights.slots.items():
-                if slot not in seen:
-                    seen.add(slot)
-                    kind = weights.kinds[slot]
-                    gradient = weights.gradient(slot) if kind == "trainable" else None
-                    found[where + path] = Held(kind, weights.read(slot), gradient, shim, slot)
     return found
 
 
@@ -51,7 +42,7 @@ def ties(model: Model) -> tuple[tuple[str, ...], ...]:
     for prefix, node in _positions(model, "", ()):
         for name in filter(node.has_param, node.param_names):
             paths[id(node.get_param(name))].append(prefix + name)
-        for where, shim in shims_of(prefix, node):
+        for where, shim in filled_shims(prefix, node):
             weights = shim.weights
             for path, slot in weights.paths.items():
                 if weights.kinds[slot] != "rng":
@@ -60,7 +51,7 @@ def ties(model: Model) -> tuple[tuple[str, ...], ...]:
 
 
 def _positions(node: Model, prefix: str, above: tuple[Any, ...]) -> Iterator[tuple[str, Model]]:
-    node = getattr(node, "_stands_for", node)
+    node = inner(node)
     if node not in above:
         yield prefix, node
         for index, layer in enumerate(node.layers):

@@ -23,7 +23,7 @@ from ...shims.shim import FrameworkShim
 from ...shims.slots import replace_value
 from ...shims.weights import PARAMETERS, Weights
 from ...training.graph.deferring import WhenBuilt
-from ...training.state import nodes
+from ...training.tree import filled_shims, inner, nodes
 from . import streams
 
 
@@ -40,7 +40,7 @@ def sandbox(model: Any) -> Iterator[Model]:
         warnings.simplefilter("ignore")
         stack.enter_context(numpy.errstate(all="ignore"))
         if isinstance(model, Model):
-            model = getattr(model, "_stands_for", model)
+            model = inner(model)
             _swap(model, stack)
         else:
             model = _wrapped(model, stack)
@@ -55,11 +55,12 @@ def sandbox(model: Any) -> Iterator[Model]:
 def shims(model: Model) -> Iterator[tuple[str, FrameworkShim]]:
     """Each shim, with what comes before the paths of its variables."""
     for prefix, node in nodes(model):
-        yield from shims_of(prefix, node)
+        _check_shims(prefix, node)
+        yield from filled_shims(prefix, node)
 
 
-def shims_of(prefix: str, node: Model) -> Iterator[tuple[str, FrameworkShim]]:
-    for index, shim in enumerate(node.shims):
+def _check_shims(prefix: str, node: Model) -> None:
+    for shim in node.shims:
         place = f"Layer {node.name!r}" + (f" at {prefix!r}" if prefix else "")
         if not isinstance(shim, FrameworkShim):
             raise ShimError(
@@ -68,7 +69,6 @@ def shims_of(prefix: str, node: Model) -> Iterator[tuple[str, FrameworkShim]]:
             )
         if shim.module is None:
             raise ShimError(f"{place} has no model yet. Fill it with from_bytes or from_disk.")
-        yield f"{prefix}shim{index}/" if index else prefix, shim
 
 
 def _wrapped(module: Any, stack: contextlib.ExitStack) -> Model:
@@ -119,7 +119,7 @@ def _forward_of(node: Model) -> Callable[..., Any]:
     forward = node._func
     if isinstance(forward, WhenBuilt):  # The restored weights go on waiting for the real build.
         return forward._forward
-    if hasattr(node, "_stands_for"):  # DataParallel would wait for the other ranks.
+    if inner(node) is not node:  # DataParallel would wait for the other ranks.
         return lambda model, X, is_train: model.layers[0](X, is_train)
     if not (node.param_names and node.has_dim("nI")):
         return forward

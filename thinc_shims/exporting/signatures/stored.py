@@ -7,7 +7,7 @@ from typing import Any
 from thinc.types import ArgsKwargs
 
 from ... import values
-from ...errors import LoadError
+from ...errors import LoadError, check_version
 from . import nesting
 from .nesting import Leaf, Opaque, Sequences
 from .specs import Dimension, InputKind, OutputKind, Spec
@@ -62,11 +62,8 @@ def loads(text: str | bytes) -> dict[str, Any]:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise LoadError("This JSON is not a signature. Pass the text that to_json gave.")
     version = data.get("version")
-    if isinstance(version, int) and version > VERSION:
-        raise LoadError(
-            f"The signature has format version {version}, and this thinc-shims reads up to "
-            f"{VERSION}. Run: pip install --upgrade thinc-shims"
-        )
+    if isinstance(version, int):
+        check_version("The signature", version, VERSION)
     try:
         _require(version == VERSION, f"the version is {version!r}")
         return _fields(data)

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 from ..backend import Backend
 from .function import FunctionBackend
+from .tensors import gpu_count as gpu_count
 
 BACKENDS: tuple[type[Backend], ...] = (FunctionBackend,)
 

@@ -85,7 +85,7 @@ class OnJax(Backend):
         return None if first is None else tensors.device_of(self.value_of(first[1]))
 
     @property
-    def gpu_id(self) -> devices.Device:
+    def gpu_id(self) -> devices.Device:  # type: ignore[override]
         return None if tensors.only_cpu() else tensors.gpu_id_of(self._device())
 
     def to_device(self, gpu_id: int | None) -> None:
@@ -107,8 +107,8 @@ class OnJax(Backend):
         self.check_inputs(inputs)
         if (listed := self.variables()) is not self._listed[0]:
             found = {id(handle): (handle, kind) for _, handle, kind in listed}
-            kinds = tuple([(key, kind) for key, (_, kind) in found.items()])
-            self._listed = (listed, {key: x for key, (x, _) in found.items()}, kinds)
+            roles = tuple([(key, kind) for key, (_, kind) in found.items()])
+            self._listed = (listed, {key: x for key, (x, _) in found.items()}, roles)
         _, variables, kinds = self._listed
         flat = structures.leaves(inputs, self.is_tensor)
         count = len(flat)
@@ -128,7 +128,7 @@ class OnJax(Backend):
 
         def pullback(_outputs: Sequence[Any], gradients: Sequence[Any]) -> Gradients:
             used = tuple([index for index in layout.roots if gradients[index] is not None])
-            weight = () if self.loss_weight == 1 else (self.loss_weight,)
+            weight = () if self._loss_weight == 1 else (self._loss_weight,)
             found = backward(used, residuals, [gradients[index] for index in used], *weight)
             _finish(found)
             d_weights = [(handles[index], x) for index, x in found.items() if index >= count]

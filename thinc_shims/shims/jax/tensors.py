@@ -91,6 +91,10 @@ def adopted(value: Any, name: str) -> jax.Array:
     return to_tensor(aligned_copy(array, dtype))
 
 
+def gpu_count() -> int:
+    return sum(each.platform == "gpu" for each in jax.local_devices())
+
+
 def device(gpu_id: int | None) -> Any:
     if gpu_id is None:
         return jax.local_devices(backend="cpu")[0]

@@ -58,7 +58,7 @@ class Tree:
             self.leaves[path].value = value
         self._items = [self.leaves.get(path, value) for path, value in found.items()]
         self._structure = jax.tree.structure(tree)
-        self.fingerprint = (self._structure, *[(type(item), item) for item in self._items])
+        self.fingerprint: Any = (self._structure, *[(type(item), item) for item in self._items])
 
     def __getstate__(self) -> dict[str, Any]:
         return {"tree": self.show()}

@@ -1,5 +1,6 @@
 """The backend for Paddle."""
 
 from .layer import PaddleBackend
+from .tensors import gpu_count as gpu_count
 
 BACKENDS = (PaddleBackend,)

@@ -76,7 +76,7 @@ class PaddleBackend(Backend):
     def variables(self) -> tuple[Member, ...]:
         return self.contents.members
 
-    def span(self, handle: paddle.Tensor) -> Span | None:
+    def _span(self, handle: paddle.Tensor) -> Span | None:
         with Turn.lock:
             return tensors.span(handle)
 
@@ -171,12 +171,12 @@ class PaddleBackend(Backend):
     # Devices and processes
 
     @property
-    def gpu_id(self) -> devices.Device:
+    def gpu_id(self) -> devices.Device:  # type: ignore[override]
         members = self.variables() if tensors.HAS_CUDA else ()
         return tensors.gpu_id_of(members[0].tensor) if members else self._home
 
     def to_device(self, gpu_id: int | None) -> None:
-        count = paddle.device.cuda.device_count() if tensors.HAS_CUDA else 0
+        count = tensors.gpu_count()
         if gpu_id is not None and gpu_id >= count:
             raise ShimError(
                 f"There is no GPU {gpu_id}: Paddle finds {count}. The model stays where it is."

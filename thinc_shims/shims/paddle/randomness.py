@@ -14,7 +14,8 @@ def set_state(state: dict[str, Any]) -> None:
         streams = paddle.get_rng_state(kind)
         for index, (_, seed, offset, engine) in enumerate(state[kind][: len(streams)]):
             old = streams[index]
-            streams[index] = type(old).__new__(type(old))
+            stream_type: Any = type(old)
+            streams[index] = stream_type.__new__(stream_type)
             streams[index].__setstate__((old.__getstate__()[0], seed, offset, list(engine)))
         paddle.set_rng_state(streams, kind)
 

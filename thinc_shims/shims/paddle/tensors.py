@@ -39,6 +39,10 @@ def is_differentiable(tensor: paddle.Tensor) -> bool:
     return tensor.dtype == paddle.float32 or tensor.is_floating_point() or tensor.is_complex()
 
 
+def gpu_count() -> int:
+    return paddle.device.cuda.device_count() if HAS_CUDA else 0
+
+
 def gpu_id_of(tensor: paddle.Tensor) -> devices.Device:
     return tensor.place.gpu_device_id() if HAS_CUDA and tensor.place.is_gpu_place() else None
 
@@ -103,7 +107,7 @@ def to_tensor(array: Array) -> paddle.Tensor:
     if not isinstance(array, numpy.ndarray):
         with devices.selected(array.device.id):
             return paddle.from_dlpack(array)
-    owner = array
+    owner: Any = array
     while isinstance(owner, numpy.ndarray):
         owner = owner.base
     if isinstance(owner, _Memory):

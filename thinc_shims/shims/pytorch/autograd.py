@@ -69,18 +69,18 @@ class OnTorch(Backend):
         tensor = self.tensor_of(handle)
         tensor.grad = None if array is None else tensors.to_tensor(array, tensor.device)
 
-    def held_tensor(self, handle: Any) -> torch.Tensor | None:
+    def _held_tensor(self, handle: Any) -> torch.Tensor | None:
         return self.tensor_of(handle).grad
 
-    def scale_held_gradients(self, factor: float) -> None:
-        held = (self.held_tensor(x) for _, x, kind in self.variables() if kind == "trainable")
+    def _scale_held_gradients(self, factor: float) -> None:
+        held = (self._held_tensor(x) for _, x, kind in self.variables() if kind == "trainable")
         if gradients := list({id(x): x for x in held if x is not None}.values()):
             torch._foreach_mul_(gradients, factor)
 
-    def span(self, handle: Any) -> Span | None:
-        return self.gradient_span(self.tensor_of(handle))
+    def _span(self, handle: Any) -> Span | None:
+        return self._gradient_span(self.tensor_of(handle))
 
-    def gradient_span(self, gradient: torch.Tensor) -> Span | None:
+    def _gradient_span(self, gradient: torch.Tensor) -> Span | None:
         is_dense = gradient.dtype is torch.float32 and gradient.layout is torch.strided
         if type(gradient) not in _PLAIN or not is_dense or not gradient.is_contiguous():
             return None
@@ -92,11 +92,11 @@ class OnTorch(Backend):
             else None
         )
 
-    def thread_limit(self) -> int:
+    def _thread_limit(self) -> int:
         return torch.get_num_threads()
 
     @property
-    def gpu_id(self) -> devices.Device:
+    def gpu_id(self) -> devices.Device:  # type: ignore[override]
         device = self.device
         return (device.index or 0) if device.type == "cuda" else None
 
@@ -128,7 +128,7 @@ class OnTorch(Backend):
                 if gradient is not None and root.requires_grad
             ]
             if loss is not None and loss.requires_grad:
-                pairs.append((loss, torch.full_like(loss, self.loss_weight)))
+                pairs.append((loss, torch.full_like(loss, self._loss_weight)))
             for tensor in watched:
                 tensor.grad = None
             if pairs:

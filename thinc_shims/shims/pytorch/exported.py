@@ -21,7 +21,7 @@ from .precision import Autocasting
 
 class ExportedBackend(Autocasting):
     name = "torch"
-    has_chosen_device = True
+    _has_chosen_device = True
 
     def __init__(self, module: Any, device: Any = None) -> None:
         super().__init__(module)

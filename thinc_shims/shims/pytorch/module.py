@@ -25,7 +25,7 @@ from .precision import Autocasting
 class TorchBackend(Autocasting):
     name = "torch"
     passes_masks = True
-    has_chosen_device = True
+    _has_chosen_device = True
 
     _contents: Contents | None = None
 

@@ -19,5 +19,5 @@ class Autocasting(OnTorch):
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self._autocast_dtype(), bool(self.mixed_precision))
 
-    def scales_loss(self) -> bool:
+    def _scales_loss(self) -> bool:
         return self._autocast_dtype() is not torch.bfloat16

@@ -71,14 +71,14 @@ class OnTensorFlow(Backend):
         value = tensors.to_tensor(array.astype(variable.dtype.as_numpy_dtype, copy=False))
         tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
-    def read_all(self, handles: Sequence[Any]) -> list[Array]:
+    def _read_all(self, handles: Sequence[Any]) -> list[Array]:
         variables = list(map(self.variable_of, handles))
         if any(each.dtype is not tf.float32 for each in variables):
-            return super().read_all(handles)
+            return super()._read_all(handles)
         values = executing.reader(len(handles))([each.handle for each in variables])
         return list(map(tensors.to_array, values))
 
-    def write_all(self, handles: Sequence[Any], arrays: Sequence[Array]) -> None:
+    def _write_all(self, handles: Sequence[Any], arrays: Sequence[Array]) -> None:
         targets = [self.variable_of(each).handle for each in handles]
         executing.assigner(len(handles))([*targets, *map(tensors.to_tensor, arrays)])
 
@@ -87,7 +87,7 @@ class OnTensorFlow(Backend):
         return self.jit_compile
 
     @property
-    def gpu_id(self) -> devices.Device:
+    def gpu_id(self) -> devices.Device:  # type: ignore[override]
         if not tensors.gpu_count():
             return None
         first = next(iter(self.variables()), None)
@@ -105,8 +105,8 @@ class OnTensorFlow(Backend):
 
         return run
 
-    def thread_limit(self) -> int:
-        limit = super().thread_limit()
+    def _thread_limit(self) -> int:
+        limit = super()._thread_limit()
         return min(limit, tf.config.threading.get_intra_op_parallelism_threads() or limit)
 
     def survive_fork(self) -> bool:
@@ -138,7 +138,9 @@ class OnTensorFlow(Backend):
         if isinstance(graph, graphs.Inference | graphs.Training):
             for index, dtype in graph.casts:
                 check_integers(self.to_array(flat[index]), dtype, f"Input {index}")
-            return graph(flat, lambda: self.loss_weight) if training else graph(flat)
+            if isinstance(graph, graphs.Inference):
+                return graph(flat)
+            return graph(flat, lambda: self._loss_weight)
         # If this fails too, the fault is in the input, and this error is the one to show.
         result = eagerly()
         self._notice.give(self.module, graph)
@@ -217,7 +219,7 @@ class OnTensorFlow(Backend):
         trainable = self.trainable()
 
         def pullback(roots: Sequence[Any], gradients: Sequence[Any]) -> Gradients:
-            pairs = [] if loss is None else [(loss, graphs.seed_for(loss, self.loss_weight))]
+            pairs = [] if loss is None else [(loss, graphs.seed_for(loss, self._loss_weight))]
             for root, gradient in zip(roots, gradients, strict=True):
                 if gradient is not None and graphs.is_differentiable(root):
                     pairs.append((root, graphs.seed_for(root, gradient)))

@@ -11,17 +11,6 @@ from ...shims.shim import FrameworkShim
 from .. import randomness
 
 
-def is_built(model: Model) -> bool:
-    return all(
-        all(map(node.has_param, node.param_names)) and not any(map(_is_lazy, node.shims))
-        for node in model.walk()
-    )
-
-
-def _is_lazy(shim: Any) -> bool:
-    return isinstance(shim, FrameworkShim) and (shim.module is None or shim.backend.is_lazy())
-
-
 def keep_through_initialize(node: Model) -> None:
     """Thinc's `initialize` makes new weights whether a layer has any or not."""
     node.init = functools.partial(_initialize, _own_init(node))

@@ -9,7 +9,8 @@ from thinc.util import is_xp_array
 
 from ...arrays import Array, module_of, on
 from ...shims.shim import FrameworkShim
-from .deferring import is_built, keep_through_initialize
+from ..tree import is_built
+from .deferring import keep_through_initialize
 from .part import Child, Part
 from .plain import filled, is_plain
 from .plan import Plan, Target, check_shape, refusal
@@ -40,15 +41,16 @@ class Layer(Part):
 
     def save(self, writer: Writer) -> Record:
         node, path = self.obj, self.path
-        params, gradients = {}, {}
+        params: dict[str, str] = {}
+        gradients: dict[str, str | None] = {}
         for name in filter(node.has_param, node.param_names):
             params[name] = writer.tensor(f"{path}/{label(name)}", node.get_param(name))
             writer.weights[node.id, name].append(params[name])
             # Thinc leaves zeros after a step, and steps on them, so they differ from no gradient.
-            if (gradient := node.maybe_get_grad(name)) is not None:
-                is_pending = gradient.any()
+            gradient: Array = node.maybe_get_grad(name)
+            if gradient is not None:
                 where = f"{params[name]}#gradient"
-                gradients[name] = writer.tensor(where, gradient) if is_pending else None
+                gradients[name] = writer.tensor(where, gradient) if gradient.any() else None
         dims = {name: int(node.get_dim(name)) for name in node.dim_names if node.has_dim(name)}
         attrs = {name: item for name, item in node.attrs.items() if is_plain(item)}
         serialized = {
@@ -95,7 +97,8 @@ class Layer(Part):
 
         plan.change(set_dims)
         if names or record["name"] == node.name:
-            self._check_attrs(*saved.value(record["attrs"]), plan)
+            attrs, serialized = saved.value(record["attrs"])
+            self._check_attrs(attrs, serialized, plan)
         if not is_built(node):
             plan.change(keep_through_initialize, node)
 
@@ -113,7 +116,7 @@ class Layer(Part):
     def _set_attr(self, name: str, item: Any) -> None:
         # Not in place: layers share attributes with each other, and with their defaults.
         attrs = self.obj.attrs
-        own = attrs.get(name)
+        own: Any = attrs.get(name)
         is_container = isinstance(own, dict | list | set) and isinstance(item, dict | list | set)
         if is_container and type(own) is not type(item):
             item = filled(own.copy(), item)  # Keeps a subclass, such as a defaultdict.

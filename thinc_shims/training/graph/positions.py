@@ -14,7 +14,8 @@ from typing import Any
 
 import xxhash
 
-_COUNTED = tuple(type(iter(each)) for each in ([], (), range(0), range(2**70), {}.values()))
+_SIZED: tuple[Any, ...] = ([], (), range(0), range(2**70), {}.values())
+_COUNTED = tuple(type(iter(each)) for each in _SIZED)
 _TRANSPARENT = (itertools.chain, map, zip)
 _CONSTANT = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 _MAX_ITEMS = 100

@@ -9,7 +9,7 @@ from thinc.util import is_xp_array
 
 from ... import values
 from ...arrays import Array, on
-from ...errors import LoadError, ShimError
+from ...errors import ShimError, check_version
 from ...storage.container import Container
 
 KIND = "checkpoint"
@@ -78,11 +78,7 @@ class Writer:
 
 class Reader:
     def __init__(self, opened: Container) -> None:
-        if (version := opened.meta["version"]) > VERSION:
-            raise LoadError(
-                f"The checkpoint has version {version}, and this thinc-shims reads up to version "
-                f"{VERSION}. Upgrade it: pip install --upgrade thinc-shims"
-            )
+        check_version("The checkpoint", opened.meta["version"], VERSION)
         self.objects: dict[str, Record] = opened.meta["objects"]
         self.links: dict[str, str] = opened.meta["links"]
         self.read: Callable[[str], numpy.ndarray] = opened.read

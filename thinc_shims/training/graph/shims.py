@@ -66,7 +66,7 @@ class WrappedModel(Part):
                 gradients[local] = writer.tensor(f"{name}#gradient", gradient)
             if slot.master is not None:
                 masters[local] = writer.tensor(f"{name}#master", slot.master)
-        scale = shim.loss_scale
+        scale = shim._loss_scale
         progress = {
             "random": randomness.of_shim(shim),
             "loss_scale": scale and {k: x for k, x in vars(scale).items() if k in _SCALE_STATE},
@@ -175,10 +175,10 @@ class _Restoring:
             if path in self.gradients and weights.kinds[slot] == "trainable":
                 weights.set_gradient(slot, on(xp, aligned_copy(self.gradients[path])))
             self.targets[path].found(slot.key, xp)
-        dropout = self.node and self.node.attrs.get("dropout_rate")
+        dropout = None if self.node is None else self.node.attrs.get("dropout_rate")
         randomness.set_shim(shim, progress["random"], dropout)
         shim._clean_statistics = progress["clean_statistics"]
-        if (scale := shim.loss_scale) and progress["loss_scale"]:
+        if (scale := shim._loss_scale) and progress["loss_scale"]:
             vars(scale).update(progress["loss_scale"])
 
     def _mark_seeded(self) -> None:

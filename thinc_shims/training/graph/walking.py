@@ -9,7 +9,7 @@ from thinc.shims import Shim
 
 from ...errors import ShimError
 from ...shims.shim import FrameworkShim
-from .. import randomness
+from .. import randomness, tree
 from .layers import Layer
 from .optimizers import OptimizerState
 from .part import Child, Part
@@ -30,7 +30,7 @@ def _part(child: Child, path: str) -> Part:
     if isinstance(obj, Part):
         return obj
     if isinstance(obj, Model):
-        return Layer(getattr(obj, "_stands_for", obj), path)  # DataParallel adds no step to paths.
+        return Layer(tree.inner(obj), path)
     if isinstance(obj, Tape):
         return Schedule(obj, path)
     if type(obj).__module__ != "builtins" and (custom := with_saver(obj, path)) is not None:

@@ -1,0 +1,15 @@
+"""The types of the commands' arguments."""
+
+import argparse
+from pathlib import Path
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def path(text: str) -> Path:
+    """The shell leaves the tilde in `--output=~/run` alone."""
+    return Path(text).expanduser()
