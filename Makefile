@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-GPU_TESTS := tests/conformance tests/optimizers/test_fused.py tests/shims/test_precision.py
+GPU_TESTS := tests/conformance tests/optimizers/test_fused.py tests/optimizers/test_stock.py \
+	tests/shims/test_precision.py
 
-.PHONY: demo test test-slow test-gpu lint bench
+.PHONY: demo test test-slow test-install test-gpu lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/thinc-shims demo
@@ -14,6 +15,9 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m slow
+
+test-install: $(VENV)/.dev
+	$(BIN)/pytest -m install tests/test_install.py
 
 # In the active environment, which must have CuPy, pytest and the GPU builds of your frameworks.
 test-gpu:
@@ -32,6 +36,10 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.plot $(VENV)/speed.json docs/speed.png
 	$(BIN)/python -m benchmarks.optimizer
 	$(BIN)/python -m benchmarks.saving
+	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.parallel
+	$(BIN)/python -m benchmarks.hosting
+	$(BIN)/python -m benchmarks.export
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

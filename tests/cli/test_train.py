@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 
+import numpy
 import pytest
 import spacy
 from spacy.cli.init_config import init_config
@@ -156,6 +157,16 @@ def test_there_must_be_something_to_resume(stopped, command, capsys):
     assert train("absent.cfg") == 1
     errors = capsys.readouterr().err
     assert all(x in errors for x in ("no checkpoints to resume", "--output", "no config file"))
+
+
+def test_a_golden_run_of_version_1_resumes(whole, command, tmp_path):
+    """The file is the last checkpoint of `stopped_once`. Never write it again."""
+    (tmp_path / "checkpoints").mkdir()
+    shutil.copy(CONFIG.with_name("run1.h5"), tmp_path / "checkpoints" / "checkpoint-000001.h5")
+    code, output = printed(train, *command(tmp_path, "--resume"))
+    assert code == 0 and "after step 7" in output
+    found, expected = ([row.split() for row in x] for x in (rows(output), whole[1][2:]))
+    numpy.testing.assert_allclose(numpy.float64(found), numpy.float64(expected), 0.01, 0.02)
 
 
 def test_a_run_of_a_newer_version_is_refused(stopped, command, capsys, monkeypatch):

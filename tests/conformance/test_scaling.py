@@ -25,13 +25,13 @@ def test_an_overflow_skips_the_step_and_the_scale_finds_its_size(kit):
     model, optimizer = wrap(kit.custom(linear, W=W), grad_scaler=scaler), SGD(0.1, grad_clip=0.0)
     assert not model.begin_update(X)[1](DY * 1e12).any()
     model.finish_update(optimizer)
-    assert same(parameters(model), {"W": W}) and model.shims[0].loss_scale.scale == 2.0**99
+    assert same(parameters(model), {"W": W}) and model.shims[0]._loss_scale.scale == 2.0**99
     model = pickle.loads(pickle.dumps(model))
     for _ in range(2):
         model.begin_update(X)[1](DY)
         model.finish_update(optimizer)
     close(parameters(model)["W"], W - 0.2 * X.T @ DY)
-    assert model.shims[0].loss_scale.scale == 2.0**100
+    assert model.shims[0]._loss_scale.scale == 2.0**100
 
 
 def test_a_nan_that_no_scale_cures_is_reported(kit):

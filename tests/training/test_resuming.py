@@ -202,10 +202,10 @@ def test_the_loss_scale_comes_back(file):
         return ts.PyTorchWrapper_v2(kits.load("torch").Net(), mixed_precision=True)
 
     model, other = scaled(), scaled()
-    model.shims[0].loss_scale.scale, model.shims[0].loss_scale.good_steps = 512.0, 7
+    model.shims[0]._loss_scale.scale, model.shims[0]._loss_scale.good_steps = 512.0, 7
     ts.Checkpoint(model=model).save(file)
     ts.Checkpoint(model=other).restore(file)
-    assert (other.shims[0].loss_scale.scale, other.shims[0].loss_scale.good_steps) == (512, 7)
+    assert (other.shims[0]._loss_scale.scale, other.shims[0]._loss_scale.good_steps) == (512, 7)
 
 
 def test_thincs_own_wrapper_resumes_with_its_moments(file):

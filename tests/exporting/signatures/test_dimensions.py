@@ -121,8 +121,8 @@ def test_dimensions_are_found(case):
 
     # The formulas hold at sizes that were never tried.
     sizes = {x.name: size for x, size in zip(found.dimensions, (13, 7, 11, 5), strict=False)}
-    arrays = found.resize_inputs(found.flatten_inputs(X), sizes)
-    Y = found.flatten_outputs(model.predict(found.unflatten_inputs(arrays)))[0]
+    arrays = found._resize_inputs(found.flatten_inputs(X), sizes)
+    Y = found._flatten_outputs(model.predict(found._unflatten_inputs(arrays)))[0]
     for size, formula in zip(Y.shape, output, strict=True):
         assert "_dim" in str(formula) or eval(str(formula), dict(sizes)) == size
 
@@ -205,7 +205,7 @@ def test_sequences_go_to_a_padded_array_and_back(form):
     padded, mask = inputs = found.flatten_inputs(X)
     assert mask.tolist() == [[True, True, False], [False] * 3, [True] * 3]
     numpy.testing.assert_array_equal(padded[mask], numpy.concatenate(items))
-    outputs = found.flatten_outputs(model.predict(found.unflatten_inputs(inputs)), inputs)
+    outputs = found._flatten_outputs(model.predict(found._unflatten_inputs(inputs)), inputs)
     assert type(found.unflatten_outputs(outputs, inputs)) is type(X)
     assert outputs[0].shape == (3, 3, 2)
     with pytest.raises(ShimError, match="flat inputs too"):

@@ -67,7 +67,7 @@ def test_a_file_that_an_editor_saved_loads(found, encoding):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x: x.update(version=2), "version 2.*upgrade"),
+        (lambda x: x.update(version=2), "version 2.*--upgrade"),
         (lambda x: x.update(version="1"), "damaged"),
         (lambda x: x.update(format="other"), "not a signature"),
         (lambda x: x.pop("outputs"), "'outputs' is missing"),

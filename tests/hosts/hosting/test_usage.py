@@ -39,7 +39,7 @@ CODE = """
         whole = keras.Sequential([keras.Input((4,)), as_keras(model, owner=owner)])
         whole.compile(keras.optimizers.SGD(0.1), "mse")
         step = keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_: owner == "host" or model.finish_update(optimizer)
+            on_train_batch_end=lambda batch, logs: owner == "host" or model.finish_update(optimizer)
         )
         whole.fit(X, truth, epochs=3, verbose=0, callbacks=[step])
         net, twin = (each.layers[0].shims[0].backend.module for each in (model, plain))
