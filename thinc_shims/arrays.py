@@ -72,7 +72,8 @@ def aligned_empty(shape: tuple[int, ...], dtype: numpy.dtype, device: Device = N
 
 def aligned_copy(array: Array, dtype: numpy.dtype | None = None) -> Array:
     """A copy that any framework can adopt: aligned, C-contiguous, writable, in native order."""
-    dtype = array.dtype.newbyteorder("=") if dtype is None else dtype
+    if dtype is None:  # `newbyteorder` always makes a new type, which `is FLOAT32` would miss.
+        dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     if not isinstance(array, numpy.ndarray):
         return array.astype(dtype, order="C")
     result = aligned_empty(array.shape, dtype)

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy
 import pytest
+import torch
 from thinc.api import Adam
 
 import thinc_shims
 from tests.reference import close, in_new_process, random
 from thinc_shims.optimizers import threads
 from thinc_shims.optimizers.step import Update, step
+from thinc_shims.shims.pytorch import threads as torch_threads
 
 SHAPES = [(1500, 1001), (5,), (700, 300), (1,)]
 
@@ -21,7 +23,7 @@ def stepped(count):
     slopes = [random(*shape, seed=1) for shape in SHAPES]
     for _ in range(3):
         updates = [Update((0, str(i)), W, slopes[i], W) for i, W in enumerate(weights)]
-        step(optimizer, updates, lambda: count)
+        step(optimizer, updates, threads.Pool(lambda: count))
     return numpy.concatenate([x.ravel() for x in (*weights, *optimizer.averages.values())])
 
 
@@ -71,3 +73,32 @@ def test_the_kernels_are_cached_and_run_where_nothing_can_be_written(tmp_path):
     assert in_new_process(code, env=env).split() == ["0.5", "0"]
     blocked.unlink()
     assert [in_new_process(code, env=env).split()[1] for _ in range(2)] == ["0", "1"]
+
+
+def test_torchs_own_threads_give_the_same_bits():
+    def trained(count):
+        torch.set_num_threads(count)
+        module = torch.nn.Linear(1500, 1001, bias=False)
+        module.weight.data = torch.tensor(random(1001, 1500))
+        model, optimizer = thinc_shims.wrap(module), Adam(0.01, L2=0.1)
+        for seed in range(3):
+            module.weight.grad = torch.tensor(random(1001, 1500, seed=seed))
+            model.finish_update(optimizer)
+        return module.weight.detach().numpy()
+
+    before, seen = torch.get_num_threads(), set()
+    try:
+        assert (trained(1) == trained(3)).all()
+        torch_threads.share(lambda: seen.add(threading.get_native_id()), 3)
+        with pytest.raises(ZeroDivisionError):
+            torch_threads.share(lambda: 1 / 0, 3)
+    finally:
+        torch.set_num_threads(before)
+    assert len(seen) == 3
+
+
+def test_moments_without_gradients_reach_zero_and_not_denormals():
+    optimizer, weights = Adam(0.01, beta1=0.9, beta2=0.9), random(4)
+    for slope in [1.0, *[0.0] * 1000]:
+        step(optimizer, [Update((0, "W"), weights, numpy.full(4, slope, "f"), weights)])
+    assert not optimizer.mom1[0, "W"].any() and not optimizer.mom2[0, "W"].any()

@@ -10,10 +10,10 @@ from thinc.types import ArgsKwargs, Padded, Ragged
 from thinc.util import is_xp_array
 
 from .. import structures
-from ..arrays import FLOAT32, aligned_copy, for_thinc, is_float
+from ..arrays import FLOAT32, for_thinc, is_float
 from ..errors import ShimError
 from ..shims.backend import Backend
-from ..shims.tensors import input_tensors
+from ..shims.tensors import input_tensors, tensor_of
 
 
 def backend_of(model: Model) -> Backend:
@@ -32,7 +32,9 @@ def to_arrays(model: Model, obj: Any) -> Any:
 
 
 def to_gradients(model: Model, obj: Any) -> Any:
-    backend = backend_of(model)
+    backend, lend = backend_of(model), model.attrs.get("convert_outputs") is convert_outputs
+    if type(obj) is numpy.ndarray and obj.dtype is FLOAT32:
+        return tensor_of(backend, obj, FLOAT32, lend)
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, float | numpy.number):  # What arithmetic on a 0-d output gives.
@@ -41,7 +43,7 @@ def to_gradients(model: Model, obj: Any) -> Any:
             return leaf
         if leaf.dtype.kind not in "biuc" and not is_float(leaf.dtype):
             raise ShimError(f"dY has dtype {leaf.dtype}. Pass an array of floats.")
-        return backend.to_tensor(aligned_copy(leaf, None if leaf.dtype.kind == "c" else FLOAT32))
+        return tensor_of(backend, leaf, None if leaf.dtype.kind == "c" else FLOAT32, lend)
 
     return structures.map_leaves(convert, obj)
 
@@ -53,7 +55,9 @@ def convert_inputs(model: Model, X: Any, is_train: bool) -> tuple[ArgsKwargs, Ca
             f"X is a {type(X).__name__}, which a framework's model can't take. "
             "Use wrap_sequences or with_array, or pass a convert_inputs."
         )
-    tensors = input_tensors(backend_of(model), X, is_train)
+    # A converter of the user's that calls this one may change what it gets.
+    lend = model.attrs.get("convert_inputs") is convert_inputs
+    tensors = input_tensors(backend_of(model), X, is_train, lend)
     if is_xp_array(X):
         return ArgsKwargs((tensors,), {}), lambda dX: to_arrays(model, dX.args[0])
     if isinstance(tensors, ArgsKwargs):

@@ -1,7 +1,6 @@
 """The two passes of the fused step on the CPU."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -14,13 +13,13 @@ _BLOCKS_FOR_A_THREAD = 8
 
 
 class Passes:
-    def __init__(self, table: numpy.ndarray, thread_limit: Callable[[], int]) -> None:
-        self._table = table
+    def __init__(self, table: numpy.ndarray, pool: threads.Pool) -> None:
+        self._table, self._pool = table, pool
         self._firsts = kernels.first_blocks(table, kernels.BLOCK)
         self._blocks = int(self._firsts[-1])
         # Not the count of blocks, of which each tiny tensor has one.
         useful = self._blocks > len(table) and table[:, 0].sum() // kernels.BLOCK
-        self._threads = min(useful // _BLOCKS_FOR_A_THREAD, thread_limit()) if useful else 1
+        self._threads = min(useful // _BLOCKS_FOR_A_THREAD, pool.limit()) if useful else 1
 
     def squares(self, penalty: float) -> list[float]:
         """The squared norm of each gradient."""
@@ -36,6 +35,6 @@ class Passes:
     def _run(self, kernel: Any, *arguments: Any) -> None:
         arguments = (numpy.zeros(1, numpy.int64), self._table, self._firsts, *arguments)
         if self._threads > 1:
-            threads.share(functools.partial(kernel, *arguments), int(self._threads))
+            self._pool.share(functools.partial(kernel, *arguments), int(self._threads))
         else:
             kernel(*arguments)

@@ -1,7 +1,7 @@
 """The rule of Thinc's stock `Optimizer`, for all tensors in one kernel."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
@@ -25,13 +25,13 @@ def located(updates: Sequence[Any], device: devices.Device) -> Tensors:
 def fused_step(
     optimizer: Optimizer,
     tensors: Tensors,
-    thread_limit: Callable[[], int] = threads.limit,
+    pool: threads.Pool = threads.POOL,
     rate_scale: float = 1.0,
 ) -> list[Key]:
     """If some gradients aren't finite, change nothing and give their keys."""
     table = numpy.array(tensors.rows, numpy.int64)
     if tensors.device is None:
-        return _step(optimizer, tensors, cpu.Passes(table, thread_limit), rate_scale)
+        return _step(optimizer, tensors, cpu.Passes(table, pool), rate_scale)
     from . import cuda
 
     with devices.selected(tensors.device):

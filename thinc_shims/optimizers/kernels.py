@@ -31,6 +31,10 @@ from .table import (
 # Small enough that the averages find a block's new weights still in the cache.
 BLOCK = 32768
 
+# The moments of a weight without gradients decay into denormals and stay there, where a CPU is ten
+# times as slow. They are made zero.
+_TINY = numpy.finfo(numpy.float32).tiny
+
 _f32 = types.float32
 _table = types.Array(types.int64, 2, "C")
 _integers = types.Array(types.int64, 1, "C")
@@ -126,13 +130,15 @@ def _descend(
         return
     end = start + weights.size
     mom1, mom2 = _block(state[MOM1], start, end), _block(state[MOM2], start, end)
-    one = numpy.float32(1)
+    zero, one = numpy.float32(0), numpy.float32(1)
     adaptive = rule == ADAPTIVE
     for i in range(weights.size):
         weight = weights[i]
         slope = scale * (gradient[i] + penalty * weight)
         first = beta1 * mom1[i] + (one - beta1) * slope
         second = beta2 * mom2[i] + (one - beta2) * slope * slope
+        first = zero if abs(first) < _TINY else first
+        second = zero if second < _TINY else second
         moved = weight - rate * (first / (numpy.sqrt(second) + eps if adaptive else one))
         mom1[i], mom2[i], result[i] = first, second, moved - decay * moved
 

@@ -30,9 +30,9 @@ def is_fused(optimizer: Any) -> bool:
     return type(optimizer) in (Optimizer, FusedOptimizer)
 
 
-def step_tensors(optimizer: Any, tensors: Tensors, thread_limit: Callable[[], int]) -> list[Key]:
+def step_tensors(optimizer: Any, tensors: Tensors, pool: threads.Pool) -> list[Key]:
     """The fused step, on tensors that are known by their addresses."""
-    return _fused().fused_step(optimizer, tensors, thread_limit)
+    return _fused().fused_step(optimizer, tensors, pool)
 
 
 @functools.cache
@@ -45,12 +45,12 @@ def _fused() -> Any:
 def step(
     optimizer: Callable[..., Any],
     updates: Sequence[Update],
-    thread_limit: Callable[[], int] = threads.limit,
+    pool: threads.Pool = threads.POOL,
 ) -> list[Key]:
     """Fill each `result`. If some gradients aren't finite, change nothing and give their keys."""
     places = {devices.device_of(update.weights) for update in updates}
     if is_fused(optimizer) and len(places) == 1:
-        return step_tensors(optimizer, _fused().located(updates, places.pop()), thread_limit)
+        return step_tensors(optimizer, _fused().located(updates, places.pop()), pool)
     finite = _are_finite([update.gradient for update in updates])
     if not all(finite):
         return [update.key for update, good in zip(updates, finite, strict=True) if not good]

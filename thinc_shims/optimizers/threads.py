@@ -3,6 +3,7 @@
 import concurrent.futures
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
 # The kernels wait for memory, and more threads than this get no more of it.
 MAX_THREADS = 8
@@ -37,3 +38,13 @@ def share(work: Callable[[], None], count: int) -> None:
         for future in helping:
             if not future.cancel():
                 future.result()
+
+
+class Pool(NamedTuple):
+    """A framework may have a limit, or threads, of its own."""
+
+    limit: Callable[[], int] = limit
+    share: Callable[[Callable[[], None], int], None] = share
+
+
+POOL = Pool()

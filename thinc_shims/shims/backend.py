@@ -102,6 +102,9 @@ class Backend(ABC):
     The backend then hands the mask over in the way that its model expects.
     """
 
+    _copies: ClassVar[bool] = False
+    """Whether the passes work on copies of their inputs and gradients, and never on those given."""
+
     retain_graph = False
     """Set by the shim when a pullback may be called again."""
 
@@ -169,9 +172,8 @@ class Backend(ABC):
     def _gradient_span(self, gradient: Any) -> Span | None:
         return span_of(gradient)
 
-    def _thread_limit(self) -> int:
-        """How many threads the optimizer's step may use."""
-        return threads.limit()
+    _pool = threads.POOL
+    """The threads of the optimizer's step."""
 
     def changed(self, handles: Collection[Any]) -> None:  # noqa: B027
         """Called when the optimizer or `use_params` has given these variables new values."""

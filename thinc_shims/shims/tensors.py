@@ -15,7 +15,15 @@ from .backend import Backend
 MAX_EXAMPLE_SIZE = 2**28
 
 
-def input_tensor(backend: Backend, array: Array, name: str) -> Any:
+def tensor_of(backend: Backend, array: Array, dtype: numpy.dtype | None, lend: bool) -> Any:
+    """With `lend`, the tensor goes straight to a pass, and needs no copy if that makes its own."""
+    is_lent = lend and backend._copies and type(array) is numpy.ndarray and array.flags.carray
+    if is_lent and array.dtype is dtype and array.size:
+        return backend.to_tensor(array)
+    return backend.to_tensor(aligned_copy(array, dtype))
+
+
+def input_tensor(backend: Backend, array: Array, name: str, lend: bool = False) -> Any:
     if array.dtype.kind not in "biuc" and not is_float(array.dtype):
         raise ShimError(
             f"{name} has dtype {array.dtype}, but a model takes floats, integers or booleans. "
@@ -25,15 +33,15 @@ def input_tensor(backend: Backend, array: Array, name: str) -> Any:
         raise ShimError(f"{name} is a masked array. Pass its data and its mask as two inputs.")
     dtype = backend.input_dtype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
     check_integers(array, dtype, name)
-    return backend.to_tensor(aligned_copy(array, dtype))
+    return tensor_of(backend, array, dtype, lend)
 
 
-def input_tensors(backend: Backend, arrays: Any, is_train: bool = False) -> Any:
+def input_tensors(backend: Backend, arrays: Any, is_train: bool = False, lend: bool = False) -> Any:
     if type(arrays) is numpy.ndarray:
-        tensor = input_tensor(backend, arrays, "X")
+        tensor = input_tensor(backend, arrays, "X", lend)
         return backend.watch(tensor) if is_train else tensor
     tensors = [
-        input_tensor(backend, leaf, name)
+        input_tensor(backend, leaf, name, lend)
         for name, leaf in structures.named_leaves(arrays, "X")
         if is_xp_array(leaf)
     ]

@@ -147,7 +147,7 @@ class Weights:
         if not (is_free and is_fused(optimizer) and (found := located(self))):
             return self._step_arrays(optimizer)
         self._loans.cancel()
-        return self._finish(found[0], step_tensors(optimizer, found[1], backend._thread_limit))
+        return self._finish(found[0], step_tensors(optimizer, found[1], backend._pool))
 
     def _step_arrays(self, optimizer: Callable[..., Any]) -> list[str]:
         slots, gradients = [], []
@@ -165,7 +165,7 @@ class Weights:
         self._loans.cancel()
         if not isinstance(optimizer, Optimizer):
             optimizer = self._loans.through(optimizer)
-        refused = step(optimizer, updates, backend._thread_limit)
+        refused = step(optimizer, updates, backend._pool)
         is_simple = not backend.in_place and not Tape.reading_any(self.slots)
         if not refused and is_simple and all(value.dtype == FLOAT32 for value in values):
             backend._write_all(handles, [update.result for update in updates])

@@ -23,7 +23,7 @@ def backward(
     """
     pairs = [
         # A copy, because Paddle sums into the gradient that it is given.
-        (root, gradient.detach().astype(root.dtype).clone())
+        (root, _like(root, gradient.detach()).clone())
         for root, gradient in zip(roots, gradients, strict=True)
         if gradient is not None and not root.stop_gradient
     ]
@@ -38,6 +38,10 @@ def backward(
             if gradient is not None:
                 source.grad = to_tensor(gradient)
     return [x if x is None else to_tensor(x) for x in found[: len(inputs)]], found[len(inputs) :]
+
+
+def _like(root: paddle.Tensor, gradient: paddle.Tensor) -> paddle.Tensor:
+    return gradient if gradient.dtype == root.dtype else gradient.astype(root.dtype)
 
 
 def _take(sources: Sequence[paddle.Tensor]) -> list[Any]:

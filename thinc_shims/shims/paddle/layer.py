@@ -33,6 +33,7 @@ class PaddleBackend(Backend):
     name = "paddle"
     in_place = True
     passes_masks = True
+    _copies = True
 
     _contents: Contents | None = None
     _home: devices.Device = None  # For a layer that has no tensors.
@@ -96,7 +97,8 @@ class PaddleBackend(Backend):
         handle.stop_gradient = True
 
     def is_lazy(self) -> bool:
-        return self.contents.is_lazy
+        # Each pass and each load lists the variables, and so finds a lazy layer that was added.
+        return (self._contents is None or self._contents.is_lazy) and self.contents.is_lazy
 
     # Running
 
@@ -141,7 +143,8 @@ class PaddleBackend(Backend):
             return self.module(*inputs.args, **inputs.kwargs)
 
     def _prepare(self, stack: contextlib.ExitStack, training: bool) -> None:
-        contents = self.contents
+        # The shim has just listed the variables for a training pass.
+        contents = (self._contents if training else None) or self.contents
         layers, members, functions = contents.layers, contents.members, contents.functions
         if contents.is_static:
             Programs.check_fork()

@@ -11,10 +11,11 @@ from thinc.types import ArgsKwargs
 from ... import devices, structures
 from ...arrays import Array, Span
 from ...errors import ShimError
+from ...optimizers.threads import Pool
 from .. import eager
 from ..backend import Backend, Gradients, Pullback
 from ..modes import EVALUATING
-from . import tensors
+from . import tensors, threads
 
 # A subclass, such as a sharded or quantized tensor, may keep its values elsewhere.
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -25,7 +26,9 @@ class OnTorch(Backend):
 
     in_place = True
     keeps_gradients = True
+    _copies = True
     device: torch.device
+    _pool = Pool(torch.get_num_threads, threads.share)
 
     @abstractmethod
     def call(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, torch.Tensor | None]:
@@ -91,9 +94,6 @@ class OnTorch(Backend):
             if gradient.is_cuda
             else None
         )
-
-    def _thread_limit(self) -> int:
-        return torch.get_num_threads()
 
     @property
     def gpu_id(self) -> devices.Device:  # type: ignore[override]

@@ -103,7 +103,8 @@ class TorchBackend(Autocasting):
                 setattr(layer, attribute, rate)
 
     def is_lazy(self) -> bool:
-        return self.contents.is_lazy
+        # Each pass and each load lists the variables, and so finds a lazy layer that was added.
+        return (self._contents is None or self._contents.is_lazy) and self.contents.is_lazy
 
     def needs_example(self) -> bool:
         return False  # `allocate` needs only the saved shapes.

@@ -9,6 +9,8 @@ from thinc.util import get_torch_default_device
 from ... import devices
 from ...arrays import BFLOAT16, Array, aligned_copy, module_of, on
 
+_CPU = torch.device("cpu")
+
 
 def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
     """Shares the array's memory where that is on `device`."""
@@ -17,7 +19,7 @@ def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
     # from_numpy refuses negative strides, on which DLPack would abort the process.
     is_numpy = isinstance(array, numpy.ndarray)
     tensor = torch.from_numpy(array) if is_numpy else torch.from_dlpack(array)
-    return tensor if is_numpy and device.type == "cpu" else tensor.to(device)
+    return tensor if is_numpy and device == _CPU else tensor.to(device)
 
 
 def to_array(tensor: torch.Tensor) -> Array:

@@ -31,17 +31,32 @@ def caller(function: Any, in_this_thread: bool = False) -> Run:
     return run
 
 
-_HANDLE, _VALUE = tf.TensorSpec((), tf.resource), tf.TensorSpec(None, tf.float32)
+# Longer graphs gain more from running operations side by side than it costs to wake threads.
+_MAX_LIGHT_OPERATIONS = 100
 
 
-@functools.lru_cache(64)
-def reader(count: int) -> Run:
-    """From the handles of float32 variables to their values, in one call."""
+def is_light(function: Any) -> bool:
+    """Whether to run it in this thread, whose executor has no control flow and one device."""
+    operations = function.graph.get_operations()
+    return (
+        len(operations) <= _MAX_LIGHT_OPERATIONS
+        and len(tf.config.list_logical_devices()) == 1
+        and all(map(_is_plain, operations))
+    )
 
-    def read(*handles: tf.Tensor) -> list[tf.Tensor]:
-        return [tf.raw_ops.ReadVariableOp(resource=each, dtype=tf.float32) for each in handles]
 
-    return _traced(read, [_HANDLE] * count)
+def _is_plain(operation: tf.Operation) -> bool:
+    attributes = operation.node_def.attr
+    if any(each.type in ("func", "list(func)") for each in operation.op_def.attr):
+        return "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
+    return not operation.op_def.is_stateful or "Variable" in operation.type
+
+
+def read(handles: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The values of float32 variables, in one operation."""
+    count = len(handles)
+    attributes = ("N", count, "dtypes", [tf.float32.as_datatype_enum] * count)
+    return execute.quick_execute("_ReadVariablesOp", count, handles, attributes, context.context())
 
 
 @functools.lru_cache(64)
@@ -52,8 +67,5 @@ def assigner(count: int) -> Run:
         for handle, value in zip(arguments[:count], arguments[count:], strict=True):
             tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
-    return _traced(assign, [_HANDLE] * count + [_VALUE] * count)
-
-
-def _traced(function: Callable[..., Any], specs: list[tf.TensorSpec]) -> Run:
-    return caller(tf.function(function, autograph=False).get_concrete_function(*specs), True)
+    specs = [tf.TensorSpec((), tf.resource)] * count + [tf.TensorSpec(None, tf.float32)] * count
+    return caller(tf.function(assign, autograph=False).get_concrete_function(*specs), True)

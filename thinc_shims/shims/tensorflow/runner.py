@@ -12,6 +12,7 @@ from thinc.types import ArgsKwargs
 from ... import devices, structures
 from ...arrays import Array, check_integers
 from ...errors import ShimError
+from ...optimizers import threads
 from ..backend import Backend, Gradients, Pullback
 from ..modes import EVALUATING
 from ..signatures import EagerNotice, Recent, signature
@@ -21,7 +22,13 @@ from . import executing, graphs, probing, tensors
 MAX_TRACES = 8
 
 
+def _thread_limit() -> int:
+    limit = threads.limit()
+    return min(limit, tf.config.threading.get_intra_op_parallelism_threads() or limit)
+
+
 class OnTensorFlow(Backend):
+    _pool = threads.Pool(_thread_limit)
     outputs_with_inputs = False
     jit_compile = False
     chosen_device: str | None = None
@@ -73,9 +80,9 @@ class OnTensorFlow(Backend):
 
     def _read_all(self, handles: Sequence[Any]) -> list[Array]:
         variables = list(map(self.variable_of, handles))
-        if any(each.dtype is not tf.float32 for each in variables):
+        if not variables or any(each.dtype is not tf.float32 for each in variables):
             return super()._read_all(handles)
-        values = executing.reader(len(handles))([each.handle for each in variables])
+        values = executing.read([each.handle for each in variables])
         return list(map(tensors.to_array, values))
 
     def _write_all(self, handles: Sequence[Any], arrays: Sequence[Array]) -> None:
@@ -104,10 +111,6 @@ class OnTensorFlow(Backend):
                 return function(*arguments)
 
         return run
-
-    def _thread_limit(self) -> int:
-        limit = super()._thread_limit()
-        return min(limit, tf.config.threading.get_intra_op_parallelism_threads() or limit)
 
     def survive_fork(self) -> bool:
         return False

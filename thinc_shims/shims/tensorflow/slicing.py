@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .executing import Run, caller
+from .executing import Run, caller, is_light
 from .xla import compiled
 
 
@@ -74,4 +74,5 @@ def extract(
 
     function = compiled(importer, ops, fetches, captured) if xla else importer(fetches)
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in feeds]
-    return caller(tf.function(function, autograph=False).get_concrete_function(*specs))
+    traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+    return caller(traced, is_light(traced))
