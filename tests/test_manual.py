@@ -3,7 +3,7 @@ import pytest
 from tests.manual import run_code
 
 
-@pytest.mark.parametrize("page", ["wrapping", "saving", "sequences", "migrating"])
+@pytest.mark.parametrize("page", ["wrapping", "saving", "sequences", "migrating", "gpu"])
 def test_the_code_in_a_page_runs(page):
     assert run_code(f"docs/{page}.md").__dict__.keys() & {"model", "PyTorchWrapper"}
 

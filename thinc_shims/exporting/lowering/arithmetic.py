@@ -152,9 +152,6 @@ def matmul(a: Value, b: Value) -> Tensor:
         product = matmul(reshaped(rows, [-1, width]), b)
         return permuted(reshaped(product, [*batch, dims(b)[1]]), perm)
     (a, flip_a), (b, flip_b) = _matrices(a), _matrices(b)
-    if flip_b and len(a.shape) == len(b.shape) == 2:
-        # The CPU's kernel is slow with transposed weights on the right, unless there are many rows.
-        return tf.transpose(tf.matmul(b, a, transpose_b=not flip_a))
     return tf.matmul(a, b, transpose_a=flip_a, transpose_b=flip_b)
 
 
