@@ -10,6 +10,7 @@ import pytest
 import spacy
 from spacy.cli.init_config import init_config
 from spacy.cli.train import train as spacy_train
+from spacy.tokens import DocBin
 
 import thinc_shims as ts
 from tests.manual import ROOT
@@ -149,6 +150,45 @@ def test_a_mistake_is_named_and_loses_nothing(stopped, command, more, message, c
     before = everything(stopped)
     assert train(*command(stopped, *more)) == 1
     assert message in capsys.readouterr().err and everything(stopped) == before
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["--paths.dev", "absent.spacy"], "corpora.dev is to be read from 'absent.spacy'"),
+        (["--paths.dev", "null"], "corpora.dev has no path"),
+        (["--paths.train", "words.conllu"], "spacy convert"),
+        (["--paths.dev", "empty.spacy"], "corpora.dev has no examples"),
+        (["--paths.dev", "cut"], "E1014"),
+        (["--training.max_step", "3"], "Did you mean max_steps"),
+        (["--training.eval_frequency", "0"], "eval_frequency must be 1 or more"),
+        (["--training.optimizer", '{"@optimizers": "Adamm.v1"}'], "Adamm.v1"),
+        (["--gpu-id", "99"], "Can't set the run up"),
+        (["--code", "words.conllu"], "takes a .py file"),
+    ],
+)
+def test_a_mistake_leaves_a_finished_run_alone(
+    whole, command, more, message, capsys, monkeypatch, tmp_path
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "words.conllu").write_text("1\tword")
+    DocBin().to_disk("empty.spacy")
+    (tmp_path / "cut").mkdir()
+    write_corpus("cut/a.spacy")
+    (tmp_path / "cut" / "b.spacy").touch()
+    folder = shutil.copytree(whole[0], tmp_path / "out")
+    before = everything(folder)
+    assert train(*command(folder, *more)) == 1
+    assert message in capsys.readouterr().err and everything(folder) == before
+
+
+def test_a_config_as_editors_save_it_and_a_dropout_of_zero(command, tmp_path, capsys):
+    config, (_, *rest) = tmp_path / "config.cfg", command(tmp_path / "out")
+    rest += ["--training.max_steps", 1, "--training.dropout", 0]
+    config.write_text(CONFIG.read_text(), "utf-8-sig", newline="\r\n")
+    assert train(config, *rest) == 0
+    config.write_text(CONFIG.read_text(), "utf-16")
+    assert train(config, *rest) == 1 and "not UTF-8" in capsys.readouterr().err
 
 
 def test_there_must_be_something_to_resume(stopped, command, capsys):

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from ..errors import MissingFrameworkError
+from ..errors import MissingFrameworkError, ShimError
 from .arguments import path, positive
 
 
@@ -23,4 +23,6 @@ def run(args: argparse.Namespace) -> int:
         raise MissingFrameworkError(
             f'The demo needs {error.name}. Run: pip install "thinc-shims[demo]"'
         ) from error
+    except ValueError as error:
+        raise ShimError(f"Keras can't start: {error}. Check KERAS_BACKEND.") from error
     return digits.run(args.epochs, args.seed, args.export)

@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import os
 from collections.abc import Iterator
 
 from thinc_shims.storage.report import Report, describe_file, is_intact
 
+from ..errors import ShimError
 from .arguments import path
 
 _TITLES = {
@@ -27,6 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if os.path.isdir(args.file):
+        raise ShimError(
+            f"{str(args.file)!r} is a folder. Name one file: a checkpoint, or in a spaCy pipeline "
+            "a component's `model`."
+        )
     report = describe_file(args.file)
     if args.json:
         print(json.dumps(report, indent=2))

@@ -3,6 +3,9 @@
 import argparse
 import logging
 import os
+import re
+import sys
+from pathlib import Path
 
 import click
 import spacy
@@ -12,6 +15,7 @@ from wasabi import Printer
 
 from ..errors import ShimError
 from ..training.parallel import join
+from .checks import check_overrides, check_paths
 from .output import Output
 from .ranks import Ranks
 from .run import Run
@@ -20,6 +24,23 @@ from .run import Run
 def train(args: argparse.Namespace) -> int:
     if args.verbose:
         spacy.util.logger.setLevel(logging.DEBUG)
+    run = None
+    try:
+        run = _prepare(args)
+        return run.train(args.resume, args.checkpoint_every)
+    except (ShimError, OSError):
+        raise
+    except Exception as error:
+        # Before the first step, the fault is in the config or the data. spaCy numbers its own.
+        if args.verbose or not (run is None or re.match(r"\W*\[E\d+\]", str(error))):
+            raise
+        what = "Can't set the run up from this config and data" if run is None else "The run failed"
+        raise ShimError(
+            f"{what}: {type(error).__name__}: {error}\nPass --verbose for the traceback."
+        ) from error
+
+
+def _prepare(args: argparse.Namespace) -> Run:
     try:
         overrides = parse_config_overrides(args.overrides)
     except click.NoSuchOption as error:
@@ -31,11 +52,15 @@ def train(args: argparse.Namespace) -> int:
         raise ShimError(f"There is no config file {str(args.config)!r}.")
     if args.output is None and (args.resume or args.checkpoint_every):
         raise ShimError("Checkpoints are kept in the output folder. Name it with --output.")
+    if args.code is not None and args.code.suffix != ".py":
+        raise ShimError(f"--code takes a .py file, not {str(args.code)!r}.")
+    check_overrides(overrides)
     import_code(args.code)
     ranks = Ranks(join(args.timeout))
     say = Printer(no_print=ranks.rank != 0)
     with show_validation_error(args.config):
-        config = spacy.util.load_config(args.config, overrides=overrides, interpolate=False)
+        config = spacy.util.load_config_from_str(_text(args.config), overrides, interpolate=False)
+        check_paths(config)
     output = Output(args.output if ranks.rank == 0 else None)
     output.open(args.resume, say)
     gpu = args.gpu_id
@@ -47,5 +72,14 @@ def train(args: argparse.Namespace) -> int:
         nlp = init_nlp(config, use_gpu=gpu)
     say.good("Initialized pipeline")
     say.divider("Training pipeline")
-    run = Run(nlp, ranks, output, say, args.keep_checkpoints)
-    return run.train(args.resume, args.checkpoint_every)
+    return Run(nlp, ranks, output, say, args.keep_checkpoints)
+
+
+def _text(path: Path) -> str:
+    try:
+        text = sys.stdin.read() if str(path) == "-" else path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ShimError(f"The config {str(path)!r} is not UTF-8 text: {error}") from None
+    if not text.strip():
+        raise ShimError(f"The config {str(path)!r} is empty.")
+    return text

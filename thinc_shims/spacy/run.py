@@ -19,6 +19,7 @@ from ..training.checkpoint import Checkpoint
 from ..training.manager import CheckpointManager
 from ..training.seeding import fix_random_seed
 from .batches import Batches, Marks, first_marks
+from .checks import check_dev_corpus, check_settings
 from .output import Output
 from .progress import Progress, difference, settings
 from .ranks import Ranks
@@ -41,9 +42,11 @@ class Run:
                     "overrides.".format(*found, rank)
                 )
         config = nlp.config.interpolate()
+        check_dev_corpus(nlp, config)  # Before the seed, since a reader may shuffle.
         if config["training"]["seed"] is not None:
             thinc.api.fix_random_seed(config["training"]["seed"])
         self.T = T = registry.resolve(config["training"], schema=ConfigSchemaTraining)
+        check_settings(T)
         self.corpus, dev_corpus = resolve_dot_names(config, [T["train_corpus"], T["dev_corpus"]])
         self.optimizer = T["optimizer"]
         self.trainee = Trainee(nlp, self.optimizer, T["frozen_components"], ranks.group)
@@ -53,6 +56,7 @@ class Run:
             self.manager = CheckpointManager(self.checkpoint, output.checkpoints, keep=keep)
         self._evaluate = loop.create_evaluation_callback(nlp, dev_corpus, T["score_weights"])
         self._earlier_seconds = 0
+        self._has_output = False  # An earlier run stays until this one has taken a step.
 
     def train(self, resume: bool, every: int | None) -> int:
         """Gives the exit code."""
@@ -60,14 +64,13 @@ class Run:
             steps = self._start() if path is None else self._resume(path)
         self.batches.share = self.ranks.size == 1
         self.trainee.go_live()
-        self.output.set_finished(False)
         self._announce()
         log, close_log = self._logger()
         with deferred_signals() as caught:
             try:
                 signal = self._take(steps, log, caught, every or self.T["eval_frequency"])
             except Exception as error:
-                if self.output.path:
+                if self.output.path and self._has_output:
                     self.say.warn(
                         "Aborting and saving the final best model. "
                         f"Encountered exception: {error!r}"
@@ -76,6 +79,8 @@ class Run:
             finally:
                 close_log()
                 self._write_pipeline(is_best=False)
+            if not self._has_output:
+                raise ShimError("The training corpus gave no batch. Check its path and its limits.")
             self.output.set_finished(not signal)
             self.ranks.gather(None)  # A launcher kills the other ranks when one ends with a signal.
         if self.output.path and signal:
@@ -104,7 +109,8 @@ class Run:
             trainee,
             self.batches,
             evaluate,
-            dropout=T["dropout"],
+            # The loop takes anything but a float for a schedule.
+            dropout=float(T["dropout"]) if isinstance(T["dropout"], int) else T["dropout"],
             accumulate_gradient=T["accumulate_gradient"],
             patience=T["patience"],
             max_steps=T["max_steps"],
@@ -117,7 +123,6 @@ class Run:
     def _start(self) -> Steps:
         steps = self._steps(self.ranks.gather(first_marks())[0], [])
         self._own_streams()
-        self.output.clear()
         return steps
 
     def _own_streams(self) -> None:
@@ -159,6 +164,7 @@ class Run:
         info["losses"].update(progress.losses)  # The loop goes on adding to this dict.
         self.nlp.meta["performance"] = json.loads(progress.performance)
         self._earlier_seconds = progress.seconds - info["seconds"]
+        self._take_output()
         return steps
 
     def _replay(self, steps: Steps, progress: Progress) -> Info:
@@ -175,6 +181,10 @@ class Run:
                 "NumPy's global random state. Nothing was changed."
             )
         return info
+
+    def _take_output(self) -> None:
+        self.output.set_finished(False)
+        self._has_output = True
 
     def _announce(self) -> None:
         self.say.info(f"Pipeline: {self.nlp.pipe_names}")
@@ -199,6 +209,9 @@ class Run:
         unsaved = None
         for _, info, is_best in steps:
             signal = self._confer(info, max(caught, default=0))
+            if not self._has_output:
+                self.output.clear()
+                self._take_output()
             info["seconds"] += self._earlier_seconds
             if is_best is not None:
                 with self.nlp.select_pipes(disable=self.T["frozen_components"]):
@@ -231,7 +244,7 @@ class Run:
         return max(report[0] for report in reports)
 
     def _write_pipeline(self, is_best: bool) -> None:
-        if self.output.path:
+        if self.output.path and self._has_output:
             before_to_disk = loop.create_before_to_disk_callback(self.T["before_to_disk"])
             with self.nlp.use_params(self.optimizer.averages):
                 self.output.write(before_to_disk(self.nlp), is_best)
