@@ -18,6 +18,7 @@ from thinc.model import deserialize_attr, serialize_attr
 
 import thinc_shims as ts
 from tests import kits, reference
+from tests.kits import torch_kit
 from tests.manual import run_code
 from tests.reference import same
 from tests.training.runs import DATA, make, outcome, train
@@ -339,3 +340,34 @@ def test_the_code_in_the_manual_resumes(tmp_path, monkeypatch):
     first = ts.parameters(run_code("docs/checkpoints.md").model)
     max(Path("run").glob("*.h5")).unlink()
     assert same(ts.parameters(run_code("docs/checkpoints.md").model), first)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda net: net.first.requires_grad_(False), "'model/first.weight' was frozen"),
+        (lambda net: net.norm.eval(), "other layers in eval mode"),
+    ],
+)
+def test_freezing_and_modes_that_differ_get_a_warning(change, message, tmp_path, recwarn):
+    nets = [torch_kit.Net() for _ in range(3)]
+    first, same, other = (ts.Checkpoint(model=ts.wrap(net)) for net in nets)
+    change(nets[0]), change(nets[1])
+    first.save(tmp_path / "run.h5")
+    same.restore(tmp_path / "run.h5")
+    assert not recwarn
+    with pytest.warns(UserWarning, match=message):
+        other.restore(tmp_path / "run.h5")
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: ts.wrap(torch_kit.Net()), lambda: Linear(3, 4).initialize()]
+)
+def test_an_optimizer_is_not_saved_beside_its_averages(make, tmp_path):
+    run = ts.Checkpoint(model=make(), optimizer=Adam(0.1))
+    reference.train(run.model, run.optimizer, 2)
+    with run.model.use_params(run.optimizer.averages):
+        ts.Checkpoint(model=run.model).save(tmp_path / "averages.h5")
+        with pytest.raises(ts.ShimError, match="inside use_params"):
+            run.save(tmp_path / "run.h5")
+    run.save(tmp_path / "run.h5")

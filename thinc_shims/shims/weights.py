@@ -38,6 +38,7 @@ class Weights:
         self.frozen: list[Slot] = []
         self.statistics: list[Slot] = []
         self.moves = 0  # How often the model has changed its device.
+        self.lent = 0  # How many blocks of `use_params` are open.
         self._overlapping: set[Slot] | None = None
         self._loans = Loans()
         self.follow_host: Callable[[], None] | None = None
@@ -258,12 +259,14 @@ class Weights:
                     )
                 given = moved(given, device_of(own[slot])).reshape(shape)
                 other[slot] = aligned_copy(given, own[slot].dtype)
+        self.lent += bool(other)
         try:
             for slot, value in other.items():
                 replace_value(self.backend, slot, value)
             self.backend.changed([slot.handle for slot in other])
             yield
         finally:
+            self.lent -= bool(other)
             for slot, value in own.items():
                 replace_value(self.backend, slot, value)
 

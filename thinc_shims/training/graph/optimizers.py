@@ -11,6 +11,7 @@ from thinc.optimizers import Optimizer
 from thinc.util import is_xp_array
 
 from ...arrays import on
+from ...errors import ShimError
 from .part import Child, Part
 from .plain import is_plain
 from .plan import Plan, refusal
@@ -74,6 +75,15 @@ class OptimizerState(Part):
                     others.append([table, writer.owners[key[0]], key[1], item])
                 else:
                     strays.add(key)
+        # Inside use_params, a native layer holds the very arrays of the averages.
+        first = writer.aliases.get
+        if writer.has_other_weights or any(
+            first(f"{self.path}/averages/{name}") == first(name, name) for name in weights
+        ):
+            raise ShimError(
+                f"Can't save {self.path!r} inside use_params, where the weights are not the ones "
+                "that it trains. Save before or after that block."
+            )
         if strays:
             warnings.warn(
                 f"{self.path!r} has state for {len(strays)} weights that are in no model of the "

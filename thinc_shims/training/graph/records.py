@@ -39,6 +39,7 @@ class Writer:
         self.aliases: dict[str, str] = {}
         self.weights: dict[Any, list[str]] = collections.defaultdict(list)  # By optimizer key.
         self.owners: dict[int, str] = {}  # The path of each shim that isn't ours, by its id.
+        self.has_other_weights = False  # Whether some are those of `use_params`.
         self._copy = copy
         self._first: dict[int, tuple[str, Any]] = {}
 

@@ -2,6 +2,7 @@
 
 import copy
 import types
+from collections.abc import Mapping
 from typing import Any
 
 from thinc.model import Model
@@ -57,6 +58,7 @@ class WrappedModel(Part):
             writer.tensor(f"{prefix}/{name}", array, slots.get(name))
         if weights is None:
             return record
+        writer.has_other_weights |= weights.lent > 0
         gradients, masters = {}, {}
         for slot in weights.of_kind(*PARAMETERS):
             local = weights.slots[slot]
@@ -71,6 +73,7 @@ class WrappedModel(Part):
             "random": randomness.of_shim(shim),
             "loss_scale": scale and {k: x for k, x in vars(scale).items() if k in _SCALE_STATE},
             "clean_statistics": shim._clean_statistics,
+            "evaluating": _evaluating(weights),
         }
         progress = writer.value(self.path, progress)
         return {**record, "gradients": gradients, "masters": masters, "progress": progress}
@@ -126,12 +129,31 @@ class _Restoring:
         plan.matched += [f"{self.prefix}/{weights.slots[slot]}" for slot in found.sources]
         if found.rounded:
             plan.notes.append(f"{self.prefix!r} has narrower floats than it was saved with.")
+        self._note_settings(weights, found.sources)
         self._aim({path: slot for slot, path in found.sources.items()})
         if found.extra:  # It runs the model's own code, which may refuse.
             old = copy.deepcopy(weights.backend.extra_state())
             plan.attempt(self.prefix, weights.backend.set_extra_state, found.extra, old)
         plan.change(self._apply)
         plan.closing.append(self._mark_seeded)
+
+    def _note_settings(self, weights: Weights, sources: Mapping[Slot, str]) -> None:
+        """Freezing and modes are the script's to set. A script that resumes may skip that step."""
+        if not self.plan.strict:
+            return
+        for slot, path in sources.items():
+            was = "frozen" if path in self.saved.frozen else "trainable"
+            if weights.kinds[slot] in PARAMETERS and weights.kinds[slot] != was:
+                self.plan.notes.append(
+                    f"'{self.prefix}/{path}' was {was} when it was saved, and here is "
+                    f"{weights.kinds[slot]}. To go on as before, make it {was} again."
+                )
+                break
+        if self.progress.get("evaluating", now := _evaluating(weights)) != now:
+            self.plan.notes.append(
+                f"{self.prefix!r} was saved with other layers in eval mode than it has here. "
+                "To go on as before, set their modes again."
+            )
 
     def _aim(self, slots: dict[str, Slot | None]) -> None:
         for path, slot in slots.items():
@@ -183,6 +205,12 @@ class _Restoring:
 
     def _mark_seeded(self) -> None:
         randomness.mark_seeded(self.shim, self.progress["random"])
+
+
+def _evaluating(weights: Weights) -> list[int]:
+    """The positions of the layers in eval mode, in the frameworks that keep a flag on each."""
+    layers = getattr(getattr(weights.backend, "contents", None), "layers", ())
+    return [index for index, layer in enumerate(layers) if not getattr(layer, "training", True)]
 
 
 def _read(record: Record, reader: Reader) -> Saved:
