@@ -6,7 +6,7 @@ import importlib
 import numpy
 import pytest
 
-from tests.manual import ROOT
+from tests.manual import ROOT, run_code
 from thinc_shims.cli import main
 
 from .artifacts import load
@@ -46,3 +46,11 @@ def test_the_fine_tuned_minilm_classifier_predicts_alike_from_both_artifacts(tmp
             (found,) = run(dict(X)).values()
             numpy.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
             assert found.argmax(1).tolist() == expected.argmax(1).tolist()
+
+
+@pytest.mark.slow
+def test_the_code_in_the_page_on_pretrained_models_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = run_code("docs/pretrained.md")
+    (found,) = load(tmp_path / "classifier.onnx")(dict(page.X)).values()
+    numpy.testing.assert_allclose(found, page.model.predict(page.X), rtol=0, atol=1e-4)

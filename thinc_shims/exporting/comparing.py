@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Sequence
 
 import numpy
@@ -9,7 +10,7 @@ import numpy
 from ..arrays import is_float
 from ..errors import ShimError
 from .signatures.nesting import resized
-from .steps import Call, Tensor
+from .steps import FIX_SIZE, Call, Tensor
 
 Arrays = Sequence[numpy.ndarray]
 
@@ -18,6 +19,9 @@ _LEAST_SCALE = 0.01
 
 # Values in the inputs of a check beyond what an exporter assumed.
 _MAX_EDGE = 2**22
+
+# Enough to take ordinary values beyond 88, whose exponential float32 can't hold.
+_LARGE = 200
 
 
 def compare(
@@ -35,7 +39,7 @@ def compare(
         except Exception as error:
             raise ShimError(
                 f"The exported graph fails on inputs of shape {shapes}, which the live model "
-                f"takes. {str(error).strip()[:500]}"
+                f"takes. {FIX_SIZE}\n{str(error).strip()[:500]}"
             ) from error
         for index, each in enumerate(zip(found, wanted, scales, strict=True)):
             if problem := _difference(*each, tolerance):
@@ -71,6 +75,40 @@ def check_call(
 
     given, expected = [inputs for inputs, _ in trials], [real(*trial) for trial in trials]
     compare(lambda inputs: real(inputs, run(inputs)), given, expected, tolerance)
+    _check_range(call, given[-1], real, run)
+
+
+def _check_range(
+    call: Call,
+    example: Arrays,
+    real: Callable[[Arrays, Arrays], Arrays],
+    run: Callable[[Arrays], Arrays],
+) -> None:
+    """Some exporters write a formula that overflows where the framework's own kernel doesn't."""
+    # Whole numbers may be ids or a mask.
+    scalable = [is_float(x.dtype) and bool((x != x.round()).any()) for x in example]
+    for factor in (_LARGE, -_LARGE) if any(scalable) else ():
+        inputs = [
+            numpy.asarray(x * factor) if wanted else x
+            for x, wanted in zip(example, scalable, strict=True)
+        ]
+        try:
+            outputs = call.predict(inputs)[1]
+        except ShimError:
+            continue
+        live = real(inputs, [outputs[index] for index in call.returned])
+        if _are_finite(live) and not _are_finite(real(inputs, run(inputs))):
+            warnings.warn(
+                f"The export of {call.where} gives an infinity or a NaN on inputs {factor} times "
+                "the example's, and the live model doesn't. Keep its inputs small, or compute "
+                "its exponentials in a way that can't overflow.",
+                stacklevel=1,
+            )
+            return
+
+
+def _are_finite(arrays: Arrays) -> bool:
+    return all(numpy.isfinite(array).all() for array in arrays if is_float(array.dtype))
 
 
 def _samples(inputs: list[Tensor], outputs: list[Tensor]) -> list[tuple[Arrays, Arrays]]:

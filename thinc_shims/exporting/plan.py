@@ -18,7 +18,18 @@ from ..arrays import on
 from ..errors import MissingFrameworkError, ShimError
 from ..training.tree import nodes
 from .graphs import Runner, declare, model_of
-from .steps import Call, ExportError, Fragment, Operator, Sequences, Shape, Step, Tensor, Weight
+from .steps import (
+    FIX_SIZE,
+    Call,
+    ExportError,
+    Fragment,
+    Operator,
+    Sequences,
+    Shape,
+    Step,
+    Tensor,
+    Weight,
+)
 
 Rule = Callable[["Graph", Model, Any], Any]
 
@@ -40,7 +51,7 @@ def _reason(error: BaseException) -> str:
     if isinstance(error, ShimError):
         return str(error)
     text = re.sub(r"\x1b\[\d+m", "", str(error)).strip()  # Keras puts the cause in bold.
-    return f"{type(error).__name__}: {text[:1000]}"
+    return f"{type(error).__name__}: {text[:1000]}\n{FIX_SIZE}"
 
 
 class Graph:

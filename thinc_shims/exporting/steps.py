@@ -17,6 +17,8 @@ from ..shims.tensors import input_tensors
 
 OPSET, IR_VERSION = 20, 10
 
+FIX_SIZE = "If it can't follow a dynamic size, pass signature=signature(model, X, dims=...)."
+
 Shape = tuple[int | str, ...]
 
 

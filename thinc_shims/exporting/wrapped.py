@@ -22,7 +22,8 @@ def wrapped(graph: Graph, layer: Model, X: Any) -> Any:
         if layer.attrs[name] is not getattr(converters, name):
             raise ShimError(
                 f"Its {name} is Python code, which no graph can hold. Move that work into the "
-                "model, use wrap_sequences, or register a rule that does it around graph.module."
+                "model, or use wrap_sequences. Or set the layer's name to one of its own, and "
+                "register a rule under that which does the work around graph.module."
             )
     return module(graph, layer, X)
 

@@ -14,6 +14,7 @@ from ...shims.pytorch.masks import uncompiled
 from ...shims.pytorch.module import TorchBackend
 from ..steps import OPSET, Call, Fragment
 from .recurrent import as_operators
+from .stable import TRANSLATIONS
 
 
 class _Flat(torch.nn.Module):
@@ -73,7 +74,13 @@ def _of_module(
     with as_operators():
         program = torch.export.export(flat, example, dynamic_shapes=(shapes,), strict=False)
     # Optimizing would fold weights into one another, and they could no longer be trained.
-    result = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
+    result = torch.onnx.export(
+        program,
+        opset_version=OPSET,
+        optimize=False,
+        verbose=False,
+        custom_translation_table=TRANSLATIONS,
+    )
     return result.model_proto, tuple(set(_edges(call, program)))
 
 
