@@ -58,7 +58,8 @@ def sources(clone, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--outdir", folder, clone, cwd=folder)
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{clone.as_uri()}"}
+    url = "git+" + clone.as_uri().replace("://", "://localhost")  # An older pip needs a host.
+    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": url}
 
 
 @pytest.fixture

@@ -36,3 +36,9 @@ def test_a_loss_scale_keeps_gradients_that_float16_would_lose():
     assert not gradient(mixed_precision="float16", grad_scaler=PyTorchGradScaler(False)).any()
     close(gradient(mixed_precision="float16"), gradient(), 0.02)
     assert parameters(wrap(torch_kit.dense(PAIRS), mixed_precision=True))["0.bias"].dtype == "f"
+
+
+def test_torchs_own_scaler_gives_its_settings():
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0, growth_interval=5)
+    scale = wrap(torch.nn.Linear(4, 3), grad_scaler=scaler).shims[0]._loss_scale
+    assert (scale.scale, scale.growth_interval) == (8, 5)

@@ -25,11 +25,11 @@ class LossScale:
 
     @classmethod
     def like(cls, scaler: Any) -> "LossScale | None":
-        """With the settings of a `thinc.api.PyTorchGradScaler`."""
+        """With the settings of a `thinc.api.PyTorchGradScaler`, or of torch's `GradScaler`."""
         try:
             if not scaler._enabled:
                 return None
-            scale = float(scaler._scale)
+            scale = float(scaler._init_scale if scaler._scale is None else scaler._scale)
             settings = (scaler._growth_factor, scaler._backoff_factor, scaler._growth_interval)
         except (AttributeError, TypeError):
             raise ShimError(
