@@ -55,6 +55,7 @@ class Ownership:
         self._is_busy = False
         self._seen: dict[Any, Any] = {}
         self._own: dict[int, Array] = {}
+        self._given_back: dict[int, Array] = {}
         self._superseded: dict[int, Array] = {}
         groups: dict[Any, list[int]] = {}
         for index, entry in enumerate(self.entries):
@@ -117,6 +118,7 @@ class Ownership:
             with self.busy():
                 if self.store is None:
                     own, self._own = self._own, {}
+                    self._given_back |= own
                     for group in self._groups.values():
                         write_all({self.entries[i]: own[i] for i in group if i in own})
                     return
@@ -157,12 +159,19 @@ class Ownership:
                 if (value := _fitted(entry, value, now, fleeting)) is not None:
                     changes[entry], own[index] = value, now
             if self.store is None:
-                self._own = {i: unlocked(x) for i, x in own.items()} | self._own
+                self._own = {
+                    i: self._kept(i, x) for i, x in own.items() if i not in self._own
+                } | self._own
             write_all(changes)
             for entry, value in changes.items() if self.store is not None else ():
                 entry.shown = value if entry.adopts else entry.read()
                 entry.adopts = entry.kind != "buffer" and is_same_memory(entry.shown, value)
         return assigned
+
+    def _kept(self, index: int, now: Array) -> Array:
+        """A new view would own the last one, and each pass would add a link to that chain."""
+        last = self._given_back.pop(index, None)
+        return last if last is not None and is_same_memory(last, now) else unlocked(now)
 
     def _take_over(self, store: Store, index: int, assigned: Array) -> Array:
         path, held = self.entries[index].path, store.get(index)

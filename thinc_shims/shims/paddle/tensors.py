@@ -12,6 +12,14 @@ from ...errors import ShimError
 
 HAS_CUDA = paddle.is_compiled_with_cuda()
 _CPU = paddle.CPUPlace()
+_NOTHING = numpy.zeros(1, "float32")
+
+
+def _adopting(array: numpy.ndarray) -> paddle.Tensor:
+    # The public constructor passes keywords on, which leaks a list in each call.
+    tensor = core.eager.Tensor.__new__(core.eager.Tensor)
+    paddle.original_init(tensor, array, _CPU, False, True)  # Not persistable, and with zero_copy.
+    return tensor
 
 
 class _Memory:
@@ -19,7 +27,7 @@ class _Memory:
 
     def __init__(self, tensor: paddle.Tensor, dtype: numpy.dtype) -> None:
         # Not detach(), whose result follows the tensor when that is cleared or given new memory.
-        self.tensor = paddle.Tensor()
+        self.tensor = _adopting(_NOTHING)
         self.tensor.get_tensor()._share_data_with(tensor.get_tensor())
         self.__array_interface__ = {
             "version": 3,
@@ -119,7 +127,7 @@ def to_tensor(array: Array) -> paddle.Tensor:
         array = array.copy()
     if array.dtype == BFLOAT16:
         array = array.view("uint16")  # Which Paddle takes to mean bfloat16.
-    return core.eager.Tensor(value=array, place=_CPU, zero_copy=True)
+    return _adopting(array)
 
 
 def assign(tensor: paddle.Tensor, array: Array) -> None:

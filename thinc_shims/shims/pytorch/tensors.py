@@ -34,6 +34,19 @@ def to_array(tensor: torch.Tensor) -> Array:
     return tensor.numpy(force=True)
 
 
+def source_of(array: Array) -> torch.Tensor | None:
+    """The tensor that `to_array` made this very array of.
+
+    A new one would own the array, and each round trip would add a link to a chain of owners.
+    """
+    if array.dtype == BFLOAT16 and isinstance(array.base, numpy.ndarray):
+        found = source_of(array.base) if array.strides == array.base.strides else None
+        if found is None or array.shape != found.shape or found.dtype is not torch.int16:
+            return None
+        return found.view(torch.bfloat16)
+    return array.base if isinstance(array.base, torch.Tensor) else None
+
+
 def xp2torch(xp_tensor: Array, requires_grad: bool = False, device: Any = None) -> torch.Tensor:
     device = get_torch_default_device() if device is None else torch.device(device)
     tensor = to_tensor(aligned_copy(xp_tensor), device)
