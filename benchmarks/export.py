@@ -69,7 +69,7 @@ def measure(name: str, folder: Path, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     print("| Pipeline | Batch | Live | ONNX | SavedModel | ONNX / live | SavedModel / live |")
     print("|---|---|---|---|---|---|---|")

@@ -118,7 +118,7 @@ def keep_freed_memory() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--calls", type=int, default=3)
     parser.add_argument("--workload", choices=WORKLOADS, default="wide")
     parser.add_argument("--guests", nargs="+", choices=AT_HOME, default=list(AT_HOME))

@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=installed)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--memory", choices=WORKLOADS, help="also run 2,000 steps of this one")
     parser.add_argument("--json", type=Path, help="write the steps' ratios here, for the plot")
     args = parser.parse_args()

@@ -28,10 +28,10 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "small": Workload("dense", 4, (32, 64), 200),
-    "wide": Workload("dense", 8, (32, 1024), 8),
-    "encoder": Workload("encoder", 4, (8, 32, 256), 4),
-    "lstm": Workload("lstm", 1, (16, 32, 128), 10),
+    "small": Workload("dense", 4, (32, 64), 100),
+    "wide": Workload("dense", 8, (32, 1024), 5),
+    "encoder": Workload("encoder", 4, (8, 32, 256), 3),
+    "lstm": Workload("lstm", 1, (16, 32, 128), 5),
 }
 
 
