@@ -191,6 +191,15 @@ def test_a_config_as_editors_save_it_and_a_dropout_of_zero(command, tmp_path, ca
     assert train(config, *rest) == 1 and "not UTF-8" in capsys.readouterr().err
 
 
+def test_one_reader_may_make_all_the_corpora(data, tmp_path):
+    corpus = spacy.training.Corpus(data)
+    spacy.registry.readers("tests.both.v1", func=lambda: {"train": corpus, "dev": corpus})
+    config = spacy.util.load_config(CONFIG)
+    config["corpora"] = {"@readers": "tests.both.v1"}
+    config.to_disk(tmp_path / "config.cfg", interpolate=False)
+    assert train(tmp_path / "config.cfg", "--training.max_steps", 1) == 0
+
+
 def test_there_must_be_something_to_resume(stopped, command, capsys):
     shutil.rmtree(stopped / "checkpoints")
     assert train(*command(stopped, "--resume")) == train(CONFIG, "--resume") == 1

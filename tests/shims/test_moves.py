@@ -35,6 +35,19 @@ CODE = """
             train(twin, twin_optimizer, 2)
             assert place(model.shims[0].module) == {number}, (kit, device)
             close(model.predict(X), twin.predict(X), 1e-6)
+
+    class Spread(tf.Module):
+        def __init__(self, devices):
+            self.weights = []
+            for device in devices:
+                with tf.device(device):
+                    self.weights.append(tf.Variable(random(4, 4)))
+
+        def __call__(self, X):
+            return X @ self.weights[0] @ self.weights[1]
+
+    spread, plain = (train(wrap(Spread(["CPU:0", x])), Adam(0.1), 2) for x in ("CPU:1", "CPU:0"))
+    close(spread.predict(X), plain.predict(X), 1e-6)
 """
 
 

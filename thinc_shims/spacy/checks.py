@@ -33,7 +33,10 @@ def check_paths(config: Any) -> None:
     """Of the corpora that spaCy's own reader opens. `config` is not filled in yet."""
     config = spacy.language.DEFAULT_CONFIG.merge(config).interpolate()
     for name in (config["training"][each] for each in _CORPORA):
-        corpus = dot_to_object(config, name)
+        try:
+            corpus = dot_to_object(config, name)
+        except KeyError:  # One reader may make all the corpora.
+            continue
         if corpus.get("@readers") != "spacy.Corpus.v1":
             continue
         if (path := corpus.get("path")) is None:

@@ -60,7 +60,7 @@ class OnTorch(Backend):
     def write(self, handle: Any, array: Array) -> None:
         tensor = self.tensor_of(handle)
         value = tensors.source_of(array)
-        if value is None or not tensor.is_cpu:
+        if value is None or value.is_inference() or not tensor.is_cpu:
             value = tensors.to_tensor(array, tensor.device)
         if tensor.layout is not torch.strided:
             value = value.to_sparse(layout=tensor.layout)

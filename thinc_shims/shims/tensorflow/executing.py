@@ -35,12 +35,18 @@ def caller(function: Any, in_this_thread: bool = False) -> Run:
 _MAX_LIGHT_OPERATIONS = 100
 
 
+@functools.cache
+def has_one_device() -> bool:
+    """With more, a model's variables may be spread over them, and no one kernel reaches all."""
+    return len(tf.config.list_logical_devices()) == 1
+
+
 def is_light(function: Any) -> bool:
     """Whether to run it in this thread, whose executor has no control flow and one device."""
     operations = function.graph.get_operations()
     return (
         len(operations) <= _MAX_LIGHT_OPERATIONS
-        and len(tf.config.list_logical_devices()) == 1
+        and has_one_device()
         and all(map(_is_plain, operations))
     )
 

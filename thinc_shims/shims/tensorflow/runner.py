@@ -80,12 +80,15 @@ class OnTensorFlow(Backend):
 
     def _read_all(self, handles: Sequence[Any]) -> list[Array]:
         variables = list(map(self.variable_of, handles))
-        if not variables or any(each.dtype is not tf.float32 for each in variables):
+        is_plain = variables and all(each.dtype is tf.float32 for each in variables)
+        if not (is_plain and executing.has_one_device()):
             return super()._read_all(handles)
         values = executing.read([each.handle for each in variables])
         return list(map(tensors.to_array, values))
 
     def _write_all(self, handles: Sequence[Any], arrays: Sequence[Array]) -> None:
+        if not executing.has_one_device():
+            return super()._write_all(handles, arrays)
         targets = [self.variable_of(each).handle for each in handles]
         executing.assigner(len(handles))([*targets, *map(tensors.to_tensor, arrays)])
 
