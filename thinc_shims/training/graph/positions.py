@@ -55,8 +55,8 @@ def _describe(item: Any, depth: int) -> Any:
         if frame is None:
             return "finished"
         names = sorted(frame.f_locals)
-        # The iterator of a `for` loop is in no variable.
-        loops = [x for x in gc.get_referents(item) if isinstance(x, Iterator)]
+        # The iterator of a `for` loop is in no variable. Python 3.10 keeps it in the frame.
+        loops = [x for x in gc.get_referents(item, frame) if isinstance(x, Iterator)]
         line = frame.f_lineno - frame.f_code.co_firstlineno
         return [item.__name__, line, names, each(map(frame.f_locals.get, names)), each(loops)]
     if isinstance(item, _TRANSPARENT):
