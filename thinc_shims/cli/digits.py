@@ -6,7 +6,6 @@ from pathlib import Path
 
 import keras
 import numpy
-import tensorflow as tf
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from thinc.api import Adam, Model, Softmax, chain, to_categorical
@@ -85,7 +84,7 @@ def _export(model: Model, path: Path, example: numpy.ndarray, images: numpy.ndar
     if path.is_file():
         (scores,) = require_package("onnxruntime").InferenceSession(path).run(None, inputs)
     else:
-        loaded = tf.saved_model.load(str(path))
+        loaded = require_package("tensorflow").saved_model.load(str(path))
         scores = loaded.serve(images).numpy()
     live = model.predict(images)
     same = int((scores.argmax(1) == live.argmax(1)).sum())
