@@ -37,6 +37,11 @@ def is_float(dtype: numpy.dtype) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
 
 
+def in_native_order(dtype: numpy.dtype) -> numpy.dtype:
+    # `newbyteorder` always makes a new type, which `is FLOAT32` would miss.
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
 def on(xp: Any, array: Array) -> Array:
     """`array` on the device of the array module `xp`."""
     if isinstance(array, xp.ndarray):
@@ -72,8 +77,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: numpy.dtype, device: Device = N
 
 def aligned_copy(array: Array, dtype: numpy.dtype | None = None) -> Array:
     """A copy that any framework can adopt: aligned, C-contiguous, writable, in native order."""
-    if dtype is None:  # `newbyteorder` always makes a new type, which `is FLOAT32` would miss.
-        dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    dtype = in_native_order(array.dtype) if dtype is None else dtype
     if not isinstance(array, numpy.ndarray):
         return array.astype(dtype, order="C")
     result = aligned_empty(array.shape, dtype)

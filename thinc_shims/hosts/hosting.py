@@ -1,11 +1,10 @@
 """Any Thinc model as a differentiable part of another framework's model."""
 
-import importlib
 from typing import Any, Literal
 
 from thinc.model import Model
 
-from ..shims.lookup import missing_framework
+from ..shims.lookup import imported
 from .guest import Guest
 
 Owner = Literal["host", "thinc"]
@@ -46,7 +45,4 @@ def as_jax(model: Model, *, owner: Owner = "host", output_shape: Any = None) -> 
 
 
 def _module(framework: str) -> Any:
-    try:
-        return importlib.import_module(f"{__package__}.in_{framework}")
-    except ModuleNotFoundError as error:
-        raise missing_framework(error) from error
+    return imported(f"{__package__}.in_{framework}")

@@ -159,9 +159,7 @@ class Ownership:
                 if (value := _fitted(entry, value, now, fleeting)) is not None:
                     changes[entry], own[index] = value, now
             if self.store is None:
-                self._own = {
-                    i: self._kept(i, x) for i, x in own.items() if i not in self._own
-                } | self._own
+                self._own |= {i: self._kept(i, x) for i, x in own.items() if i not in self._own}
             write_all(changes)
             for entry, value in changes.items() if self.store is not None else ():
                 entry.shown = value if entry.adopts else entry.read()

@@ -10,7 +10,8 @@ from typing import Any
 import cupy
 import numpy
 
-from .table import SIZE, Shared
+from .kernels import first_blocks
+from .table import Shared
 
 # As in kernels.cu.
 _BLOCK, _THREADS = 4096, 256
@@ -25,8 +26,7 @@ def _kernel(name: str, _device: int) -> Any:
 class Passes:
     def __init__(self, table: numpy.ndarray, device: int) -> None:
         self._device = device
-        self._firsts = numpy.zeros(len(table) + 1, numpy.int64)
-        numpy.cumsum((table[:, SIZE] + _BLOCK - 1) // _BLOCK, out=self._firsts[1:])
+        self._firsts = first_blocks(table, _BLOCK)
         self._blocks = int(self._firsts[-1])
         self._tensors = (*_uploaded(table, self._firsts), numpy.int32(len(table)))
 

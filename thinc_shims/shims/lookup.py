@@ -33,9 +33,13 @@ _EXTRAS = {"keras": "tensorflow", "flax": "jax"} | {x: x for x in FRAMEWORKS if 
 
 def require(framework: str, module: str | None = None) -> ModuleType:
     """Import one of our modules that belongs to a framework."""
-    entry = FRAMEWORKS[framework]
+    return imported(f"{__package__}.{module or FRAMEWORKS[framework].module}")
+
+
+def imported(name: str) -> ModuleType:
+    """If the module's framework is missing, the error says how to install it."""
     try:
-        return importlib.import_module(f"{__package__}.{module or entry.module}")
+        return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise missing_framework(error) from error
 

@@ -7,7 +7,7 @@ from thinc.types import ArgsKwargs
 from thinc.util import is_xp_array
 
 from .. import structures, values
-from ..arrays import FLOAT32, Array, aligned_copy, check_integers, is_float
+from ..arrays import FLOAT32, Array, aligned_copy, check_integers, in_native_order, is_float
 from ..errors import LoadError, ShimError
 from .backend import Backend
 
@@ -31,7 +31,7 @@ def input_tensor(backend: Backend, array: Array, name: str, lend: bool = False) 
         )
     if isinstance(array, numpy.ma.MaskedArray):
         raise ShimError(f"{name} is a masked array. Pass its data and its mask as two inputs.")
-    dtype = backend.input_dtype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
+    dtype = backend.input_dtype(in_native_order(array.dtype))
     check_integers(array, dtype, name)
     return tensor_of(backend, array, dtype, lend)
 

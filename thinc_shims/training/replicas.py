@@ -66,7 +66,7 @@ class Replicas:
         self._steps += 1
         if self._buckets is None:
             self._buckets = GradientBuckets(trainable)
-        wanted = [bool(column.any()) for column in used.T]
+        wanted: Any = used.any(0).tolist()
         totals = self._buckets.add_up(self.group, gradients, wanted, self.scale)
         for index, total in totals.items():
             trainable[index].set_gradient(total)

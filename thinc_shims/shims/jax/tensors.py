@@ -9,7 +9,15 @@ import numpy
 from jaxlib.xla_client import batched_device_put
 
 from ... import devices
-from ...arrays import FLOAT32, Array, aligned_copy, aligned_empty, check_integers, on
+from ...arrays import (
+    FLOAT32,
+    Array,
+    aligned_copy,
+    aligned_empty,
+    check_integers,
+    in_native_order,
+    on,
+)
 from ...errors import ShimError
 
 
@@ -86,7 +94,7 @@ def to_array(tensor: Any) -> Array:
 def adopted(value: Any, name: str) -> jax.Array:
     """A NumPy array or a number that the user gave as a variable, as a JAX array of its own."""
     array = numpy.asarray(value)
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    dtype = jax.dtypes.canonicalize_dtype(in_native_order(array.dtype))
     check_integers(array, dtype, name)
     return to_tensor(aligned_copy(array, dtype))
 
