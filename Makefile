@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 GPU_TESTS := tests/conformance tests/optimizers/test_fused.py tests/optimizers/test_stock.py \
-	tests/shims/test_precision.py
+	tests/frameworks/torch/test_precision.py
 
 .PHONY: demo test test-slow test-install test-gpu lint bench
 

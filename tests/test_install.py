@@ -14,7 +14,7 @@ from tests.manual import ROOT
 pytestmark = pytest.mark.install
 
 FRAMEWORKS = {"torch", "tensorflow", "keras", "jax", "paddle"}
-CORE = "conformance layers optimizers registry storage training/test_checkpoint.py test_golden.py"
+CORE = "conformance layers optimizers registry storage checkpoint/test_checkpoint.py test_golden.py"
 
 # Trains `make()` and loads it again, with nothing imported that its extra doesn't bring.
 SCRIPT = """

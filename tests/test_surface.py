@@ -16,18 +16,19 @@ from thinc.api import Shim
 import thinc_shims as ts
 from tests.manual import ROOT
 from thinc_shims import cli
+from thinc_shims.checkpoint import checkpoint
 from thinc_shims.exporting import plan
-from thinc_shims.exporting.signatures import description, specs
-from thinc_shims.hosts import host, in_jax
-from thinc_shims.hosts.custom import context
-from thinc_shims.training import checkpoint
+from thinc_shims.frameworks.jax.host import ThincFunction
+from thinc_shims.hosting import host
+from thinc_shims.pylayer import context
+from thinc_shims.signatures import signature, specs
 
 RECORD = Path(__file__).with_name("surface.txt")
 
 # What the public functions return or pass to users' code, with the members that are promised.
 RETURNED = {
     checkpoint.Restored: None,
-    description.Signature: None,
+    signature.Signature: None,
     specs.Spec: "kind name path dtype shape persistent trainable target",
     specs.Dimension: None,
     specs.BackwardSignature: None,
@@ -35,7 +36,7 @@ RETURNED = {
     specs.OutputKind: None,
     context.Context: None,
     host.Host: None,
-    in_jax.ThincFunction: "__call__ apply params",
+    ThincFunction: "__call__ apply params",
     plan.Graph: "op param call module",
 }
 SHIM = [name for name, x in vars(Shim).items() if inspect.isfunction(x) and name[0] != "_"]

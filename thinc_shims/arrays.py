@@ -1,6 +1,7 @@
 """NumPy and CuPy arrays in the forms that Thinc and the frameworks can safely take."""
 
 import ctypes
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -136,3 +137,50 @@ def _bounds(array: Array) -> tuple[int, int]:
         return byte_bounds(array)
     last = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
     return array.data.ptr, array.data.ptr + last + array.itemsize
+
+
+_STRIDE = ALIGNMENT // FLOAT32.itemsize
+
+
+def segments(sizes: Sequence[int], xp: Any = numpy) -> list[Array]:
+    """One-dimensional views of a new buffer of zeros, each starting on its own cache line."""
+    starts = [0, *itertools.accumulate(size + -size % _STRIDE for size in sizes)]
+    buffer = xp.zeros(starts[-1] + _STRIDE, FLOAT32)
+    if xp is numpy:
+        buffer = buffer[-buffer.ctypes.data % ALIGNMENT // FLOAT32.itemsize :]
+    return [buffer[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
+def is_same_memory(first: Array, second: Array) -> bool:
+    return first is second or (
+        address_of(first) == address_of(second)
+        and first.shape == second.shape
+        and first.strides == second.strides
+        and first.dtype == second.dtype
+    )
+
+
+def is_equal(first: Array, second: Array) -> bool:
+    if is_same_memory(first, second):
+        return True
+    xp = module_of(first)
+    if xp is not module_of(second) or first.shape != second.shape:
+        return False
+    # Trained weights nearly always differ at the start, which saves reading them all.
+    return all(
+        xp.array_equal(a.view("uint8"), b.view("uint8"))
+        for a, b in ((first.ravel()[:n], second.ravel()[:n]) for n in (64, None))
+    )
+
+
+class _Writable:
+    def __init__(self, array: numpy.ndarray) -> None:
+        self.array = array
+        self.__array_interface__ = {**array.__array_interface__, "data": (address_of(array), False)}
+
+
+def writable_view(array: Array) -> Array:
+    """A view without the read-only flag, which DLPack and Thinc's kernels refuse even to read."""
+    if not isinstance(array, numpy.ndarray) or array.flags.writeable:
+        return array
+    return numpy.asarray(_Writable(array)).view(array.dtype)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy
 
 from .errors import MissingFrameworkError
+from .private_api import PrivateName
 
 Device = int | None
 
@@ -51,3 +52,14 @@ def stream(device: int) -> Any:
 def synchronize(device: int) -> None:
     """Wait for the streams of every framework."""
     cupy().cuda.Device(device).synchronize()
+
+
+_RANDOM_STATES = PrivateName(
+    "cupy.random", "_generator._random_states", "each checkpoint seeds the GPU, even if it is idle"
+)
+
+
+def has_random_state() -> bool:
+    """Tell whether CuPy has drawn random numbers, without starting a GPU to find out."""
+    states = _RANDOM_STATES.get()
+    return bool(cupy().cuda.is_available() if states is None else states)

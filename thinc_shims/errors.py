@@ -1,4 +1,10 @@
-"""The errors that the package raises."""
+"""The errors that the package raises, and helpers for their messages."""
+
+from collections.abc import Sequence
+
+UNCHANGED = "Nothing was changed."
+
+_MAX_LISTED = 10
 
 
 class ShimError(ValueError):
@@ -20,3 +26,19 @@ def check_version(what: str, version: int, newest: int) -> None:
             f"{what} has format version {version}, and this thinc-shims reads up to version "
             f"{newest}. Upgrade it: pip install --upgrade thinc-shims"
         )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Recognize any framework's out-of-memory error, which programs catch by its type."""
+    return type(error).__name__.endswith(("MemoryError", "ExhaustedError"))
+
+
+def listed(names: Sequence[str]) -> str:
+    """Quote the first few names, and count the rest."""
+    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(map(repr, names[:_MAX_LISTED])) + more
+
+
+def printable(text: str) -> str:
+    """Escape the characters in users' text that a terminal would obey and not show."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -10,7 +10,7 @@ from thinc.api import use_ops
 from thinc.util import is_xp_array
 
 import thinc_shims
-from thinc_shims import arrays, structures
+from thinc_shims import arrays, pytree
 from thinc_shims.layers import sequences, wrapper
 
 ON_GPU = os.environ.get("THINC_SHIMS_TEST_DEVICE") == "gpu"
@@ -28,7 +28,7 @@ def on(xp, obj):
             return leaf
         return arrays.on(xp, leaf)
 
-    return structures.map_leaves(convert, obj)
+    return pytree.map_leaves(convert, obj)
 
 
 def _fields(batch):

@@ -4,7 +4,7 @@ import numpy
 import onnx
 import onnxruntime
 
-from thinc_shims import export, structures
+from thinc_shims import export, pytree
 
 FORMATS = ("saved_model", "onnx")
 UNSEEN = ((7, 11), (1, 1), (4, 2))
@@ -35,7 +35,7 @@ def padded(items):
 
 
 def arrays_in(obj):
-    return structures.leaves(obj, lambda leaf: isinstance(leaf, numpy.ndarray))
+    return pytree.leaves(obj, lambda leaf: isinstance(leaf, numpy.ndarray))
 
 
 def assert_exports(model, make_inputs, folder, format, shapes=UNSEEN):

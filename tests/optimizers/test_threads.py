@@ -11,9 +11,9 @@ from thinc.api import Adam
 
 import thinc_shims
 from tests.reference import close, in_new_process, random
+from thinc_shims.frameworks.torch import runtime as torch_threads
 from thinc_shims.optimizers import threads
 from thinc_shims.optimizers.step import Update, step
-from thinc_shims.shims.pytorch import threads as torch_threads
 
 SHAPES = [(1500, 1001), (5,), (700, 300), (1,)]
 

@@ -14,8 +14,8 @@ CODE = """
 
     from tests.kits import jax_kit, keras_kit
     from thinc_shims import wrap
-    from thinc_shims.shims.jax import tensors
-    from thinc_shims.shims.tensorflow import runner
+    from thinc_shims.frameworks.jax import tensors
+    from thinc_shims.frameworks.tensorflow import runner
 
     tensors.device = lambda gpu_id: jax.devices("cpu")[gpu_id is not None]
     runner.device_name = lambda gpu_id: f"CPU:{int(gpu_id is not None)}"

@@ -10,7 +10,7 @@ import pytest
 from tests.storage.files import ALIASES, META, TENSORS, sample
 from thinc_shims.errors import LoadError, ShimError
 from thinc_shims.storage import container, manifest
-from thinc_shims.storage.dtypes import DTYPES
+from thinc_shims.storage.manifest import DTYPES
 
 GOLDEN = Path(__file__).with_name("version1.h5")
 

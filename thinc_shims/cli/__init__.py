@@ -4,8 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
-from ..errors import ShimError
+from thinc_shims import __version__
+from thinc_shims.errors import ShimError
+
 from . import demo, info, inspect, train
 
 # Each imports the frameworks that it needs only when it runs.

@@ -3,7 +3,8 @@
 import argparse
 import os
 
-from ..errors import MissingFrameworkError, ShimError
+from thinc_shims.errors import MissingFrameworkError, ShimError
+
 from .arguments import path, positive
 
 

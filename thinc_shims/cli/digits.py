@@ -12,11 +12,11 @@ from thinc.api import Adam, Model, Softmax, chain, to_categorical
 from torch import nn
 from tqdm import tqdm
 
-from ..exporting.archive import export
-from ..exporting.needs import require_package
-from ..exporting.placing import target_of
-from ..layers.wrapper import wrap
-from ..training.seeding import fix_random_seed
+from thinc_shims.exporting.archive import export
+from thinc_shims.exporting.atomic import target_of
+from thinc_shims.framework import require
+from thinc_shims.layers.wrapper import wrap
+from thinc_shims.rng import fix_random_seed
 
 BATCH_SIZE = 32
 
@@ -74,7 +74,7 @@ def run(epochs: int, seed: int, folder: Path | None = None) -> int:
 def _export_paths(folder: Path) -> list[Path]:
     """Before training, so that a missing package or a bad folder costs no time."""
     for package in ("onnx", "onnxruntime", "onnxscript", "tf2onnx"):
-        require_package(package)
+        require(package)
     return [target_of(folder / "saved_model", True), target_of(folder / "digits.onnx", False)]
 
 
@@ -82,9 +82,9 @@ def _export(model: Model, path: Path, example: numpy.ndarray, images: numpy.ndar
     """Whether the artifact, run by its own runtime, predicts the digits that the model does."""
     inputs = {export(model, path, example).user_inputs[0]: images}
     if path.is_file():
-        (scores,) = require_package("onnxruntime").InferenceSession(path).run(None, inputs)
+        (scores,) = require("onnxruntime").InferenceSession(path).run(None, inputs)
     else:
-        loaded = require_package("tensorflow").saved_model.load(str(path))
+        loaded = require("tensorflow").saved_model.load(str(path))
         scores = loaded.serve(images).numpy()
     live = model.predict(images)
     same = int((scores.argmax(1) == live.argmax(1)).sum())

@@ -13,18 +13,15 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from .. import __version__
+from thinc_shims import __version__
+from thinc_shims.framework import FRAMEWORK_NAMES
 
 Row = dict[str, Any]
 
 # By the extra that installs it: the package that shows that it is there.
 _PARTS = {
     "thinc": "thinc",
-    "torch": "torch",
-    "tensorflow": "tensorflow",
-    "keras": "keras",
-    "jax": "jax",
-    "paddle": "paddle",
+    **{name: name for name in FRAMEWORK_NAMES},
     "cuda13x": "cupy",
     "spacy": "spacy",
     "export": "onnx",

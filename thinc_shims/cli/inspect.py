@@ -5,9 +5,9 @@ import json
 import os
 from collections.abc import Iterator
 
+from thinc_shims.errors import ShimError, printable
 from thinc_shims.storage.report import Report, describe_file, is_intact
 
-from ..errors import ShimError
 from .arguments import path
 
 _TITLES = {
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2))
     else:
         for line in _describe(f"{args.file}: ", report):
-            print(_printable(line))
+            print(printable(line))
     return 0 if is_intact(report) else 1
 
 
@@ -85,7 +85,7 @@ def _shim(report: Report) -> Iterator[str]:
 
 def _table(tensors: list[Report]) -> Iterator[str]:
     rows = [
-        (_printable(t["name"]), t["dtype"], str(tuple(t["shape"])), _size(t["bytes"]))
+        (printable(t["name"]), t["dtype"], str(tuple(t["shape"])), _size(t["bytes"]))
         for t in tensors
     ]
     # One very long name must not pad every other row.
@@ -104,8 +104,3 @@ def _size(nbytes: int) -> str:
         if nbytes >= scale:
             return f"{nbytes / scale:.1f} {unit}"
     return f"{nbytes} B"
-
-
-def _printable(text: str) -> str:
-    """Escape whatever a terminal would obey instead of show."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -5,9 +5,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from .. import devices
-from ..errors import ShimError
-from ..registry import backends
+from thinc_shims import devices
+from thinc_shims.errors import ShimError
+from thinc_shims.framework import FRAMEWORK_NAMES, get_framework, require
+from thinc_shims.registry import backends
 
 
 def main(name: str) -> None:
@@ -17,9 +18,7 @@ def main(name: str) -> None:
             backend = backends.get(name.removeprefix("backend "))
             row["details"].append(f"{backend.__module__}.{backend.__qualname__}")
         else:
-            if name == "keras":
-                _import_keras()
-            row["version"] = str(importlib.import_module(name).__version__)
+            row["version"] = str(_import(name).__version__)
             row["details"].extend(_CHECKS.get(name, _framework)(name))
     except ShimError as error:
         row["problems"].append(str(error))
@@ -28,33 +27,25 @@ def main(name: str) -> None:
     print(f"\n{json.dumps(row)}")
 
 
-def _import_keras() -> None:
+def _import(name: str) -> Any:
     try:
-        importlib.import_module("keras")
+        return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        raise ShimError(
-            f"Keras can't start without {error.name}. Install it, or set KERAS_BACKEND to another "
-            "of tensorflow, torch and jax."
-        ) from error
+        if name in FRAMEWORK_NAMES and (advice := get_framework(name).import_advice):
+            raise ShimError(advice.format(missing=error.name)) from error
+        raise
 
 
 def _thinc(_name: str) -> Iterator[str]:
-    from ..optimizers import fused, threads  # noqa: F401  (This compiles the kernels.)
+    from thinc_shims.optimizers import fused, threads  # noqa: F401  (This compiles the kernels.)
 
     yield f"{threads.limit()} CPU threads"
 
 
 def _framework(name: str) -> Iterator[str]:
-    from ..shims.lookup import require
-
-    module = require(name)
-    if name == "keras":
-        yield f"on {importlib.import_module(name).backend.backend()}"
-    else:
-        count = module.gpu_count()
-        yield f"{count} GPU{'s' * (count > 1)}" if count else "CPU only"
-        if count and not devices.HAS_CUPY:
-            yield "which Thinc can't use without CuPy"
+    runtime = get_framework(name).runtime
+    runtime.backends()  # Importing them shows what else is missing.
+    return runtime.describe()
 
 
 def _cupy(_name: str) -> Iterator[str]:
@@ -65,9 +56,7 @@ def _cupy(_name: str) -> Iterator[str]:
 
 
 def _exporters(_name: str) -> Iterator[str]:
-    from ..exporting.needs import require_package
-
-    yield f"onnxruntime {require_package('onnxruntime').__version__}"
+    yield f"onnxruntime {require('onnxruntime').__version__}"
 
 
 _CHECKS: dict[str, Any] = {

@@ -2,7 +2,8 @@
 
 import argparse
 
-from ..errors import MissingFrameworkError
+from thinc_shims.errors import MissingFrameworkError
+
 from .arguments import path, positive
 
 
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        from ..spacy import command
+        from thinc_shims.spacy import command
     except ModuleNotFoundError as error:
         raise MissingFrameworkError(
             f'Training a pipeline needs {error.name}. Run: pip install "thinc-shims[spacy]"'

@@ -1,1 +1,1 @@
-"""What a model takes and holds, and artifacts that run without this package."""
+"""Writing models as ONNX files and SavedModels, which run without this package."""

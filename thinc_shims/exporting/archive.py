@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 
 from thinc.model import Model
 
-from ..errors import ShimError
-from ..layers.compat import PyTorchWrapper_v2
-from ..layers.wrapper import wrap
-from ..shims.lookup import backend_for
-from .examples import resolved
-from .needs import require
-from .placing import target_of
-from .signature import Signature
-from .signature import signature as describe
+from thinc_shims.errors import ShimError
+from thinc_shims.framework import require
+from thinc_shims.layers.wrapper import wrap_in_place
+from thinc_shims.signatures.describe import signature as describe
+from thinc_shims.signatures.signature import Signature
+
+from .atomic import target_of
+from .samples import resolved
 
 FORMATS = ("saved_model", "onnx")
 TOLERANCE = 1e-4
@@ -54,7 +53,7 @@ def export(
     if format is None and isinstance(path, str | os.PathLike):
         format = "onnx" if os.fspath(path).lower().endswith(".onnx") else "saved_model"
     target, tolerance = target_of(path, format != "onnx"), _checked(tolerance)
-    writer = require("onnx_file" if format == "onnx" else "saved_model")
+    writer = _load("onnx_file" if format == "onnx" else "saved_model")
     layer = _as_layer(model)
     X, implied = resolved(layer, X)
     return _write(writer, {"serve": _Request(layer, X, signature or implied)}, target, tolerance)[0]
@@ -83,7 +82,7 @@ class ExportArchive:
         if not self._requests:
             raise ShimError("The archive has no endpoint. Add one with track_and_add_endpoint.")
         target, tolerance = target_of(path, True), _checked(tolerance)
-        writer = require("saved_model")
+        writer = _load("saved_model")
         _write(writer, self._requests, target, tolerance)
 
 
@@ -91,7 +90,7 @@ def _write(
     writer: Any, requests: Mapping[str, "_Request"], target: Path, tolerance: float
 ) -> list[Signature]:
     """Image sizes are dynamic where the exporters manage it, unless the user has chosen."""
-    make = require("endpoint").Endpoint
+    make = _load("endpoint").Endpoint
 
     def attempt(signatures: list[Signature]) -> list[Signature]:
         pairs = zip(requests.items(), signatures, strict=True)
@@ -101,7 +100,7 @@ def _write(
     found = [x.signature or describe(x.model, x.X) for x in requests.values()]
     try:
         return attempt(found)
-    except require("steps").ExportError as error:
+    except _load("steps").ExportError as error:
         fixed = [_with_fixed_sizes(*each) for each in zip(requests.values(), found, strict=True)]
         if fixed == found:
             raise
@@ -127,16 +126,12 @@ def _with_fixed_sizes(request: _Request, found: Signature) -> Signature:
 
 
 def _as_layer(model: Any) -> Model:
-    if isinstance(model, Model):
-        return model
-    if backend_for(model).name != "torch":
-        return wrap(model)
-    # Wrapping would move a module to Thinc's device, and drop the gradients that it has.
-    held = [(parameter, parameter.grad) for parameter in model.parameters()]
-    wrapped = PyTorchWrapper_v2(model, device=held[0][0].device if held else None)
-    for parameter, gradient in held:
-        parameter.grad = gradient
-    return wrapped
+    return model if isinstance(model, Model) else wrap_in_place(model)
+
+
+def _load(module: str) -> Any:
+    """Import a module of this package that needs the extra `export`."""
+    return require(f"{__package__}.{module}")
 
 
 def _checked(tolerance: Any) -> float:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 
 import numpy
 
-from ..arrays import is_float
-from ..errors import ShimError
-from .signatures.nesting import resized
-from .steps import FIX_SIZE, Call, Tensor
+from thinc_shims.arrays import is_float
+from thinc_shims.errors import ShimError
+from thinc_shims.signatures.nesting import resized
+
+from .steps import FIX_SIZE, ModelCall, Tensor
 
 Arrays = Sequence[numpy.ndarray]
 
@@ -51,7 +52,7 @@ def compare(
 
 
 def check_call(
-    call: Call,
+    call: ModelCall,
     run: Callable[[Arrays], Arrays],
     tolerance: float,
     edges: Sequence[tuple[str, int]] = (),
@@ -79,7 +80,7 @@ def check_call(
 
 
 def _check_range(
-    call: Call,
+    call: ModelCall,
     example: Arrays,
     real: Callable[[Arrays, Arrays], Arrays],
     run: Callable[[Arrays], Arrays],

@@ -8,20 +8,21 @@ import numpy
 from thinc.model import Model
 from thinc.types import ArgsKwargs
 
-from .. import structures
-from ..arrays import on
-from ..errors import ShimError
-from ..shims.statistics import restore, snapshot
-from ..shims.weights import PARAMETERS
-from ..training.tree import filled_shims, members, nodes
+from thinc_shims import pytree
+from thinc_shims.arrays import on
+from thinc_shims.backend.effects import undone
+from thinc_shims.errors import ShimError
+from thinc_shims.shims.weights import PARAMETERS
+from thinc_shims.signatures import nesting
+from thinc_shims.signatures.example import Example
+from thinc_shims.signatures.signature import Signature, flatten_outputs
+from thinc_shims.tree import named_weights, wrapped_models
+
 from . import wrapped
-from .plan import Graph, Plan, blame
+from .plan import ExportPlan, Graph, export_context
 from .rules import find_rule
-from .signatures import nesting
-from .signatures.description import Signature
-from .signatures.example import Example
-from .steps import Sequences, Tensor
-from .trials import Arrays, trials
+from .samples import Arrays, sample_runs
+from .steps import MaskedTensor, Tensor
 
 
 class Endpoint:
@@ -38,11 +39,11 @@ class Endpoint:
             # Copies, because Thinc's layers may work in place.
             own = [on(model.ops.xp, array.copy()) for array in arrays]
             Y = model.predict(nesting.unflatten(signature.input_structure, own, like=X))
-            return [numpy.array(on(numpy, x)) for x in signature._flatten_outputs(Y, own)]
+            return [numpy.array(on(numpy, x)) for x in flatten_outputs(signature, Y, own)]
 
         example = [numpy.array(on(numpy, x), order="C") for x in signature.flatten_inputs(X)]
         with _stateless(model):
-            found = trials(signature, example, live)
+            found = sample_runs(signature, example, live)
             self.trials = [trial.inputs for trial in found]
             self.expected = [trial.outputs for trial in found]
             graph = Graph(model, find_rule, wrapped.module)
@@ -51,14 +52,14 @@ class Endpoint:
                 for index, spec in enumerate(signature.user_input_specs)
             ]
             result = graph.call(model, _symbolic(signature.input_structure, inputs))
-        with blame(graph.where):
+        with export_context(graph.where):
             outputs = dict(_outputs(signature.output_structure, result))
-        self.plan = Plan(inputs, graph.steps, [outputs[i] for i in sorted(outputs)]).pruned()
+        self.plan = ExportPlan(inputs, graph.steps, [outputs[i] for i in sorted(outputs)]).pruned()
 
 
 def _check_built(model: Model, signature: Signature) -> None:
     """Running it would build it, and the export would hold random weights."""
-    held = {member.path for member in members(model, PARAMETERS)}
+    held = {weight.path for weight in named_weights(model, PARAMETERS)}
     if missing := [path for path in signature.parameters if path not in held]:
         raise ShimError(
             f"Can't export the model: it has no {missing[0]!r}. Initialize or load it first, "
@@ -68,18 +69,14 @@ def _check_built(model: Model, signature: Signature) -> None:
 
 @contextlib.contextmanager
 def _stateless(model: Model) -> Iterator[None]:
-    before = [
-        (prefix, shim, snapshot(shim.weights))
-        for position, layer in nodes(model)
-        for prefix, shim in filled_shims(position, layer)
-    ]
-    try:
+    """Undo what the block does to the models' statistics, and refuse the export if it did any."""
+    with contextlib.ExitStack() as stack:
+        changes = {
+            prefix: stack.enter_context(undone(shim.weights.backend))
+            for prefix, _, shim in wrapped_models(model)
+        }
         yield
-    finally:
-        changed = [
-            prefix + path for prefix, shim, saved in before for path in restore(shim.weights, saved)
-        ]
-    if changed:
+    if changed := [prefix + path for prefix, paths in changes.items() for path in paths]:
         raise ShimError(
             f"Can't export the model: predict changes {changed[0]!r}, and an export keeps nothing "
             "between calls. Make that state an input and an output."
@@ -91,24 +88,24 @@ def _symbolic(structure: Any, tensors: list[Tensor]) -> Any:
         return tensors[structure.index]
     if isinstance(structure, nesting.Sequences):
         assert structure.mask is not None
-        return Sequences(tensors[structure.data], tensors[structure.mask])
-    if (items := structures.children(structure)) is None:
+        return MaskedTensor(tensors[structure.data], tensors[structure.mask])
+    if (items := pytree.children(structure)) is None:
         return structure
     filled = {key: _symbolic(item, tensors) for key, item in items.items()}
-    return structures._refill(structure, filled)
+    return pytree.with_children(structure, filled)
 
 
 def _outputs(structure: Any, result: Any) -> Iterator[tuple[int, Tensor]]:
     """The position of each output in the signature, with the tensor that the rules gave for it."""
     if isinstance(structure, nesting.Leaf) and isinstance(result, Tensor):
         yield structure.index, result
-    elif isinstance(structure, nesting.Sequences) and isinstance(result, Sequences):
+    elif isinstance(structure, nesting.Sequences) and isinstance(result, MaskedTensor):
         yield structure.data, result.data
         if structure.mask is not None:
             yield structure.mask, result.mask
     elif nesting.positions(structure):
         is_leaf = isinstance(structure, nesting.Leaf | nesting.Sequences)
-        wanted, given = structures.children(structure) or {}, structures.children(result) or {}
+        wanted, given = pytree.children(structure) or {}, pytree.children(result) or {}
         if is_leaf or not wanted.keys() <= given.keys():
             raise ShimError(
                 f"Its rules give a {type(result).__name__} where predict gives another structure. "
@@ -131,7 +128,7 @@ def positions_in(structure: Any) -> Any:
     if isinstance(structure, nesting.Leaf | nesting.Sequences):
         found = nesting.positions(structure)
         return found[0] if len(found) == 1 else tuple(found)
-    items = structures.children(structure) or {}
+    items = pytree.children(structure) or {}
     kept = {key: positions_in(item) for key, item in items.items() if nesting.positions(item)}
     if isinstance(structure, tuple | list):
         return type(structure)(kept.values())

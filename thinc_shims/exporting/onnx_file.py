@@ -7,14 +7,15 @@ import onnx
 import xxhash
 from onnx import helper
 
-from ..errors import ShimError
+from thinc_shims.errors import ShimError
+
+from .atomic import write_file
 from .comparing import check_call, compare
 from .endpoint import Endpoint
-from .graphs import Runner, declare, graphs_in, model_of
-from .placing import write_file
-from .plan import blame
-from .routes import fragment_of
-from .steps import Call, Fragment, Step
+from .exporter import fragment_of
+from .onnx_graphs import Runner, declare, graphs_in, model_of
+from .plan import export_context
+from .steps import Fragment, ModelCall, Step
 
 SIGNATURE_KEY = "thinc_shims.signature"
 
@@ -30,9 +31,9 @@ def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None
     graph = model.graph
     stored: dict[Hashable, str] = {}
     for index, step in enumerate(plan.steps):
-        with blame(step.where):
+        with export_context(step.where):
             fragment = fragment_of(step)
-            if isinstance(step, Call):
+            if isinstance(step, ModelCall):
                 check_call(
                     step, Runner(fragment.model.SerializeToString()), tolerance, fragment.edges
                 )
@@ -42,7 +43,7 @@ def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None
         graph.output.append(declare(tensor, name))
     _drop_unused(graph)
     helper.set_model_props(model, {SIGNATURE_KEY: endpoint.signature.to_json()})
-    with blame("the model"):
+    with export_context("the model"):
         data = model.SerializeToString()
         onnx.checker.check_model(data, full_check=True)
         compare(Runner(data), endpoint.trials, endpoint.expected, tolerance)
@@ -52,7 +53,7 @@ def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None
 def _check_size(steps: list[Step]) -> None:
     sizes: dict[Hashable, int] = {}
     for step in steps:
-        if isinstance(step, Call):
+        if isinstance(step, ModelCall):
             weights = step.shim.weights
             sizes |= {slot: weights.read(slot).nbytes for slot in weights.slots}
         else:

@@ -14,28 +14,29 @@ import onnx
 from onnx import helper, numpy_helper
 from thinc.model import Model
 
-from ..arrays import on
-from ..errors import MissingFrameworkError, ShimError
-from ..training.tree import nodes
-from .graphs import Runner, declare, model_of
+from thinc_shims.arrays import on
+from thinc_shims.errors import MissingFrameworkError, ShimError
+from thinc_shims.tree import nodes
+
+from .onnx_graphs import Runner, declare, model_of
 from .steps import (
     FIX_SIZE,
-    Call,
     ExportError,
     Fragment,
+    GraphWeight,
+    MaskedTensor,
+    ModelCall,
     Operator,
-    Sequences,
     Shape,
     Step,
     Tensor,
-    Weight,
 )
 
 Rule = Callable[["Graph", Model, Any], Any]
 
 
 @contextlib.contextmanager
-def blame(where: str) -> Iterator[None]:
+def export_context(where: str) -> Iterator[None]:
     try:
         yield
     except (ExportError, MissingFrameworkError, MemoryError):
@@ -71,7 +72,7 @@ class Graph:
     def op(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
         """Apply an operator of ONNX's opset 20 to tensors, parameters, constants or None."""
         tensors = {f"in{i}": x for i, x in enumerate(inputs) if isinstance(x, Tensor)}
-        weights = {f"in{i}": x for i, x in enumerate(inputs) if isinstance(x, Weight)}
+        weights = {f"in{i}": x for i, x in enumerate(inputs) if isinstance(x, GraphWeight)}
         names = ["" if x is None else f"in{i}" for i, x in enumerate(inputs)]
         constants = [
             numpy_helper.from_array(_constant(x), name)
@@ -94,16 +95,16 @@ class Graph:
         self.steps.append(Operator(self.where, [*tensors.values()], made, Fragment(model, weights)))
         return made[0] if outputs == 1 else tuple(made)
 
-    def param(self, layer: Model, name: str) -> Weight:
+    def param(self, layer: Model, name: str) -> GraphWeight:
         """A parameter of a Thinc layer, which a SavedModel keeps as a variable."""
         value = on(numpy, layer.get_param(name))
-        return Weight((layer.id, name), self.prefix(layer) + name, value, True)
+        return GraphWeight((layer.id, name), self.prefix(layer) + name, value, True)
 
     def call(self, layer: Model, X: Any) -> Any:
         """The output of another layer, by that layer's rule."""
         self._layers.append(layer)
         try:
-            with blame(self.where):
+            with export_context(self.where):
                 return self._find_rule(layer)(self, layer, X)
         finally:
             self._layers.pop()
@@ -157,9 +158,9 @@ class Graph:
 
 
 def _constant(value: Any) -> numpy.ndarray:
-    if isinstance(value, Weight):
+    if isinstance(value, GraphWeight):
         return value.value
-    if isinstance(value, Sequences):
+    if isinstance(value, MaskedTensor):
         raise ShimError("It takes an array, but gets sequences. Put with_array around it.")
     if hasattr(value, "dtype"):
         return numpy.asarray(value) if numpy.isscalar(value) else on(numpy, value)
@@ -169,17 +170,17 @@ def _constant(value: Any) -> numpy.ndarray:
     return array.astype("float32") if array.dtype.kind == "f" else array
 
 
-class Plan(NamedTuple):
+class ExportPlan(NamedTuple):
     inputs: list[Tensor]
     steps: list[Step]
     outputs: list[Tensor]
 
-    def pruned(self) -> "Plan":
+    def pruned(self) -> "ExportPlan":
         """Without what no output depends on, such as BERT's pooler, which may not export."""
         needed, steps = set(self.outputs), []
         for step in reversed(self.steps):
             if used := [index for index, x in enumerate(step.outputs) if x in needed]:
-                if isinstance(step, Call):
+                if isinstance(step, ModelCall):
                     step.returned, step.outputs = used, [step.outputs[index] for index in used]
                 needed.update(step.inputs)
                 steps.append(step)

@@ -1,19 +1,22 @@
 """How each of Thinc's layers is written in ONNX's operators, for both formats."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from thinc import api
 from thinc.model import Model
 
-from ..errors import ShimError
-from ..layers import sequences, wrapper
-from ..registry import export_rules
-from ..registry.names import names
+from thinc_shims import _thinc
+from thinc_shims.errors import ShimError
+from thinc_shims.layers import sequences, wrapper
+from thinc_shims.registry import export_rules
+from thinc_shims.registry.names import names
+
 from . import wrapped
 from .plan import Graph, Rule
-from .steps import Sequences, Tensor
+from .steps import MaskedTensor, Tensor
 
 _LAYER_NORM_EPSILON = 1e-8
 
@@ -22,8 +25,8 @@ def find_rule(layer: Model) -> Rule:
     if layer.name in names(export_rules):
         return export_rules.get(layer.name)
     # By the forward function, because any layer may be given any name.
-    if layer._func in RULES:
-        return RULES[layer._func]
+    if (forward := _thinc.forward_of(layer)) in RULES:
+        return RULES[forward]
     raise ShimError(
         "It has no export rule. Register one with "
         f"@thinc_shims.registry.export_rules.register({layer.name!r})."
@@ -45,8 +48,8 @@ def _branches(graph: Graph, layer: Model, X: Any) -> tuple[Any, ...]:
 
 
 def _sum(graph: Graph, X: Any, Y: Any) -> Any:
-    if isinstance(X, Sequences):
-        return Sequences(graph.op("Add", X.data, Y.data), X.mask)
+    if isinstance(X, MaskedTensor):
+        return MaskedTensor(graph.op("Add", X.data, Y.data), X.mask)
     return graph.op("Add", X, Y)
 
 
@@ -60,8 +63,8 @@ def _add(graph: Graph, layer: Model, X: Any) -> Any:
 
 def _concatenate(graph: Graph, layer: Model, X: Any) -> Any:
     Ys = _branches(graph, layer, X)
-    if isinstance(Ys[0], Sequences):
-        return Sequences(graph.op("Concat", *[Y.data for Y in Ys], axis=2), Ys[0].mask)
+    if isinstance(Ys[0], MaskedTensor):
+        return MaskedTensor(graph.op("Concat", *[Y.data for Y in Ys], axis=2), Ys[0].mask)
     return graph.op("Concat", *Ys, axis=1)
 
 
@@ -122,7 +125,7 @@ def _getitem(graph: Graph, layer: Model, X: Tensor) -> Tensor:
 
 
 def _forward(constructor: Callable[..., Model]) -> Callable[..., Any]:
-    return constructor.__globals__["forward"]
+    return sys.modules[constructor.__module__].forward
 
 
 _THINC: dict[Callable[..., Model], Rule] = {
@@ -153,7 +156,7 @@ _THINC: dict[Callable[..., Model], Rule] = {
 }
 RULES: dict[Callable[..., Any], Rule] = {
     **{_forward(constructor): rule for constructor, rule in _THINC.items()},
-    api.tuplify(api.noop(), api.noop())._func: _branches,
+    sys.modules[api.tuplify.__module__].tuplify_forward: _branches,
     wrapper.forward: wrapped.wrapped,
     sequences.forward: wrapped.sequences,
 }

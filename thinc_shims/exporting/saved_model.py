@@ -7,13 +7,13 @@ from typing import Any
 import numpy
 import tensorflow as tf
 
+from .atomic import writing_folder
 from .comparing import check_call, compare
 from .endpoint import Endpoint, arguments_of, positions_in
-from .lowering import lower
-from .placing import writing_folder
-from .plan import blame
-from .routes import fragment_of, quiet, route_of
-from .steps import Call, Step, Tensor, Weight
+from .exporter import exporter_of, fragment_of, quiet
+from .onnx_to_tf import lower
+from .plan import export_context
+from .steps import GraphWeight, ModelCall, Step, Tensor
 
 Function = Callable[..., Sequence[tf.Tensor]]
 
@@ -24,7 +24,7 @@ class Variables:
     def __init__(self) -> None:
         self.by_key: dict[Hashable, tf.Variable] = {}
 
-    def __call__(self, weight: Weight) -> tf.Variable:
+    def __call__(self, weight: GraphWeight) -> tf.Variable:
         if weight.key not in self.by_key:
             self.by_key[weight.key] = tf.Variable(
                 weight.value, trainable=weight.trainable, name=weight.path
@@ -40,7 +40,7 @@ def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None
     _track(root, list(signatures.values()))
     signatures.setdefault("serving_default", signatures.get("serve", signatures[endpoints[0].name]))
     with writing_folder(target) as folder:
-        with blame("the model"), quiet():
+        with export_context("the model"), quiet():
             options = tf.saved_model.SaveOptions(experimental_custom_gradients=True)
             tf.saved_model.save(root, str(folder), signatures, options)
             loaded = tf.saved_model.load(str(folder))
@@ -48,7 +48,7 @@ def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None
         for endpoint in endpoints:
             text = endpoint.signature.to_json()
             (extra / f"{endpoint.name}.signature.json").write_text(text, "utf-8")
-            with blame(f"the endpoint {endpoint.name!r}"):
+            with export_context(f"the endpoint {endpoint.name!r}"):
                 _verify(loaded.signatures[endpoint.name], endpoint, tolerance)
 
 
@@ -79,13 +79,13 @@ def _spec(tensor: Tensor) -> tf.TensorSpec:
 
 def _function_of(step: Step, variables: Variables, tolerance: float) -> Function:
     edges: tuple[tuple[str, int], ...]
-    with blame(step.where):
-        if isinstance(step, Call) and hasattr(route := route_of(step), "to_tensorflow"):
-            function, edges = route.to_tensorflow(step, variables), ()
+    with export_context(step.where):
+        if isinstance(step, ModelCall) and (convert := exporter_of(step).to_tensorflow):
+            function, edges = convert(step, variables), ()
         else:
             model, weights, edges = fragment_of(step)
             function = lower(model, {name: variables(weight) for name, weight in weights.items()})
-        if not isinstance(step, Call):
+        if not isinstance(step, ModelCall):
             return function
         specs = [tf.TensorSpec(tensor.open_shape, tensor.dtype) for tensor in step.inputs]
         traced = tf.function(lambda *inputs: function(*inputs), specs, autograph=False)
@@ -104,7 +104,7 @@ def _functions(endpoint: Endpoint, variables: Variables, tolerance: float) -> tu
     def flat(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         values = dict(zip(plan.inputs, inputs, strict=True))
         for step, function in steps:
-            with blame(step.where):
+            with export_context(step.where):
                 outputs = function(*[values[tensor] for tensor in step.inputs])
                 for tensor, output in zip(step.outputs, outputs, strict=True):
                     values[tensor] = tf.ensure_shape(output, tensor.open_shape)

@@ -8,12 +8,14 @@ import numpy
 import onnx
 from thinc.types import ArgsKwargs
 
-from .. import structures
-from ..arrays import on
-from ..errors import ShimError
-from ..shims.shim import FrameworkShim
-from ..shims.slots import Slot
-from ..shims.tensors import input_tensors
+from thinc_shims import pytree
+from thinc_shims.arrays import on
+from thinc_shims.backend.builtin import Mode, with_mode
+from thinc_shims.backend.tensors import input_tensors
+from thinc_shims.errors import ShimError
+from thinc_shims.pytree import TreeDef
+from thinc_shims.shims.shim import FrameworkShim
+from thinc_shims.shims.slots import Slot
 
 OPSET, IR_VERSION = 20, 10
 
@@ -39,7 +41,7 @@ class Tensor:
         return f"Tensor({self.dtype}, {self.shape})"
 
 
-class Sequences:
+class MaskedTensor:
     """A list of arrays, a `Ragged` or a `Padded`, as a padded batch and its boolean mask."""
 
     def __init__(self, data: Tensor, mask: Tensor) -> None:
@@ -52,7 +54,7 @@ def is_tensor(obj: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Weight:
+class GraphWeight:
     key: Hashable  # Equal wherever one variable is used.
     path: str
     value: numpy.ndarray
@@ -63,7 +65,7 @@ class Fragment(NamedTuple):
     """An ONNX graph, and the weights that some of its initializers stand for."""
 
     model: onnx.ModelProto
-    weights: dict[str, Weight]
+    weights: dict[str, GraphWeight]
     edges: tuple[tuple[str, int], ...] = ()
     """Sizes of dimensions just beyond what the exporter assumed."""
 
@@ -83,41 +85,47 @@ class Operator(Step):
 
 
 @dataclasses.dataclass(eq=False)
-class Call(Step):
+class ModelCall(Step):
     """A framework's model in inference mode, as a function of flat lists."""
 
     shim: FrameworkShim
     prefix: str
-    template: ArgsKwargs
+    treedef: TreeDef  # Of the arguments.
     returned: list[int]  # Which of the model's output tensors the plan uses.
     is_padded: bool = False  # Whether the inputs are (padded, mask).
 
     def arguments(self, tensors: Sequence[Any]) -> ArgsKwargs:
-        return structures.replace(self.template, structures.is_gap, tensors)
+        return self.treedef.unflatten(tensors)
 
     def results(self, outputs: Any, is_output: Callable[[Any], bool]) -> list[Any]:
-        found = structures.leaves(outputs, is_output)
+        found = pytree.leaves(outputs, is_output)
         return [found[index] for index in self.returned]
 
-    def run(self, model: Callable[[ArgsKwargs], Any], tensors: Sequence[Any]) -> list[Any]:
-        return self.results(model(self.arguments(tensors)), self.shim.backend.is_tensor)
+    @property
+    def mode(self) -> Mode:
+        return with_mode(self.treedef.skeleton, False)[1]
+
+    def run(self, model: Callable[[ArgsKwargs, Mode], Any], tensors: Sequence[Any]) -> list[Any]:
+        """Call `model` in inference mode on flat tensors, and return the outputs that are used."""
+        outputs = model(*with_mode(self.arguments(tensors), False))
+        return self.results(outputs, self.shim.backend.is_tensor)
 
     def predict(self, arrays: Sequence[numpy.ndarray]) -> tuple[Any, list[numpy.ndarray]]:
         """The live model's outputs, and all their arrays."""
         backend = self.shim.backend
         tensors = input_tensors(backend, list(arrays))
         outputs = self.shim.predict(self.arguments(tensors))
-        found = structures.leaves(outputs, backend.is_tensor)
+        found = pytree.leaves(outputs, backend.is_tensor)
         return outputs, [numpy.array(on(numpy, backend.to_array(each))) for each in found]
 
     def example(self) -> list[numpy.ndarray]:
         """The inputs to trace with. Tracers fix sizes of 1, and confuse sizes that are equal."""
         return [tensor.samples[0] for tensor in self.inputs]
 
-    def weight(self, slot: Slot) -> Weight:
+    def weight(self, slot: Slot) -> GraphWeight:
         weights = self.shim.weights
         path, value = self.prefix + weights.slots[slot], on(numpy, weights.read(slot))
-        return Weight(slot, path, value, weights.kinds[slot] == "trainable")
+        return GraphWeight(slot, path, value, weights.kinds[slot] == "trainable")
 
 
 class ExportError(ShimError):

@@ -7,14 +7,16 @@ from onnx import TensorProto, helper
 from thinc.model import Model
 from thinc.types import ArgsKwargs
 
-from .. import structures
-from ..arrays import FLOAT32, is_float
-from ..errors import ShimError
-from ..layers import converters
-from ..layers.wrapper import shim_of
-from ..shims.backend import MASKED
+from thinc_shims import pytree
+from thinc_shims.arrays import FLOAT32, is_float
+from thinc_shims.backend.contract import MASKED
+from thinc_shims.errors import ShimError
+from thinc_shims.layers import converters
+from thinc_shims.layers.wrapper import shim_of
+from thinc_shims.pytree import TreeDef
+
 from .plan import Graph
-from .steps import Call, Sequences, Tensor, is_tensor
+from .steps import MaskedTensor, ModelCall, Tensor, is_tensor
 
 
 def wrapped(graph: Graph, layer: Model, X: Any) -> Any:
@@ -31,17 +33,18 @@ def wrapped(graph: Graph, layer: Model, X: Any) -> Any:
 def module(graph: Graph, layer: Model, X: Any, is_padded: bool = False) -> Any:
     shim = shim_of(layer)
     backend = shim.backend
-    if structures.leaves(X, lambda x: isinstance(x, Sequences)):
+    if pytree.leaves(X, lambda x: isinstance(x, MaskedTensor)):
         raise ShimError("It takes arrays, but gets sequences. Use wrap_sequences or with_array.")
-    inputs = [cast(graph, x, backend.input_dtype(x.dtype)) for x in structures.leaves(X, is_tensor)]
-    template, _ = converters.convert_inputs(layer, structures.hollow(X, is_tensor), False)
-    call = Call(graph.where, inputs, [], shim, graph.prefix(layer), template, [], is_padded)
+    tensors, treedef = pytree.flatten(X, is_tensor)
+    inputs = [cast(graph, x, backend.input_dtype(x.dtype)) for x in tensors]
+    arguments = TreeDef(converters.convert_inputs(layer, treedef.skeleton, False)[0])
+    call = ModelCall(graph.where, inputs, [], shim, graph.prefix(layer), arguments, [], is_padded)
     outputs, trials = zip(*map(call.predict, graph.trials(inputs)), strict=True)
     call.outputs = graph.tensors(trials)
     call.returned = list(range(len(call.outputs)))
     graph.steps.append(call)
     results = [cast(graph, x, FLOAT32) if is_float(x.dtype) else x for x in call.outputs]
-    return structures.replace(outputs[0], backend.is_tensor, results)
+    return pytree.replace(outputs[0], backend.is_tensor, results)
 
 
 def cast(graph: Graph, X: Tensor, dtype: numpy.dtype) -> Tensor:
@@ -57,14 +60,14 @@ def sequences(graph: Graph, layer: Model, X: Any) -> Any:
     mask = graph.op("Or", X.mask, graph.op("Equal", graph.op("Range", 0, steps, 1), 0))
     marker = {MASKED: True} if shim_of(layer).backend.passes_masks else {}
     inputs = ArgsKwargs((zeroed(graph, X.data, X.mask), mask), marker)
-    Y = structures.leaves(module(graph, layer, inputs, True), is_tensor)[0]
+    Y = pytree.leaves(module(graph, layer, inputs, True), is_tensor)[0]
     if len(Y.shape) == 2:
         return zeroed(graph, Y, graph.op("Gather", X.mask, 0, axis=1))
-    return Sequences(zeroed(graph, Y, X.mask), X.mask)
+    return MaskedTensor(zeroed(graph, Y, X.mask), X.mask)
 
 
-def as_sequences(X: Any) -> Sequences:
-    if not isinstance(X, Sequences):
+def as_sequences(X: Any) -> MaskedTensor:
+    if not isinstance(X, MaskedTensor):
         raise ShimError("It takes sequences, which must come from the model's own input.")
     return X
 
@@ -79,13 +82,13 @@ def zeroed(graph: Graph, X: Tensor, mask: Tensor) -> Tensor:
 
 
 def with_array(graph: Graph, layer: Model, X: Any) -> Any:
-    if not isinstance(X, Sequences):
+    if not isinstance(X, MaskedTensor):
         if not is_tensor(X):
             raise ShimError("It gets several arrays that are not the model's input sequences.")
         return graph.call(layer.layers[0], X)
     Y = graph.call(layer.layers[0], graph.op("Reshape", X.data, [-1, *X.data.shape[2:]]))
     shape = graph.op("Concat", graph.op("Shape", X.mask), graph.op("Shape", Y, start=1), axis=0)
-    return Sequences(zeroed(graph, graph.op("Reshape", Y, shape), X.mask), X.mask)
+    return MaskedTensor(zeroed(graph, graph.op("Reshape", Y, shape), X.mask), X.mask)
 
 
 def reduce_sum(graph: Graph, layer: Model, X: Any) -> Tensor:

@@ -1,23 +1,32 @@
 """The default `convert_inputs` and `convert_outputs`, for every framework."""
 
-import warnings
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
 from thinc.model import Model
 from thinc.types import ArgsKwargs, Padded, Ragged
 from thinc.util import is_xp_array
 
-from .. import structures
-from ..arrays import FLOAT32, for_thinc, is_float
-from ..errors import ShimError
-from ..shims.backend import Backend
-from ..shims.tensors import input_tensors, tensor_of
+from thinc_shims import _moved, pytree
+from thinc_shims.arrays import FLOAT32, for_thinc, is_float
+from thinc_shims.backend.contract import Backend
+from thinc_shims.backend.lookup import internals_of
+from thinc_shims.backend.tensors import input_tensors, to_tensor
+from thinc_shims.errors import ShimError
 
 
 def backend_of(model: Model) -> Backend:
     return model.shims[0].backend  # type: ignore[attr-defined]
+
+
+def _may_borrow(model: Model, backend: Backend, converter: Callable) -> bool:
+    """Tell whether tensors may share the caller's memory, since the pass makes its own copies.
+
+    A converter of the user's that calls ours may change what it gets, so that needs copies too.
+    """
+    return model.attrs.get(converter.__name__) is converter and internals_of(backend).copies_inputs
 
 
 def to_arrays(model: Model, obj: Any) -> Any:
@@ -26,15 +35,16 @@ def to_arrays(model: Model, obj: Any) -> Any:
     def convert(leaf: Any) -> Any:
         return for_thinc(backend.to_array(leaf), xp) if backend.is_tensor(leaf) else leaf
 
-    arrays = structures.map_leaves(convert, obj)
+    arrays = pytree.map_leaves(convert, obj)
     backend.fence()
     return arrays
 
 
 def to_gradients(model: Model, obj: Any) -> Any:
-    backend, lend = backend_of(model), model.attrs.get("convert_outputs") is convert_outputs
+    backend = backend_of(model)
+    borrow = _may_borrow(model, backend, convert_outputs)
     if type(obj) is numpy.ndarray and obj.dtype is FLOAT32:
-        return tensor_of(backend, obj, FLOAT32, lend)
+        return to_tensor(backend, obj, FLOAT32, borrow)
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, float | numpy.number):  # What arithmetic on a 0-d output gives.
@@ -43,9 +53,9 @@ def to_gradients(model: Model, obj: Any) -> Any:
             return leaf
         if leaf.dtype.kind not in "biuc" and not is_float(leaf.dtype):
             raise ShimError(f"dY has dtype {leaf.dtype}. Pass an array of floats.")
-        return tensor_of(backend, leaf, None if leaf.dtype.kind == "c" else FLOAT32, lend)
+        return to_tensor(backend, leaf, None if leaf.dtype.kind == "c" else FLOAT32, borrow)
 
-    return structures.map_leaves(convert, obj)
+    return pytree.map_leaves(convert, obj)
 
 
 def convert_inputs(model: Model, X: Any, is_train: bool) -> tuple[ArgsKwargs, Callable]:
@@ -55,9 +65,8 @@ def convert_inputs(model: Model, X: Any, is_train: bool) -> tuple[ArgsKwargs, Ca
             f"X is a {type(X).__name__}, which a framework's model can't take. "
             "Use wrap_sequences or with_array, or pass a convert_inputs."
         )
-    # A converter of the user's that calls this one may change what it gets.
-    lend = model.attrs.get("convert_inputs") is convert_inputs
-    tensors = input_tensors(backend_of(model), X, is_train, lend)
+    backend = backend_of(model)
+    tensors = input_tensors(backend, X, is_train, _may_borrow(model, backend, convert_inputs))
     if is_xp_array(X):
         return ArgsKwargs((tensors,), {}), lambda dX: to_arrays(model, dX.args[0])
     if isinstance(tensors, ArgsKwargs):
@@ -76,32 +85,5 @@ def convert_outputs(model: Model, outputs: Any, is_train: bool) -> tuple[Any, Ca
     return to_arrays(model, outputs), lambda dY: to_gradients(model, dY)
 
 
-def convert_rnn_inputs(model: Model, Xp: Padded, is_train: bool) -> tuple[ArgsKwargs, Callable]:
-    if not isinstance(Xp, Padded):
-        raise ShimError(f"X is a {type(Xp).__name__}, not a Padded. Use with_padded around it.")
-    if getattr(backend_of(model).module, "batch_first", False):
-        raise ShimError("A Padded has time on its first axis. Use batch_first=False.")
-
-    if (
-        getattr(backend_of(model).module, "bidirectional", False)
-        and len(set(Xp.lengths.tolist())) > 1
-    ):
-        warnings.warn(
-            "PyTorchRNNWrapper runs the backward direction through the padding, as Thinc's does, "
-            "so a result depends on the other items in its batch. wrap_sequences doesn't.",
-            stacklevel=1,
-        )
-
-    def get_dX(d_inputs: ArgsKwargs) -> Padded:
-        return _like(Xp, to_arrays(model, d_inputs.args[0]))
-
-    return ArgsKwargs((input_tensors(backend_of(model), Xp.data, is_train), None), {}), get_dX
-
-
-def convert_rnn_outputs(model: Model, X_Y: tuple, is_train: bool) -> tuple[Padded, Callable]:
-    Xp, (Y, _) = X_Y
-    return _like(Xp, to_arrays(model, Y)), lambda dYp: (to_gradients(model, dYp.data), None)
-
-
-def _like(padded: Padded, data: Any) -> Padded:
-    return Padded(data, padded.size_at_t, padded.lengths, padded.indices)
+if not TYPE_CHECKING:  # For the pickles of earlier releases.
+    __getattr__ = functools.partial(_moved.find, __name__)

@@ -1,13 +1,15 @@
 """A batch of sequences as one padded array, and back in the form that it came in."""
 
-from typing import Any
+import functools
+from typing import TYPE_CHECKING, Any
 
 import numpy
 from thinc.types import Padded, Ragged
 from thinc.util import is_xp_array
 
-from ..arrays import Array, module_of, on
-from ..errors import ShimError
+from thinc_shims import _moved
+from thinc_shims.arrays import Array, module_of, on
+from thinc_shims.errors import ShimError
 
 # The smallest buckets. With sizes that double, 128 items of 512 steps need 30 shapes at most.
 MIN_ROWS, MIN_LENGTH = 8, 16
@@ -47,7 +49,7 @@ def _bucket(size: int, least: int) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
-class Layout:
+class Padding:
     """Where the items of one batch lie in the padded array. Empty items have no row there."""
 
     def __init__(
@@ -118,3 +120,7 @@ class Layout:
         result = self.xp.zeros((len(self.real), *values.shape[1:]), values.dtype)
         result[: len(self.filled)] = values[self.filled]
         return result
+
+
+if not TYPE_CHECKING:  # For the pickles of earlier releases.
+    __getattr__ = functools.partial(_moved.find, __name__)

@@ -8,12 +8,14 @@ from thinc.model import Model
 from thinc.types import ArgsKwargs, Padded, Ragged, Unserializable
 from thinc.util import is_xp_array
 
-from .. import structures
-from ..arrays import Array
-from ..errors import ShimError
-from ..shims.backend import MASKED
+from thinc_shims import pytree
+from thinc_shims.arrays import Array
+from thinc_shims.backend.contract import MASKED
+from thinc_shims.errors import ShimError
+from thinc_shims.shims.error_context import ErrorContext
+
 from . import wrapper
-from .padding import MIN_LENGTH, Layout, items_of
+from .padding import MIN_LENGTH, Padding, items_of
 
 
 def wrap_sequences(
@@ -90,7 +92,7 @@ def _check_padding(model: Model, item: Array) -> None:
 def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
     shim = wrapper.shim_of(model)
     backend = shim.backend
-    with shim.blame():
+    with ErrorContext(shim):
         items = items_of(X, "X")
         if not items:
             return _forward_nothing(model, X)
@@ -101,32 +103,32 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
         bucket_rows = bucket_steps and not (
             is_train and (backend.is_lazy() or shim.weights.statistics)
         )
-        layout = Layout(X, items, bucket_rows, bucket_steps, model.attrs["max_length"].obj)
+        padding = Padding(X, items, bucket_rows, bucket_steps, model.attrs["max_length"].obj)
         marker = {MASKED: True} if backend.passes_masks else {}
-        inputs = ArgsKwargs((layout.pad(items, "X"), layout.mask), marker)
+        inputs = ArgsKwargs((padding.pad(items, "X"), padding.mask), marker)
         # Without any steps, the model runs only to show the shape of its output.
-        outputs, backprop_padded = wrapper.forward(model, inputs, is_train and bool(layout.filled))
-        output = _first_array(outputs, layout, model.maybe_get_dim("nO"))
+        outputs, backprop_padded = wrapper.forward(model, inputs, is_train and bool(padding.filled))
+        output = _first_array(outputs, padding, model.maybe_get_dim("nO"))
     shape, is_pooled = output.shape, output.ndim == 2
-    template = structures.hollow(outputs, is_xp_array)
+    arrays, treedef = pytree.flatten(outputs, is_xp_array)
+    others = [None] * (len(arrays) - 1)
     padded_shape = inputs.args[0].shape
 
     def backprop(dY: Any) -> Any:
-        if is_train and not layout.filled:
-            return layout.unpad(model.ops.alloc(padded_shape))
-        with shim.blame():
+        if is_train and not padding.filled:
+            return padding.unpad(model.ops.alloc(padded_shape))
+        with ErrorContext(shim):
             if not is_pooled:
-                gradient = layout.pad(items_of(dY, "dY"), "dY", shape[2:])
-            elif getattr(dY, "shape", None) == (wanted := (len(layout.lengths), shape[1])):
-                gradient = layout.to_rows(dY)
+                gradient = padding.pad(items_of(dY, "dY"), "dY", shape[2:])
+            elif getattr(dY, "shape", None) == (wanted := (len(padding.lengths), shape[1])):
+                gradient = padding.to_rows(dY)
             else:
                 found = getattr(dY, "shape", type(dY).__name__)
                 raise ShimError(f"dY must be an array of shape {wanted}, not {found}.")
-        rest = [None] * len(structures.leaves(template, structures.is_gap))
-        d_outputs = structures.replace(template, structures.is_gap, [gradient, *rest])
-        return layout.unpad(backprop_padded(d_outputs).args[0])
+        d_outputs = treedef.unflatten([gradient, *others])
+        return padding.unpad(backprop_padded(d_outputs).args[0])
 
-    return layout.to_items(output) if is_pooled else layout.unpad(output), backprop
+    return padding.to_items(output) if is_pooled else padding.unpad(output), backprop
 
 
 def _forward_nothing(model: Model, X: Any) -> tuple[Any, Callable]:
@@ -147,9 +149,9 @@ def _forward_nothing(model: Model, X: Any) -> tuple[Any, Callable]:
     return Y, lambda _dY: X
 
 
-def _first_array(outputs: Any, layout: Layout, nO: int | None) -> Array:
-    output = next(iter(structures.leaves(outputs, is_xp_array)), None)
-    rows, steps = layout.mask.shape
+def _first_array(outputs: Any, padding: Padding, nO: int | None) -> Array:
+    output = next(iter(pytree.leaves(outputs, is_xp_array)), None)
+    rows, steps = padding.mask.shape
     if output is None or output.ndim < 2 or len(output) != rows:
         is_valid = False
     else:

@@ -1,25 +1,23 @@
 """The Thinc layer around a shim."""
 
+import functools
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from thinc.model import Model
 from thinc.types import Padded, Ragged
 from thinc.util import is_xp_array
 
-from .. import structures
-from ..arrays import is_float, module_of
-from ..errors import ShimError
-from ..registry.recipes import unwrapped
-from ..shims.lookup import require
-from ..shims.modes import EVALUATING
-from ..shims.named import backend_among, shim_for
-from ..shims.shim import FrameworkShim
-from . import converters
+from thinc_shims import _moved, pytree
+from thinc_shims.arrays import is_float, module_of
+from thinc_shims.backend.lookup import framework_of
+from thinc_shims.errors import ShimError
+from thinc_shims.registry.recipes import unwrapped
+from thinc_shims.shims.error_context import ErrorContext
+from thinc_shims.shims.shim import EVALUATING, FrameworkShim, shim_for, shim_in_place
 
-# The names that Thinc gives its own wrappers.
-_NAMES = {"torch": "pytorch", "keras": "tensorflow"}
+from . import converters
 
 
 def wrap(
@@ -53,23 +51,21 @@ def wrap(
     ):
         raise ShimError(f"Layer {model.name!r} has converters, which wrapping it again would drop.")
     model = inner
-    shim = shim_for(model)
+    shim = shim_for(model, mixed_precision, grad_scaler, jit_compile)
     shim.retain_graph, shim.strict = retain_graph, strict
-    shim._configure(mixed_precision, grad_scaler, jit_compile)
-    name = "wrap" if model is None else _NAMES.get(shim.backend.name, shim.backend.name)
+    name = "wrap" if model is None else _name_of(shim)
     return layer(name, shim, convert_inputs, convert_outputs, nI=nI, nO=nO, dropout=dropout)
 
 
-def JaxWrapper(apply: Callable, params: Any, **options: Any) -> Model[Any, Any]:
-    """Make a Thinc layer of `apply(params, *inputs)`. It takes the options of `wrap`."""
-    return wrap(require("jax", "jax.function").JaxFunction(apply, params), **options)
+def wrap_in_place(model: Any) -> Model[Any, Any]:
+    """Make a layer for inference that leaves the model's device and gradients as they are."""
+    shim = shim_in_place(model)
+    return layer(_name_of(shim), shim, None, None)
 
 
-def PaddleWrapper(layer: Any, **options: Any) -> Model[Any, Any]:
-    """Make a Thinc layer of a `paddle.nn.Layer`. It takes the options of `wrap`."""
-    if layer is not None:
-        backend_among(layer, "PaddleWrapper", "paddle")
-    return wrap(layer, **options)
+def _name_of(shim: FrameworkShim) -> str:
+    framework = framework_of(type(shim.backend))
+    return framework.layer_name or framework.name
 
 
 def layer(
@@ -88,7 +84,7 @@ def layer(
         "convert_inputs": convert_inputs or converters.convert_inputs,
         "convert_outputs": convert_outputs or converters.convert_outputs,
     }
-    with shim.blame():
+    with ErrorContext(shim):
         dims = {"nI": checked_size("nI", nI), "nO": checked_size("nO", nO)}
         for key, function in attrs.items():
             if not callable(function):
@@ -102,7 +98,7 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
     shim = shim_of(model)
     backend = shim.backend
     is_train = is_train or EVALUATING.get()
-    with shim.blame():
+    with ErrorContext(shim):
         inputs, get_dX = model.attrs["convert_inputs"](model, X, is_train)
         if not is_train:
             outputs, shim_backprop = shim.predict(inputs), None
@@ -116,7 +112,7 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
         return Y, shim.no_backprop
 
     def backprop(dY: Any) -> Any:
-        with shim.blame():
+        with ErrorContext(shim):
             return get_dX(shim_backprop(get_dY(dY)))
 
     return Y, backprop
@@ -127,7 +123,7 @@ def init(model: Model, X: Any = None, Y: Any = None) -> None:
     shim = shim_of(model)
     if shim.module is None:
         return
-    with shim.blame():
+    with ErrorContext(shim):
         if X is None:
             X = _example(model)
         if X is None:
@@ -187,7 +183,7 @@ def _on_longer(model: Model, X: Any) -> Any:
 
 def _array(batch: Any) -> Any:
     """The first array in a batch."""
-    found = structures.leaves(batch, lambda x: is_xp_array(x) or isinstance(x, Ragged | Padded))
+    found = pytree.leaves(batch, lambda x: is_xp_array(x) or isinstance(x, Ragged | Padded))
     return next((x if is_xp_array(x) else x.data for x in found), None)
 
 
@@ -204,3 +200,7 @@ def _check_dim(model: Model, name: str, width: int, what: str) -> None:
             f"{name} is {model.get_dim(name)}, but {what} has width {width}. "
             f"Set {name} to {width}, or leave it to be inferred."
         )
+
+
+if not TYPE_CHECKING:  # For the pickles of earlier releases.
+    __getattr__ = functools.partial(_moved.find, __name__)

@@ -7,16 +7,17 @@ from typing import Any
 import numpy
 from thinc.optimizers import Optimizer
 
-from .. import devices
-from ..arrays import FLOAT32, address_of
-from ..errors import ShimError
+from thinc_shims import devices
+from thinc_shims.arrays import FLOAT32, address_of
+from thinc_shims.errors import ShimError
+
 from . import cpu, kernels, state, threads
 from .table import ADAPTIVE, MOMENTUM, PLAIN, Key, Shared, Tensors
 
 _MAX_AVERAGE_DECAY = 0.9999
 
 
-def located(updates: Sequence[Any], device: devices.Device) -> Tensors:
+def tensors_of(updates: Sequence[Any], device: devices.Device) -> Tensors:
     find = address_of if device is not None else lambda array: kernels.address(array.ravel())
     rows = [(W.size, find(W), find(dW), find(result)) for _, W, dW, result in updates]
     return Tensors([x.key for x in updates], [x.weights.shape for x in updates], rows, device)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy
 
-from .. import devices
-from ..arrays import FLOAT32, Array, address_of
-from ..errors import ShimError
-from .flat import segments
+from thinc_shims import devices
+from thinc_shims.arrays import FLOAT32, Array, address_of, segments
+from thinc_shims.errors import ShimError
+
 from .table import SIZE, Key, Tensors
 
 # By the id of each array that has been checked: its size, device and address, and a reference that

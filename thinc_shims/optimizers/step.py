@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy
 from thinc.optimizers import Optimizer
 
-from .. import devices
-from ..arrays import Array, module_of
-from ..errors import ShimError
+from thinc_shims import devices
+from thinc_shims.arrays import Array, module_of
+from thinc_shims.errors import ShimError
+
 from . import threads
 from .stock import FusedOptimizer
-from .table import Key as Key
-from .table import Tensors
+from .table import Key, Tensors
 
 
 class Update(NamedTuple):
@@ -50,7 +50,7 @@ def step(
     """Fill each `result`. If some gradients aren't finite, change nothing and give their keys."""
     places = {devices.device_of(update.weights) for update in updates}
     if is_fused(optimizer) and len(places) == 1:
-        return step_tensors(optimizer, _fused().located(updates, places.pop()), pool)
+        return step_tensors(optimizer, _fused().tensors_of(updates, places.pop()), pool)
     finite = _are_finite([update.gradient for update in updates])
     if not all(finite):
         return [update.key for update, good in zip(updates, finite, strict=True) if not good]

@@ -5,8 +5,9 @@ import warnings
 import numpy
 from thinc.optimizers import FloatOrSeq, Optimizer
 
-from ..arrays import Array, address_of, is_plain
-from ..devices import device_of
+from thinc_shims.arrays import Array, address_of, is_plain
+from thinc_shims.devices import device_of
+
 from .table import Key, Tensors
 
 

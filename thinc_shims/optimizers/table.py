@@ -6,7 +6,7 @@ The weights lie wherever their framework put them. The caller keeps all arrays a
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..devices import Device
+from thinc_shims.devices import Device
 
 Key = tuple[int, str]
 

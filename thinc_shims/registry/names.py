@@ -7,7 +7,8 @@ from typing import Any
 
 import catalogue
 
-from ..errors import LoadError
+from thinc_shims.errors import LoadError
+
 from . import models
 
 # Thinc's own table, so that factories that are registered there are found.

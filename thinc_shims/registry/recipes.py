@@ -8,15 +8,45 @@ from typing import Any, TypeVar
 
 from thinc.model import Model
 
-from .. import values
-from ..errors import LoadError, ShimError
-from . import jax_values, models
+from thinc_shims import values
+from thinc_shims.errors import LoadError, ShimError
+from thinc_shims.framework import all_frameworks
+
+from . import models
 from .names import find_model
 
 Maker = TypeVar("Maker", bound=Callable[..., Any])
 
 # The recipe lies on the model as text, which frameworks neither track nor fail to hash or copy.
 _ATTRIBUTE = "_thinc_shims_recipe"
+
+
+class RecipeCodec:
+    """Stores those arguments of a framework's models that are not plain data.
+
+    Every codec is asked about every model, so none may import its framework.
+    """
+
+    tags: tuple[str, ...] = ()
+    """The tags of the values that `encode` makes."""
+
+    def encode(self, value: Any) -> dict | None:
+        """Turn a value into a tagged dict, or return None for one of another kind."""
+
+    def decode(self, data: dict) -> Any:
+        """Make a value again from what `encode` gave."""
+
+    def own_arguments(self, model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Keep those of a constructor's arguments that say what the model is."""
+        return arguments
+
+    def is_clone(self, model: Any, kwargs: dict[str, Any]) -> bool:
+        """Tell whether the framework itself is making the model again, which must not fail."""
+        return False
+
+
+def _codecs() -> list[RecipeCodec]:
+    return [each.recipe_codec for each in all_frameworks() if each.recipe_codec]
 
 
 def register(name: str) -> Callable[[Maker], Maker]:
@@ -53,7 +83,8 @@ def recording(name: str, maker: Any) -> Any:
     def describe(args: tuple, kwargs: dict, model: Any = None) -> str:
         bound = inspect.Signature(parameters).bind(*args, **kwargs)
         bound.apply_defaults()  # So that a later change to one doesn't alter a saved model.
-        bound.arguments = jax_values.own_arguments(model, bound.arguments)
+        for codec in _codecs():
+            bound.arguments = codec.own_arguments(model, bound.arguments)
         return json.dumps({"name": name, "module": maker.__module__, **_arguments(name, bound)})
 
     @functools.wraps(function)
@@ -71,7 +102,7 @@ def recording(name: str, maker: Any) -> Any:
         try:
             recipe = describe(args, kwargs, self) if type(self) is maker else None
         except ShimError:
-            if not jax_values.is_clone(self, kwargs):
+            if not any(codec.is_clone(self, kwargs) for codec in _codecs()):
                 raise
             recipe = None
         function(self, *args, **kwargs)
@@ -113,12 +144,16 @@ def _arguments(name: str, bound: inspect.BoundArguments) -> dict[str, Any]:
 
 
 def _encode_other(value: Any) -> dict | None:
-    recipe = recipe_of(value)
-    return jax_values.encode(value) if recipe is None else {values.TAG: "recipe", **recipe}
+    if (recipe := recipe_of(value)) is not None:
+        return {values.TAG: "recipe", **recipe}
+    return next(filter(None, (codec.encode(value) for codec in _codecs())), None)
 
 
 def _decode_other(data: dict) -> Any:
-    return jax_values.decode(data) if data[values.TAG] in jax_values.TAGS else rebuild(data)
+    for codec in _codecs():
+        if data[values.TAG] in codec.tags:
+            return codec.decode(data)
+    return rebuild(data)
 
 
 def recipe_of(model: Any) -> dict[str, Any] | None:

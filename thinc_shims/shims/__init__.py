@@ -1,1 +1,1 @@
-"""The Backend contract, the one shim, and a backend for each framework."""
+"""The one shim, which gives the model of any backend Thinc's life cycle."""

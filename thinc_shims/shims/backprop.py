@@ -5,12 +5,14 @@ from typing import Any
 
 from thinc.types import ArgsKwargs
 
-from .. import structures
-from ..errors import ShimError
-from .backend import Pullback
-from .scaling import LossScale
+from thinc_shims import pytree
+from thinc_shims.backend.builtin import VjpFunction
+from thinc_shims.backend.contract import Backend
+from thinc_shims.backend.tensors import full
+from thinc_shims.errors import ShimError
+
+from .loss_scale import LossScale
 from .slots import Tape
-from .tensors import full
 from .weights import Weights
 
 _AS_IT_IS = contextlib.nullcontext()
@@ -24,7 +26,7 @@ class Backprop:
         weights: Weights,
         inputs: ArgsKwargs,
         outputs: Any,
-        pullback: Pullback | None,
+        pullback: VjpFunction | None,
         scale: LossScale | None,
     ) -> None:
         self.weights = weights
@@ -35,7 +37,7 @@ class Backprop:
         self.moves = weights.moves
         self.tape: Tape | None = Tape(weights.slots)
 
-    def __call__(self, d_outputs: Any) -> ArgsKwargs:
+    def __call__(self, d_outputs: Any, retain_graph: bool = False) -> ArgsKwargs:
         if self.tape is None:
             raise ShimError(
                 "This backprop has been called already, and its graph is freed. To call it "
@@ -47,17 +49,21 @@ class Backprop:
                 "before to_cpu or to_gpu."
             )
         backend = self.weights.backend
-        outputs, gradients = self._checked(d_outputs)
-        inputs = structures.leaves(self.inputs, backend.is_tensor)
+        outputs = self.outputs
+        if isinstance(d_outputs, ArgsKwargs) and not isinstance(outputs, ArgsKwargs):
+            outputs, d_outputs, is_asked = self.weights.internals.backward_request(d_outputs)
+            retain_graph = retain_graph or is_asked
+        outputs, gradients = _checked(backend, outputs, d_outputs)
+        inputs = pytree.leaves(self.inputs, backend.is_tensor)
         d_inputs: Any = [None] * len(inputs)
         if self.pullback is not None and any(gradient is not None for gradient in gradients):
             backend.fence()
             with self.tape.rewound(backend) if self.tape.replaced else _AS_IT_IS:
                 if self.scale is None:
-                    d_inputs, d_weights = self.pullback(outputs, gradients)
+                    d_inputs, d_weights = self.pullback(outputs, gradients, 1.0, retain_graph)
                 else:
                     d_inputs, d_weights = self.scale.pull(
-                        backend, self.pullback, outputs, gradients
+                        self.weights.internals, self.pullback, outputs, gradients, retain_graph
                     )
             self.weights.accumulate(d_weights)
             backend.fence()
@@ -65,8 +71,8 @@ class Backprop:
             full(backend, tensor.shape, 0) if gradient is None else gradient
             for tensor, gradient in zip(inputs, d_inputs, strict=True)
         ]
-        result = structures.replace(self.inputs, backend.is_tensor, filled)
-        if not backend.retain_graph:
+        result = pytree.replace(self.inputs, backend.is_tensor, filled)
+        if not retain_graph:
             self.tape.close()
             self.tape = self.pullback = self.inputs = self.outputs = None  # type: ignore[assignment]
         return result
@@ -75,25 +81,22 @@ class Backprop:
         # spaCy's listeners keep their last backprop, and it is pickled with them. A graph can't be.
         return {"tape": None}
 
-    def _checked(self, d_outputs: Any) -> tuple[list[Any], list[Any]]:
-        backend = self.weights.backend
-        if isinstance(d_outputs, ArgsKwargs) and not isinstance(self.outputs, ArgsKwargs):
-            pairs = structures.match(*backend.backward_arguments(d_outputs), backend.is_tensor)
-        else:
-            pairs = structures.match(self.outputs, d_outputs, backend.is_tensor)
-        outputs, gradients = [], []
-        for name, output, gradient in pairs:
-            if gradient is not None and not backend.is_tensor(gradient):
-                raise ShimError(
-                    f"{name} is a {type(gradient).__name__}, but the output there is an array of "
-                    f"shape {tuple(output.shape)}. Pass an array of that shape, or None."
-                )
-            if gradient is not None and gradient.shape != output.shape:
-                raise ShimError(
-                    f"{name} has shape {tuple(gradient.shape)}, but the output has shape "
-                    f"{tuple(output.shape)}. Pass a gradient of the output's shape. "
-                    "Nothing was changed."
-                )
-            outputs.append(output)
-            gradients.append(gradient)
-        return outputs, gradients
+
+def _checked(backend: Backend, given: Any, d_outputs: Any) -> tuple[list[Any], list[Any]]:
+    """List the output tensors, and for each a gradient of its shape or None."""
+    outputs, gradients = [], []
+    for name, output, gradient in pytree.match(given, d_outputs, backend.is_tensor):
+        if gradient is not None and not backend.is_tensor(gradient):
+            raise ShimError(
+                f"{name} is a {type(gradient).__name__}, but the output there is an array of "
+                f"shape {tuple(output.shape)}. Pass an array of that shape, or None."
+            )
+        if gradient is not None and gradient.shape != output.shape:
+            raise ShimError(
+                f"{name} has shape {tuple(gradient.shape)}, but the output has shape "
+                f"{tuple(output.shape)}. Pass a gradient of the output's shape. "
+                "Nothing was changed."
+            )
+        outputs.append(output)
+        gradients.append(gradient)
+    return outputs, gradients

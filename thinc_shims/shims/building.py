@@ -1,13 +1,17 @@
-"""Making the variables of a lazy model, without leaving it half built."""
+"""Trial runs that build a lazy model, or find its outputs for a batch of zero rows."""
 
 import copy
+from typing import Any
 
 from thinc.types import ArgsKwargs
 
-from .backend import Backend
+from thinc_shims import pytree
+from thinc_shims.backend.contract import Backend
+from thinc_shims.backend.effects import undone
+from thinc_shims.backend.tensors import full
 
 
-def spare(backend: Backend) -> Backend | None:
+def try_copy(backend: Backend) -> Backend | None:
     """A copy on which to try a build first. None for a model that can't be copied."""
     try:
         return copy.deepcopy(backend)
@@ -18,6 +22,46 @@ def spare(backend: Backend) -> Backend | None:
 def build(backend: Backend, inputs: ArgsKwargs) -> None:
     if backend.is_lazy():
         # A build that fails midway leaves the first layers sized for the wrong input.
-        if (other := spare(backend)) is not None:
+        if (other := try_copy(backend)) is not None:
             other.build(inputs)
         backend.build(inputs)
+
+
+def is_empty(tensor: Any) -> bool:
+    return 0 in tuple(tensor.shape)
+
+
+def has_empty(backend: Backend, inputs: ArgsKwargs) -> bool:
+    return any(map(is_empty, pytree.leaves(inputs, backend.is_tensor)))
+
+
+def empty_outputs(backend: Backend, inputs: ArgsKwargs) -> Any | None:
+    """The model's outputs if all of them would be empty, found without running it on no rows.
+
+    The empty axes are given sizes 2 and 3 in turn, which shows how the outputs follow them.
+    """
+    with undone(backend):
+        try:
+            build(backend, _filled(backend, inputs, 2))
+            two, three = (backend.predict(_filled(backend, inputs, size)) for size in (2, 3))
+        except Exception:
+            return None  # The real call will say what is wrong with the real input.
+    outputs = []
+    pairs = zip(*(pytree.leaves(Y, backend.is_tensor) for Y in (two, three)), strict=False)
+    for small, large in pairs:
+        shape = [3 * a - 2 * b for a, b in zip(small.shape, large.shape, strict=False)]
+        if min(shape, default=1) != 0:
+            return None
+        outputs.append(full(backend, shape, 0, backend.to_array(small).dtype))
+    return pytree.replace(two, backend.is_tensor, outputs) if outputs else None
+
+
+def _filled(backend: Backend, inputs: ArgsKwargs, size: int) -> ArgsKwargs:
+    def fill(leaf: Any) -> Any:
+        if not backend.is_tensor(leaf) or not is_empty(leaf):
+            return leaf
+        dtype = backend.to_array(leaf).dtype
+        # Ones, because a mask or a length of zero can leave a model nothing to work on.
+        return full(backend, [n or size for n in leaf.shape], 1, dtype)
+
+    return pytree.map_leaves(fill, inputs)

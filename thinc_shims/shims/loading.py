@@ -6,28 +6,28 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from ..arrays import aligned_copy, is_float, module_of, on
-from ..errors import LoadError
-from ..registry import recipes
-from .backend import Backend
-from .building import spare
-from .lookup import FRAMEWORKS, backend_named, require
-from .saved import Saved
-from .slots import Slot, copy_value, replace_value
-from .tensors import example_inputs, input_tensors
+from thinc_shims.arrays import aligned_copy, is_float, module_of, on
+from thinc_shims.backend.contract import Backend
+from thinc_shims.backend.lookup import backend_named
+from thinc_shims.backend.tensors import example_inputs, input_tensors
+from thinc_shims.errors import UNCHANGED, LoadError, listed
+from thinc_shims.framework import FRAMEWORK_NAMES, get_framework
+from thinc_shims.registry import recipes
+
+from .building import try_copy
+from .serialization import SavedShim
+from .slots import Slot
 from .weights import SAVED, Weights
 
-UNCHANGED = "Nothing was changed."
 
-
-class Loaded(NamedTuple):
+class LoadResult(NamedTuple):
     weights: Weights | None
     skipped: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
 
-class Plan(NamedTuple):
-    saved: Saved
+class LoadPlan(NamedTuple):
+    saved: SavedShim
     sources: dict[Slot, str]
     extra: dict[str, Any]
     missing: list[str]
@@ -36,14 +36,13 @@ class Plan(NamedTuple):
 
 
 def load(
-    saved: Saved,
+    saved: SavedShim,
     weights: Weights | None,
     adopt: Callable[[Any], Weights],
     *,
     strict: bool,
-    deserialize: Callable[[Any, bytes, Any], Any] | None,
     trusts_code: bool,
-) -> Loaded:
+) -> LoadResult:
     """`weights` is None for an empty slot, which `adopt` fills with a module."""
     if weights is not None and weights.backend.name != saved.framework:
         raise LoadError(
@@ -51,33 +50,22 @@ def load(
             f"{weights.backend.name}. Load it into the model that it was saved from. {UNCHANGED}"
         )
     if saved.framework is None:
-        return Loaded(None)
-    architecture = saved.architecture or {"kind": None}
-    if architecture["kind"] == "callback" and deserialize is not None:
-        module = None if weights is None else weights.backend.module
-        older = require("torch", "pytorch.older")
-        result = older.call_deserialize(deserialize, module, architecture["state"])
-        return Loaded(weights if result is module else adopt(result))
-    if architecture["kind"] == "torchscript" and not trusts_code:
-        if weights is None or architecture.get("with_weights"):
-            raise LoadError(
-                "The data is a TorchScript program, and loading it runs its code. If you trust "
-                "it, load it into TorchScriptWrapper_v1()."
-            )
-    elif architecture["kind"] == "callback" or architecture.get("with_weights"):
-        saved = require("torch", "pytorch.older").with_tensors(saved, weights)
+        return LoadResult(None)
+    is_builtin = saved.architecture is not None and saved.framework in FRAMEWORK_NAMES
+    if is_builtin and (reader := get_framework(saved.framework).legacy_reader):
+        saved = reader.unpack(saved, None if weights is None else weights.backend, trusts_code)
 
     rebuilt = weights is None
     if weights is None:
         weights = adopt(_rebuild(saved))
-    elif weights.backend.is_lazy() and (other := spare(weights.backend)) is not None:
-        make_plan(saved, built(saved, Weights(other, weights.owner)), strict, rebuilt)
+    elif weights.backend.is_lazy() and (other := try_copy(weights.backend)) is not None:
+        make_plan(saved, built(saved, Weights(other, weights.key_id)), strict, rebuilt)
     plan = make_plan(saved, built(saved, weights, rebuilt), strict, rebuilt)
     untied = _apply(plan, weights, rebuilt)
-    return Loaded(weights, (*plan.missing, *plan.unused), _notes(plan, untied, weights.backend))
+    return LoadResult(weights, (*plan.missing, *plan.unused), _notes(plan, untied, weights.backend))
 
 
-def _rebuild(saved: Saved) -> Any:
+def _rebuild(saved: SavedShim) -> Any:
     if saved.architecture is None:
         raise LoadError(
             f"The data holds the weights of a {saved.class_name}, but not how to make one. Load "
@@ -85,13 +73,13 @@ def _rebuild(saved: Saved) -> Any:
             'with @thinc_shims.register("name.v1") and save again.'
         )
     if saved.architecture["kind"] == "recipe":
-        if saved.framework in FRAMEWORKS:
-            require(saved.framework)  # For its advice, if the framework isn't installed.
+        if saved.framework in FRAMEWORK_NAMES:
+            backend_named(saved.framework)  # For its advice, if the framework isn't installed.
         return recipes.rebuild(saved.architecture)
     return backend_named(str(saved.framework)).rebuild(saved.architecture)
 
 
-def built(saved: Saved, weights: Weights, rebuilt: bool = False) -> Weights:
+def built(saved: SavedShim, weights: Weights, rebuilt: bool = False) -> Weights:
     backend = weights.backend
     if rebuilt or backend.is_lazy():
         aliases = {path: saved.tensors[first] for path, first in saved.aliases.items()}
@@ -104,7 +92,7 @@ def built(saved: Saved, weights: Weights, rebuilt: bool = False) -> Weights:
     return weights.refresh()
 
 
-def make_plan(saved: Saved, weights: Weights, strict: bool, rebuilt: bool) -> Plan:
+def make_plan(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -> LoadPlan:
     backend = weights.backend
     if saved.unnamed is not None:
         saved = saved.holding(saved.unnamed(backend))
@@ -144,10 +132,10 @@ def make_plan(saved: Saved, weights: Weights, strict: bool, rebuilt: bool) -> Pl
             f"strict=False to wrap or to the shim's from_bytes. {UNCHANGED}"
         )
     extra = {key: item for key, item in extra.items() if key not in unused}
-    return Plan(saved, sources, extra, missing, unused, rounded)
+    return LoadPlan(saved, sources, extra, missing, unused, rounded)
 
 
-def _fits(path: str, saved: Saved, source: str, dtype: numpy.dtype) -> bool:
+def _fits(path: str, saved: SavedShim, source: str, dtype: numpy.dtype) -> bool:
     """Whether a tensor keeps its values in the model's type. Only floats may be rounded."""
     found = saved.tensors[source].dtype
     if found == dtype:
@@ -165,7 +153,7 @@ def _fits(path: str, saved: Saved, source: str, dtype: numpy.dtype) -> bool:
     )
 
 
-def _apply(plan: Plan, weights: Weights, rebuilt: bool) -> list[str]:
+def _apply(plan: LoadPlan, weights: Weights, rebuilt: bool) -> list[str]:
     """Returns the paths that were saved tied, and that the backend can't tie."""
     saved, backend = plan.saved, weights.backend
     # First, because it runs the model's own code, which may refuse.
@@ -179,9 +167,9 @@ def _apply(plan: Plan, weights: Weights, rebuilt: bool) -> list[str]:
     for slot, source in plan.sources.items():
         array = saved.read(source)
         if rebuilt:  # In the saved type, which may not be the one that the recipe makes.
-            replace_value(backend, slot, on(module_of(weights.read(slot)), aligned_copy(array)))
+            weights.replace({slot: on(module_of(weights.read(slot)), aligned_copy(array))})
         else:
-            copy_value(backend, slot, array)
+            weights.assign(slot, array)
         slot.master = None
         if rebuilt and source in saved.frozen:
             backend.freeze(slot.handle)
@@ -198,27 +186,22 @@ def _apply(plan: Plan, weights: Weights, rebuilt: bool) -> list[str]:
 
 def _differences(missing: list[str], unused: list[str]) -> str:
     parts = [("Not in the data", missing), ("Not in the model", unused)]
-    return " ".join(f"{where}: {_some(paths)}." for where, paths in parts if paths)
+    return " ".join(f"{where}: {listed(paths)}." for where, paths in parts if paths)
 
 
-def _some(paths: list[str]) -> str:
-    more = f" and {len(paths) - 10} more" if len(paths) > 10 else ""
-    return ", ".join(map(repr, paths[:10])) + more
-
-
-def _notes(plan: Plan, untied: list[str], backend: Backend) -> tuple[str, ...]:
+def _notes(plan: LoadPlan, untied: list[str], backend: Backend) -> tuple[str, ...]:
     notes = []
     if plan.missing or plan.unused:
         notes.append(f"skipped some state. {_differences(plan.missing, plan.unused)}")
     if plan.rounded:
-        notes.append(f"rounded {_some(plan.rounded)} to the model's narrower float type.")
+        notes.append(f"rounded {listed(plan.rounded)} to the model's narrower float type.")
     if untied:
-        notes.append(f"loaded {_some(untied)} as copies: they were saved tied, and here are not.")
+        notes.append(f"loaded {listed(untied)} as copies: they were saved tied, and here are not.")
     then, now = plan.saved.architecture or {}, backend.recipe() or {}
     if now and then.get("name") == now["name"]:
         changed = [
             key for key, item in now["kwargs"].items() if then["kwargs"].get(key, item) != item
         ]
         if changed:
-            notes.append(f"{now['name']!r} was saved with other values for {_some(changed)}.")
+            notes.append(f"{now['name']!r} was saved with other values for {listed(changed)}.")
     return tuple(notes)

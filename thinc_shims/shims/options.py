@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import ShimError
-from .backend import Backend
+from thinc_shims.backend.contract import Backend
+from thinc_shims.backend.lookup import internals_of
+from thinc_shims.errors import ShimError
 
 _CHOICES = {"mixed_precision": (False, True, "bfloat16", "float16"), "jit_compile": (False, True)}
 _ELSEWHERE = {
@@ -16,15 +17,15 @@ _ELSEWHERE = {
 }
 
 
-def chosen(**options: Any) -> dict[str, Any]:
+def checked_options(**options: Any) -> dict[str, Any]:
     for name, value in options.items():
         if value is not None and value not in _CHOICES[name]:
             raise ShimError(f"{name} must be one of {_CHOICES[name]}, not {value!r}.")
     return {name: value for name, value in options.items() if value}
 
 
-def apply(backend: Backend, options: Mapping[str, Any]) -> None:
+def apply_options(backend: Backend, options: Mapping[str, Any]) -> None:
     for name, value in options.items():
-        if not hasattr(backend, name):
+        if not internals_of(backend).has_option(name):
             raise ShimError(f"The {backend.name} backend has no {name} option. {_ELSEWHERE[name]}")
         setattr(backend, name, value)

@@ -2,36 +2,41 @@
 
 import contextlib
 import copy
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from thinc.model import Model
 from thinc.shims import Shim
 from thinc.types import ArgsKwargs
 
-from .. import devices
-from ..arrays import Array
-from ..errors import LoadError, ShimError
-from ..optimizers.step import Key
-from ..storage import container
-from . import loading, options, saving
-from .backend import Backend
+from thinc_shims import _thinc, devices
+from thinc_shims.arrays import Array
+from thinc_shims.backend.contract import Backend
+from thinc_shims.backend.effects import Snapshot, are_finite, restore, undone
+from thinc_shims.backend.lookup import backend_for, backend_in_place, framework_of, internals_of
+from thinc_shims.backend.tensors import describe_tensors, input_spec
+from thinc_shims.errors import LoadError, ShimError
+from thinc_shims.optimizers.table import Key
+from thinc_shims.rng import Seeds
+from thinc_shims.storage import container
+
+from . import loading, options, serialization
 from .backprop import Backprop
-from .blame import Blame
-from .building import build
-from .empty import empty_outputs, has_empty
-from .identity import Owner
-from .lookup import backend_for
-from .moving import follow_thinc, move
-from .process import Seeds, check_fork
-from .saved import Saved, read_bytes, read_file
-from .scaling import LossScale
-from .statistics import Snapshot, restore, snapshot
-from .tensors import describe, input_spec
-from .weights import PARAMETERS, Weights
+from .building import build, empty_outputs, has_empty
+from .error_context import ErrorContext
+from .loss_scale import LossScale
+from .serialization import SavedShim, read_bytes, read_file
+from .slots import KeyId
+from .step import step_weights
+from .weights import PARAMETERS, Weights, follow_thinc, move
+
+EVALUATING = ContextVar("evaluating", default=False)
+"""Set by a host that is in inference mode and needs gradients.
+
+Thinc's layers pass on only `is_train`, so this is how the mode gets from the host to the shim.
+"""
 
 
 class FrameworkShim(Shim):
@@ -50,10 +55,9 @@ class FrameworkShim(Shim):
 
     layer_name = "shim"
     input_spec: Any = None
-    id: Owner
+    id: KeyId
 
     _serialize_model: Callable[[Any], bytes] | None = None
-    _deserialize_model: Callable[[Any, bytes, Any], Any] | None = None
     _options: Mapping[str, Any] = {}
     _trusts_saved_code = False
     _initializing = False
@@ -62,7 +66,7 @@ class FrameworkShim(Shim):
 
     def __init__(self, model: Any, config: Any = None, optimizer: Any = None) -> None:
         super().__init__(None, config, optimizer)
-        self.id = Owner.new()
+        self.id = KeyId.new()
         self._seeds = Seeds.generator
         self._model = model
 
@@ -73,7 +77,7 @@ class FrameworkShim(Shim):
         """The wrapped object, which holds the weights. None in an empty slot."""
         if self._weights is None:
             return None
-        self._weights.settle()
+        self._weights.flush()
         return self._weights.backend.module
 
     @property
@@ -83,54 +87,61 @@ class FrameworkShim(Shim):
 
     @_model.setter
     def _model(self, module: Any) -> None:
-        self._weights = None if module is None else self._adopt(self._new_backend(module))
+        self._weights = None if module is None else self._adopt(module)
 
     def _new_backend(self, module: Any) -> Backend:
         return backend_for(module)(module)
 
-    def _adopt(self, backend: Backend) -> Weights:
-        check_fork(backend)
-        options.apply(backend, self._options)
+    def _adopt(self, module: Any) -> Weights:
+        """Prepare a model for this shim: its backend, options, device and gradients."""
+        backend = self._new_backend(module)
+        weights = Weights(backend, self.id)
+        weights.runtime.check_fork(backend)
+        options.apply_options(backend, self._options)
         follow_thinc(backend)
-        weights = Weights(backend, self.id).refresh()
-        for slot in weights.of_kind(*PARAMETERS):
+        for slot in weights.refresh().of_kind(*PARAMETERS):
             if slot.key[0] is self.id:
                 weights.set_gradient(slot, None)  # Left over from training at home.
         return weights
 
     def _configure(self, mixed_precision: Any, grad_scaler: Any, jit_compile: Any = False) -> None:
-        self._options = options.chosen(mixed_precision=mixed_precision, jit_compile=jit_compile)
+        self._options = options.checked_options(
+            mixed_precision=mixed_precision, jit_compile=jit_compile
+        )
         if grad_scaler is not None:
             self._loss_scale = LossScale.like(grad_scaler)
         elif mixed_precision and mixed_precision != "bfloat16":
             self._loss_scale = LossScale()
         if self._weights is not None:
-            options.apply(self.backend, self._options)
-
-    def _active_scale(self) -> LossScale | None:
-        return self._loss_scale if self._loss_scale and self.backend._scales_loss() else None
+            options.apply_options(self.backend, self._options)
 
     @property
     def weights(self) -> Weights:
         """The model's variables as they are now."""
-        check_fork(self.backend)
-        return self._weights.refresh()  # type: ignore[union-attr]
+        return self._checked_weights().refresh()
+
+    def _checked_weights(self) -> Weights:
+        weights = self._weights or self._refuse_empty()
+        weights.runtime.check_fork(weights.backend)
+        return weights
 
     @property
     def backend(self) -> Backend:
-        if self._weights is None:
-            raise ShimError(
-                f"{self.label}: there is no model yet. Fill the slot with from_bytes or from_disk."
-            )
-        return self._weights.backend
+        return (self._weights or self._refuse_empty()).backend
+
+    def _refuse_empty(self) -> NoReturn:
+        raise ShimError(
+            f"{self.label}: there is no model yet. Fill the slot with from_bytes or from_disk."
+        )
 
     @property
     def label(self) -> str:
         inside = "empty" if self._weights is None else type(self.backend.module).__name__
         return f"Layer {self.layer_name!r} ({inside})"
 
-    def blame(self, action: Callable[[], str] | None = None) -> Blame:
-        return Blame(self, action)
+    def blame(self, action: Callable[[], str] | None = None) -> ErrorContext:
+        """Return an `ErrorContext`, under the name that earlier releases gave it."""
+        return ErrorContext(self, action)
 
     def __str__(self) -> str:
         if self._weights is None:
@@ -176,42 +187,42 @@ class FrameworkShim(Shim):
                 self._seeds = Seeds.generator
                 backend.reseed(Seeds.generator)
             if outputs is None:
-                statistics = snapshot(weights)
+                statistics = weights.copy_statistics()
                 backend.fence()
                 try:
-                    outputs, pullback = backend.forward(inputs)
+                    outputs, pullback = weights.internals.vjp(inputs, not EVALUATING.get())
                 except BaseException:
-                    restore(self.weights, statistics)
+                    restore(self.weights.backend, statistics)
                     raise
                 if is_empty:
-                    restore(self.weights, statistics, only_spoilt=True)
+                    restore(self.weights.backend, statistics, only_non_finite=True)
                 if self._clean_statistics is None:
                     self._clean_statistics = statistics
             self._end(inputs, needs_spec)
-        backward = Backprop(weights, inputs, outputs, pullback, self._active_scale())
+        backward = Backprop(weights, inputs, outputs, pullback, active_loss_scale(self))
 
         def backprop(d_outputs: Any) -> ArgsKwargs:
-            backend.retain_graph = self.retain_graph
-            with Blame(self, lambda: "the backward pass failed."):
-                return backward(d_outputs)
+            with ErrorContext(self, lambda: "the backward pass failed."):
+                return backward(d_outputs, self.retain_graph)
 
         return outputs, backprop
 
-    def _failing_on(self, inputs: ArgsKwargs) -> Blame:
-        return self.blame(
+    def _failing_on(self, inputs: ArgsKwargs) -> ErrorContext:
+        return ErrorContext(
+            self,
             lambda: (
-                f"the model failed on the input {describe(self.backend, inputs)}. "
+                f"the model failed on the input {describe_tensors(self.backend, inputs)}. "
                 "Check that it takes these shapes and types."
-            )
+            ),
         )
 
     def _check(self, inputs: ArgsKwargs) -> tuple[bool, bool]:
         """Whether to record these inputs, and whether one of them is empty."""
         if not isinstance(inputs, ArgsKwargs):
             raise ShimError(f"The inputs must be an ArgsKwargs, not {type(inputs).__name__}.")
-        backend = self.backend
-        check_fork(backend)
-        self._weights.settle()  # type: ignore[union-attr]
+        weights = self._checked_weights()
+        weights.flush()
+        backend = weights.backend
         backend.fence()
         needs_spec = self.input_spec is None and (self._initializing or backend.needs_example())
         return needs_spec, has_empty(backend, inputs)
@@ -224,17 +235,17 @@ class FrameworkShim(Shim):
     @contextlib.contextmanager
     def initializing(self) -> Iterator[None]:
         """Record the input of the passes inside, and undo what they do to a model's state."""
-        statistics, self._initializing = snapshot(self.weights), True
-        try:
-            yield
-        finally:
-            self._initializing = False
-            restore(self.weights, statistics)
+        with undone(self.weights.backend):
+            self._initializing = True
+            try:
+                yield
+            finally:
+                self._initializing = False
 
     def _prepare(self, inputs: ArgsKwargs, is_empty: bool) -> Any | None:
         """Build the model if it is lazy. For an empty batch, give the outputs."""
         if is_empty:
-            return empty_outputs(self.weights, inputs)
+            return empty_outputs(self.weights.backend, inputs)
         build(self.backend, inputs)
         return None
 
@@ -249,19 +260,21 @@ class FrameworkShim(Shim):
     def finish_update(self, optimizer: Callable[..., Any]) -> None:
         if self._weights is None:
             return
-        with self.blame():
-            refused = self.weights.step(optimizer)
-        if (scale := self._active_scale()) is not None:
+        with ErrorContext(self):
+            refused = step_weights(self.weights, optimizer)
+        if (scale := active_loss_scale(self)) is not None:
             is_overflow = scale.may_overflow  # Which is how a scale finds its size.
             scale.update(bool(refused))
             refused = [] if is_overflow else refused
+        weights, non_finite = self._weights, []
         statistics, self._clean_statistics = self._clean_statistics, None
-        spoilt = restore(self._weights, statistics or {}, only_spoilt=True)
-        if refused or spoilt:
+        if statistics and not are_finite([weights.read(slot) for slot in weights.statistics]):
+            non_finite = restore(weights.backend, statistics, only_non_finite=True)
+        if refused or non_finite:
             what = (
                 f"skipped a step, because the gradient of {refused[0]!r}"
                 if refused
-                else f"put its statistics back, because {spoilt[0]!r}"
+                else f"put its statistics back, because {non_finite[0]!r}"
             )
             warnings.warn(
                 f"{self.label}: {what} holds a NaN or an infinity. "
@@ -274,20 +287,19 @@ class FrameworkShim(Shim):
     def use_params(self, params: Mapping[Key, Array] | None) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if params and self._weights is not None:
-                with self.blame():
+                with ErrorContext(self):
                     stack.enter_context(self.weights.using(params))
             yield
 
     def to_device(self, device_type: str, device_id: int = 0) -> None:
-        caller = sys._getframe(1)
-        model = caller.f_locals["self"] if caller.f_code is Model._to_ops.__code__ else None
-        with self.blame():
+        with ErrorContext(self):
             if device_type not in ("cpu", "gpu"):
                 raise ShimError(f"There is no device type {device_type!r}. Use 'cpu' or 'gpu'.")
             if self._weights is None:
                 return
             if device_type == "cpu":
                 return move(self.weights, None)
+            model = _thinc.moving_model(self)
             try:
                 # Model.to_gpu(n) passes 0 whatever n is, but makes n the current GPU.
                 move(self.weights, max(device_id, 0) if model is None else devices.current_gpu())
@@ -300,16 +312,14 @@ class FrameworkShim(Shim):
 
     def copy(self) -> "FrameworkShim":
         # Model.copy copies each shim alone. To keep weights that two shims share shared, the
-        # copies need one memo, and the only thing that spans them is the caller's `seen`.
-        caller = sys._getframe(1)
-        seen = caller.f_locals["seen"] if caller.f_code is Model._copy.__code__ else {}
-        memo = seen.setdefault(FrameworkShim, {})
-        owners: list[int] = [self.id]
+        # copies need one memo, and the only thing that spans them is Thinc's own.
+        memo = _thinc.copy_memo(self).setdefault(FrameworkShim, {})
+        key_ids: list[int] = [self.id]
         if self._weights is not None:
-            owners += [slot.key[0] for slot in self.weights.slots]
-        for owner in owners:
-            if id(owner) not in memo:
-                memo[id(owner)] = Owner.new()
+            key_ids += [slot.key[0] for slot in self.weights.slots]
+        for key_id in key_ids:
+            if id(key_id) not in memo:
+                memo[id(key_id)] = KeyId.new()
         copied = copy.deepcopy(self, memo)
         if copied._weights is not None:
             copied.backend.reseed(Seeds.fresh())  # Or clones would all drop the same units.
@@ -323,26 +333,26 @@ class FrameworkShim(Shim):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _seeds=Seeds.generator)
-        self.id.claim()
+        self.id.reserve()
         if state.get("_weights") is not None:
             backend, progress = state["_weights"]
-            options.apply(backend, self._options)
+            options.apply_options(backend, self._options)
             self._weights = Weights(backend, self.id)
             self.weights.resume(progress)
 
     # Saving
 
     def to_bytes(self) -> bytes:
-        with self.blame():
+        with ErrorContext(self):
             return container.dumps(*self._contents())
 
     def to_disk(self, path: str | Path) -> None:
-        with self.blame():
+        with ErrorContext(self):
             container.dump(path, *self._contents())
 
-    def _contents(self) -> saving.Contents:
+    def _contents(self) -> serialization.ContainerContents:
         weights = None if self._weights is None else self.weights
-        return saving.contents(
+        return serialization.contents(
             weights, self.cfg, self.input_spec, self._serialize_model, self._trusts_saved_code
         )
 
@@ -359,7 +369,7 @@ class FrameworkShim(Shim):
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
-        with self.blame():
+        with ErrorContext(self):
             try:
                 yield
             except (ShimError, OSError, MemoryError):
@@ -367,18 +377,58 @@ class FrameworkShim(Shim):
             except Exception as error:
                 raise LoadError(f"Can't load the data: {type(error).__name__}: {error}") from error
 
-    def _load(self, saved: Saved, strict: bool | None) -> None:
-        loaded = loading.load(
-            saved,
-            None if self._weights is None else self.weights,
-            lambda module: self._adopt(self._new_backend(module)),
-            strict=self.strict if strict is None else strict,
-            deserialize=self._deserialize_model,
-            trusts_code=self._trusts_saved_code,
-        )
+    def _load(self, saved: SavedShim, strict: bool | None) -> None:
+        weights = None if self._weights is None else self.weights
+        loaded = self._load_into(weights, saved, self.strict if strict is None else strict)
         self._weights, self.skipped = loaded.weights, loaded.skipped
         self.cfg, self.input_spec, self._clean_statistics = saved.config, saved.inputs, None
         if loaded.weights is not None:
-            loaded.weights.settle()  # A host takes the new values over.
+            loaded.weights.flush()  # A host takes the new values over.
         for note in loaded.notes:
             warnings.warn(f"{self.label}: {note}", stacklevel=3)
+
+    def _load_into(
+        self, weights: Weights | None, saved: SavedShim, strict: bool
+    ) -> loading.LoadResult:
+        return loading.load(
+            saved, weights, self._adopt, strict=strict, trusts_code=self._trusts_saved_code
+        )
+
+
+# For the rest of the package. These are not methods, so that users see no more of them on a shim.
+
+
+def shim_for(
+    module: Any, mixed_precision: Any = False, grad_scaler: Any = None, jit_compile: Any = False
+) -> FrameworkShim:
+    """Make the shim that the model's framework has, or for None an empty slot."""
+    cls = None if module is None else framework_of(backend_for(module)).shim_class
+    shim = (cls or FrameworkShim)(module)
+    shim._configure(mixed_precision, grad_scaler, jit_compile)
+    return shim
+
+
+def shim_in_place(module: Any) -> FrameworkShim:
+    """Make a shim that leaves the model on its device, and with the gradients that it has."""
+    shim = FrameworkShim(None)
+    shim._weights = Weights(backend_in_place(module), shim.id)
+    return shim
+
+
+def is_filled(shim: FrameworkShim) -> bool:
+    """Tell whether the shim holds a model, and is no empty slot."""
+    return shim._weights is not None
+
+
+def is_initializing(shim: FrameworkShim) -> bool:
+    return shim._initializing
+
+
+def active_loss_scale(shim: FrameworkShim) -> LossScale | None:
+    """Return the shim's loss scale, unless the model runs in a type that needs none."""
+    scale = shim._loss_scale
+    return scale if scale and internals_of(shim.backend).scales_loss() else None
+
+
+def copy_loss_scale(source: FrameworkShim, target: FrameworkShim) -> None:
+    target._loss_scale = copy.copy(source._loss_scale)

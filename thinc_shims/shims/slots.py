@@ -2,14 +2,72 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from typing import Any, ClassVar
+import uuid
+from collections.abc import Collection, Iterator
+from typing import Any, ClassVar, Protocol
 from weakref import WeakSet, WeakValueDictionary
 
-from ..arrays import FLOAT32, Array, aligned_copy, module_of
-from ..devices import device_of, moved
-from ..optimizers.step import Key
-from .backend import Backend
+from thinc.model import Model
+
+from thinc_shims.arrays import FLOAT32, Array, aligned_copy, module_of
+from thinc_shims.backend.contract import Backend
+from thinc_shims.devices import device_of, moved
+from thinc_shims.optimizers.table import Key
+
+
+class _Reservation:
+    """Lives as long as the id that holds it. An int can't be weakly referenced itself."""
+
+
+_reservations: WeakValueDictionary[str, _Reservation] = WeakValueDictionary()
+
+
+class KeyId(int):
+    """An id that stays with its optimizer state through pickle and deepcopy, and is never shared.
+
+    A plain int would fail one way or the other: if a copy kept it, the copy and the original
+    would share their moments, and if it took a new one, a pickled pair of model and optimizer
+    would lose them. So ids are equal by a uid, which a copy changes, in place, only if the
+    original is alive. An optimizer that was copied with it holds the same object, and follows.
+    """
+
+    uid: str
+
+    @classmethod
+    def new(cls) -> "KeyId":
+        with Model.global_id_lock:
+            Model.global_id += 1
+            key_id = cls(Model.global_id)
+        key_id.uid = uuid.uuid4().hex
+        key_id.reserve()
+        return key_id
+
+    def reserve(self) -> None:
+        if "_reservation" not in vars(self):
+            if self.uid in _reservations:
+                self.uid = uuid.uuid4().hex
+            self._reservation = _reservations[self.uid] = _Reservation()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KeyId, (int(self),), {"mark": self.uid}
+
+    def __setstate__(self, state: dict[str, str]) -> None:
+        self.uid = state["mark"]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, KeyId) and self.uid == other.uid
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+
+class WeightOwner(Protocol):
+    """A host whose own optimizer trains a variable."""
+
+    def refuse_step(self) -> None:
+        """Raise an error, unless the host is gone."""
 
 
 class Slot:
@@ -20,7 +78,7 @@ class Slot:
     def __init__(self, handle: Any, key: Key) -> None:
         self.handle = handle
         self.key = key
-        self.host: Any = None  # The `hosts.ownership.Ownership` that lends it its value.
+        self.host: WeightOwner | None = None
         self.gradient: Array | None = None
         self.segment: Array | None = None  # Its part of a flat gradient buffer.
         self.master: Array | None = None  # Float32 weights, for a variable of a narrower type.
@@ -57,18 +115,12 @@ class Tape:
         self.replaced.clear()
 
     @classmethod
-    def reading(cls, slot: Slot) -> list["Tape"]:
+    def reading(cls, slots: Collection[Slot]) -> list["Tape"]:
+        """List the open tapes that ran with any of these variables."""
         if not cls._open:
             return []
         with cls._lock:
-            return [tape for tape in cls._open if slot in tape.slots]
-
-    @classmethod
-    def reading_any(cls, slots: dict[Slot, str]) -> bool:
-        if not cls._open:
-            return False
-        with cls._lock:
-            return any(not tape.slots.keys().isdisjoint(slots) for tape in cls._open)
+            return [tape for tape in cls._open if not tape.slots.keys().isdisjoint(slots)]
 
     @contextlib.contextmanager
     def rewound(self, backend: Backend) -> Iterator[None]:
@@ -81,26 +133,3 @@ class Tape:
         finally:
             for slot, value in current.items():
                 backend.write(slot.handle, value)
-
-
-def can_overwrite(backend: Backend, slot: Slot) -> bool:
-    return backend.in_place and slot.host is None and not Tape.reading(slot)
-
-
-def replace_value(backend: Backend, slot: Slot, array: Array) -> None:
-    """Hand `array` to the variable. Pending backprops keep the memory of the old value."""
-    for tape in Tape.reading(slot):
-        if slot not in tape.replaced:
-            tape.replaced[slot] = backend.read(slot.handle)
-    backend.write(slot.handle, array)
-
-
-def copy_value(backend: Backend, slot: Slot, array: Array) -> None:
-    """Copy `array` into the variable, in the variable's type and on its device."""
-    current = backend.read(slot.handle)
-    array = moved(array, device_of(current))
-    if can_overwrite(backend, slot):
-        current[...] = array
-        backend.write(slot.handle, current)
-    else:
-        replace_value(backend, slot, aligned_copy(array, current.dtype))

@@ -1,34 +1,35 @@
-"""The variables of one wrapped model: summing gradients, stepping and swapping values."""
+"""The variables of one wrapped model: their values, gradients and device."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from thinc.optimizers import Optimizer
+from thinc.backends import get_current_ops
 
-from .. import devices
-from ..arrays import FLOAT32, Array, aligned_copy, aligned_empty, is_plain, module_of, overlapping
-from ..devices import device_of, moved
-from ..errors import ShimError
-from ..optimizers.flat import segments
-from ..optimizers.step import Key, Update, is_fused, step, step_tensors
-from .backend import Backend, Kind, Variable
-from .identity import Owner
-from .in_place import located
-from .loans import Loans
-from .slots import SLOTS, Slot, Tape, can_overwrite, copy_value, replace_value
+from thinc_shims import devices
+from thinc_shims.arrays import FLOAT32, Array, aligned_copy, module_of, overlapping, segments
+from thinc_shims.backend.contract import Backend, Kind, Variable
+from thinc_shims.backend.effects import Snapshot, is_statistic
+from thinc_shims.backend.lookup import internals_of
+from thinc_shims.backend.runtime import Runtime
+from thinc_shims.devices import device_of, moved
+from thinc_shims.errors import ShimError
+from thinc_shims.optimizers.table import Key
+
+from .deferred import DeferredUpdates
+from .slots import SLOTS, KeyId, Slot, Tape
 
 PARAMETERS = ("trainable", "frozen")
 SAVED = (*PARAMETERS, "buffer")
 
-# Statistics are small. Larger buffers are tables and masks, too costly to copy for every batch.
-_MAX_STATISTIC = 65536
-
 
 class Weights:
-    def __init__(self, backend: Backend, owner: Owner) -> None:
+    def __init__(self, backend: Backend, key_id: KeyId) -> None:
         self.backend = backend
-        self.owner = owner
+        self.internals = internals_of(backend)
+        self.runtime: Runtime = self.internals.framework.runtime
+        self.key_id = key_id
         self.paths: dict[str, Slot] = {}
         self.slots: dict[Slot, str] = {}  # With the first of its paths.
         self.kinds: dict[Slot, Kind] = {}
@@ -38,14 +39,14 @@ class Weights:
         self.frozen: list[Slot] = []
         self.statistics: list[Slot] = []
         self.moves = 0  # How often the model has changed its device.
-        self.lent = 0  # How many blocks of `use_params` are open.
+        self.swaps = 0  # How many blocks of `use_params` are open.
         self._overlapping: set[Slot] | None = None
-        self._loans = Loans()
+        self.deferred = DeferredUpdates()
         self.follow_host: Callable[[], None] | None = None
 
     def refresh(self) -> "Weights":
         """Follow the user's model, whose variables may be added, replaced or frozen at any time."""
-        self.settle()
+        self.flush()
         source = self.backend.variables()
         if source is self._source:
             return self
@@ -60,9 +61,9 @@ class Weights:
         for path, handle, kind in listed:
             slot = SLOTS.get(id(handle))
             if slot is None:
-                key = (self.owner, path)
+                key = (self.key_id, path)
                 while key in taken:
-                    key = (self.owner, key[1] + "'")
+                    key = (self.key_id, key[1] + "'")
                 slot = SLOTS[id(handle)] = Slot(handle, key)
             self.paths[path] = slot
             self.slots.setdefault(slot, path)
@@ -71,7 +72,9 @@ class Weights:
         self._overlapping = None
         self.trainable, self.frozen = self.of_kind("trainable"), self.of_kind("frozen")
         self.statistics = [
-            slot for slot in self.of_kind("buffer") if self.read(slot).size <= _MAX_STATISTIC
+            slot
+            for slot, kind in self.kinds.items()
+            if is_statistic(self.backend, slot.handle, kind)
         ]
         return self
 
@@ -80,6 +83,52 @@ class Weights:
 
     def read(self, slot: Slot) -> Array:
         return self.backend.read(slot.handle)
+
+    def copy_statistics(self) -> Snapshot:
+        """Take the snapshot that `is_statistic` selects, without listing the variables again."""
+        return {self.slots[slot]: self.read(slot).copy() for slot in self.statistics}
+
+    # Writing
+
+    def can_overwrite(self, slot: Slot) -> bool:
+        """Tell whether a variable's memory may be changed where it lies."""
+        return self.backend.in_place and slot.host is None and not Tape.reading((slot,))
+
+    def replace(self, values: Mapping[Slot, Array]) -> None:
+        """Hand these arrays to their variables. Pending backprops keep the old memory."""
+        for tape in Tape.reading(values.keys()):
+            for slot in values.keys() & tape.slots.keys():
+                if slot not in tape.replaced:
+                    tape.replaced[slot] = self.read(slot)
+        self.internals.write_all([slot.handle for slot in values], list(values.values()))
+
+    def assign(self, slot: Slot, array: Array) -> None:
+        """Copy `array` into a variable, in the variable's type and on its device."""
+        current = self.read(slot)
+        array = moved(array, device_of(current))
+        if self.can_overwrite(slot):
+            current[...] = array
+            self.backend.write(slot.handle, current)
+        else:
+            self.replace({slot: aligned_copy(array, current.dtype)})
+
+    def store(self, results: Iterable[tuple[Slot, Array, Array, Array]]) -> None:
+        """Write an optimizer's results into the variables, unless its kernel has done that.
+
+        Each is a slot, its value, and its weights in float32 before and after the step.
+        """
+        adopted, shared = {}, self.overlapping()
+        for slot, value, before, after in results:
+            if after is value:
+                continue
+            if slot in shared:  # Each adds its own step to the one memory.
+                after = value + (after - before)
+            slot.master = after if value.itemsize < FLOAT32.itemsize else None
+            if value.dtype == FLOAT32 and not self.can_overwrite(slot):
+                adopted[slot] = after
+            else:
+                self.assign(slot, after)
+        self.replace(adopted)
 
     # Gradients
 
@@ -102,12 +151,12 @@ class Weights:
                 slot = SLOTS[id(handle)]
             array = self.backend.as_array(tensor)
             if slot.gradient is not None:
-                total = self._gather(slot, slot.gradient)
+                total = self.gather(slot, slot.gradient)
                 total += moved(array, device_of(total))
                 array = total
             slot.gradient = array
 
-    def _gather(self, slot: Slot, gradient: Array) -> Array:
+    def gather(self, slot: Slot, gradient: Array) -> Array:
         """The gradient, moved to the slot's segment of the flat buffer."""
         xp = module_of(gradient)
 
@@ -126,108 +175,21 @@ class Weights:
             segment[...] = gradient
         return segment
 
-    # The optimizer
+    # Other values
 
-    def step(self, optimizer: Callable[..., Any]) -> list[str]:
-        """Apply and clear the gradients. If any aren't finite, only clear them, and name those."""
-        backend = self.backend
-        for slot in self.slots:
-            if slot.host is not None:
-                slot.host.refuse_step()
-        for slot in self.frozen:
-            self.set_gradient(slot, None)
-        if not devices.HAS_CUPY:
-            return self._step(optimizer)
-        backend.fence()
-        with devices.selected(backend.gpu_id):
-            return self._step(optimizer)
-
-    def _step(self, optimizer: Callable[..., Any]) -> list[str]:
-        backend = self.backend
-        is_free = backend.in_place and not self.overlapping() and not Tape.reading_any(self.slots)
-        if not (is_free and is_fused(optimizer) and (found := located(self))):
-            return self._step_arrays(optimizer)
-        self._loans.cancel()
-        return self._finish(found[0], step_tensors(optimizer, found[1], backend._pool))
-
-    def _step_arrays(self, optimizer: Callable[..., Any]) -> list[str]:
-        slots, gradients = [], []
-        for slot in self.trainable:
-            if (gradient := self.gradient(slot)) is not None and gradient.size:
-                slots.append(slot)
-                gradients.append(gradient)
-            elif gradient is not None:
-                self.set_gradient(slot, None)
-        if not slots:
-            return []
-        backend, handles = self.backend, [slot.handle for slot in slots]
-        values = backend._read_all(handles)
-        updates = [self._update(optimizer, *x) for x in zip(slots, values, gradients, strict=True)]
-        self._loans.cancel()
-        if not isinstance(optimizer, Optimizer):
-            optimizer = self._loans.through(optimizer)
-        refused = step(optimizer, updates, backend._pool)
-        is_simple = not backend.in_place and not Tape.reading_any(self.slots)
-        if not refused and is_simple and all(value.dtype == FLOAT32 for value in values):
-            backend._write_all(handles, [update.result for update in updates])
-        elif not refused:
-            for slot, value, update in zip(slots, values, updates, strict=True):
-                if update.result is not value:
-                    self._store(slot, value, update.result, update.weights)
-        return self._finish(slots, refused)
-
-    def _finish(self, slots: list[Slot], refused: list[Key]) -> list[str]:
-        self.backend.fence()
-        for slot in slots:
-            self.set_gradient(slot, None)
-        if refused:
-            return [self.slots[slot] for slot in slots if slot.key in refused]
-        self.backend.changed([slot.handle for slot in slots])
-        return []
-
-    def settle(self) -> None:
-        """Take over what an optimizer function has done to the weights since it returned."""
+    def flush(self) -> None:
+        """Take over the values that a host, or an optimizer function, has changed meanwhile."""
         if self.follow_host is not None:
             self.follow_host()
-        if not self._loans:
+        if not self.deferred:
             return
-        slots = {slot.key: slot for slot in self.slots}
-        changed = [(slots[key], array) for key, array in self._loans.changes() if key in slots]
-        for slot, array in changed:
-            value = self.read(slot)
-            self._store(slot, value, aligned_copy(array.reshape(value.shape)), value)
-        self.backend.changed([slot.handle for slot, _ in changed])
-
-    def _update(self, optimizer: Any, slot: Slot, value: Array, gradient: Array) -> Update:
-        if gradient.shape != value.shape:
-            raise ShimError(
-                f"{self.slots[slot]!r} has shape {value.shape}, but its gradient has shape "
-                f"{gradient.shape}. Resize weights between steps, not within one."
-            )
-        gradient = moved(gradient, device_of(value))
-        if not is_plain(gradient):
-            if gradient.dtype.kind == "c":
-                raise ShimError(
-                    f"{self.slots[slot]!r} is complex, and Thinc's optimizers take real weights. "
-                    "Store it as pairs of floats."
-                )
-            gradient = self._gather(slot, gradient)
-        if self.backend.in_place and slot in self.overlapping():
-            if not can_overwrite(self.backend, slot):
-                raise ShimError(
-                    f"{self.slots[slot]!r} shares its memory with another weight, and a pending "
-                    "backprop still needs that memory. Tie them by using one parameter for both."
-                )
-            value = aligned_copy(value, FLOAT32)
-            return Update(slot.key, value, gradient, value.copy())
-        if not is_plain(value):
-            value = slot.float32(value)
-            return Update(slot.key, value, gradient, value)
-        # Only the fused step is sure not to fail between one tensor and the next.
-        if can_overwrite(self.backend, slot) and is_fused(optimizer):
-            return Update(slot.key, value, gradient, value)
-        result = aligned_empty(value.shape, FLOAT32, device_of(value))
-        return Update(slot.key, value, gradient, result)
+        slots, results = {slot.key: slot for slot in self.slots}, []
+        for key, array in self.deferred.changes():
+            if key in slots:
+                value = self.read(slots[key])
+                results.append((slots[key], value, value, aligned_copy(array.reshape(value.shape))))
+        self.store(results)
+        self.backend.changed([slot.handle for slot, *_ in results])
 
     def overlapping(self) -> set[Slot]:
         """Weights that are views of one another, such as a matrix and its transpose."""
@@ -235,15 +197,6 @@ class Weights:
             slots = self.of_kind(*PARAMETERS) if self.backend.in_place else []
             self._overlapping = {slots[i] for i in overlapping([self.read(x) for x in slots])}
         return self._overlapping
-
-    def _store(self, slot: Slot, old: Array, new: Array, start: Array) -> None:
-        if slot in self.overlapping():  # Each adds its own step to the one memory.
-            new = old + (new - start)
-        slot.master = new if old.dtype.itemsize < FLOAT32.itemsize else None
-        if old.dtype == FLOAT32 and not can_overwrite(self.backend, slot):
-            replace_value(self.backend, slot, new)
-        else:
-            copy_value(self.backend, slot, new)
 
     @contextlib.contextmanager
     def using(self, params: Mapping[Key, Array]) -> Iterator[None]:
@@ -259,16 +212,14 @@ class Weights:
                     )
                 given = moved(given, device_of(own[slot])).reshape(shape)
                 other[slot] = aligned_copy(given, own[slot].dtype)
-        self.lent += bool(other)
+        self.swaps += bool(other)
         try:
-            for slot, value in other.items():
-                replace_value(self.backend, slot, value)
+            self.replace(other)
             self.backend.changed([slot.handle for slot in other])
             yield
         finally:
-            self.lent -= bool(other)
-            for slot, value in own.items():
-                replace_value(self.backend, slot, value)
+            self.swaps -= bool(other)
+            self.replace(own)
 
     # Copies
 
@@ -280,10 +231,35 @@ class Weights:
     def resume(self, progress: Mapping[str, tuple[Any, Array | None, Array | None]]) -> None:
         for path, (key, gradient, master) in progress.items():
             slot = self.paths[path]
-            key[0].claim()
+            key[0].reserve()
             slot.key, slot.master = key, master
             self.set_gradient(slot, None if gradient is None else aligned_copy(gradient))
 
 
 def _same(first: Variable, second: Variable) -> bool:
     return first[1] is second[1] and first[0] == second[0] and first[2] == second[2]
+
+
+def move(weights: Weights, gpu_id: devices.Device) -> None:
+    """The optimizer's state and the float32 masters follow in the next step."""
+    backend = weights.backend
+    before = backend.gpu_id
+    backend.fence()
+    backend.to_device(gpu_id)
+    if backend.gpu_id == before:
+        return
+    weights.moves += 1
+    for slot in weights.refresh().slots:
+        slot.segment = None
+        if slot.gradient is not None:
+            slot.gradient = devices.moved(slot.gradient, devices.device_of(weights.read(slot)))
+
+
+def follow_thinc(backend: Backend) -> None:
+    """After `require_gpu`, a model that is wrapped goes to the GPU as Thinc's own layers do."""
+    if get_current_ops().name != "cupy" or internals_of(backend).has_chosen_device:
+        return
+    try:
+        backend.to_device(devices.current_gpu())
+    except ShimError as error:
+        warnings.warn(f"{type(backend.module).__name__} won't use the GPU. {error}", stacklevel=1)

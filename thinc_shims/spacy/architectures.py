@@ -6,7 +6,8 @@ from spacy.ml.models.textcat import build_reduce_text_classifier
 from thinc.api import chain
 from thinc.model import Model
 
-from ..layers.sequences import wrap_sequences
+from thinc_shims.layers.sequences import wrap_sequences
+
 from .models import make
 from .windows import with_windows
 

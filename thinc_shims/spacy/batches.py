@@ -6,12 +6,13 @@ them, so wherever the model had moved a stream that the data then used, its stat
 """
 
 import contextlib
-import random
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy
 import xxhash
+
+from thinc_shims.rng import FLAT_RNGS, FlatRng
 
 Batch = tuple[int, list[Any]]  # The epoch, and its examples.
 Marks = dict[str, numpy.ndarray]  # By stream, rows of a batch's number and a state.
@@ -20,52 +21,19 @@ Marks = dict[str, numpy.ndarray]  # By stream, rows of a batch's number and a st
 MAX_MARKS = 500
 
 
-class _Source(NamedTuple):
-    """A Mersenne Twister as float64s: its words, its position, and a spare normal or infinity."""
-
-    get: Callable[[], numpy.ndarray]
-    put: Callable[[numpy.ndarray], None]
-
-
-def _get_python() -> numpy.ndarray:
-    _, words, spare = random.getstate()
-    return numpy.array([*words, numpy.inf if spare is None else spare])
-
-
-def _put_python(state: numpy.ndarray) -> None:
-    spare = None if state[-1] == numpy.inf else float(state[-1])
-    random.setstate((random.Random.VERSION, tuple(state[:-1].astype("int64").tolist()), spare))
-
-
-def _get_numpy() -> numpy.ndarray:
-    state: Any = numpy.random.get_state()
-    _, words, position, has_spare, spare = state
-    return numpy.append(words, [position, spare if has_spare else numpy.inf])
-
-
-def _put_numpy(state: numpy.ndarray) -> None:
-    has_spare, spare = (0, 0.0) if state[-1] == numpy.inf else (1, float(state[-1]))
-    numpy.random.set_state(
-        ("MT19937", state[:-2].astype("uint32"), int(state[-2]), has_spare, spare)
-    )
-
-
-_SOURCES = {"python": _Source(_get_python, _put_python), "numpy": _Source(_get_numpy, _put_numpy)}
-
-
 def first_marks() -> Marks:
     """The marks of a run that starts now."""
-    return {name: numpy.append(0, source.get())[None] for name, source in _SOURCES.items()}
+    return {name: numpy.append(0, source.get())[None] for name, source in FLAT_RNGS.items()}
 
 
 class _Stream:
-    def __init__(self, source: _Source, rows: numpy.ndarray) -> None:
+    def __init__(self, source: FlatRng, rows: numpy.ndarray) -> None:
         self.source = source
         self.marks = {int(row[0]): row[1:] for row in rows}
         self.state = self.marks[0]  # Where the data left it.
 
     @contextlib.contextmanager
-    def lent(self, number: int, share: bool) -> Iterator[None]:
+    def installed(self, number: int, share: bool) -> Iterator[None]:
         """Set the global stream for reading a batch."""
         outside = self.source.get()
         share = share and len(self.marks) < MAX_MARKS
@@ -86,7 +54,7 @@ class _Stream:
 class Batches(Iterator[Batch]):
     def __init__(self, batches: Iterator[Batch], marks: Marks) -> None:
         self._batches = batches
-        self._streams = {name: _Stream(_SOURCES[name], rows) for name, rows in marks.items()}
+        self._streams = {name: _Stream(FLAT_RNGS[name], rows) for name, rows in marks.items()}
         self._hash = xxhash.xxh3_64()
         self._count = 0
         self.share = False
@@ -95,7 +63,7 @@ class Batches(Iterator[Batch]):
     def __next__(self) -> Batch:
         with contextlib.ExitStack() as stack:
             for stream in self._streams.values():
-                stack.enter_context(stream.lent(self._count, self.share))
+                stack.enter_context(stream.installed(self._count, self.share))
             epoch, batch = next(self._batches)
             batch = list(batch)
         self._count += 1

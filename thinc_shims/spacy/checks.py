@@ -8,7 +8,7 @@ from typing import Any
 import spacy.language
 from spacy.util import dot_to_object, resolve_dot_names
 
-from ..errors import ShimError
+from thinc_shims.errors import ShimError
 
 _CORPORA = ("train_corpus", "dev_corpus")
 

@@ -13,8 +13,9 @@ from spacy.cli._util import import_code, parse_config_overrides, setup_gpu, show
 from spacy.training.initialize import init_nlp
 from wasabi import Printer
 
-from ..errors import ShimError
-from ..training.parallel import join
+from thinc_shims.distributed.parallel import join
+from thinc_shims.errors import ShimError
+
 from .checks import check_overrides, check_paths
 from .output import Output
 from .ranks import Ranks

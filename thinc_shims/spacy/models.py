@@ -6,12 +6,12 @@ from typing import Any
 import numpy
 from thinc.model import Model
 
-from ..errors import LoadError, ShimError
-from ..layers.sequences import wrap_sequences
-from ..layers.wrapper import wrap
-from ..registry.names import find_model
-from ..shims.lookup import missing_framework
-from ..training.seeding import imported_frameworks, seed_frameworks
+from thinc_shims.errors import LoadError, ShimError
+from thinc_shims.framework import missing_package
+from thinc_shims.layers.sequences import wrap_sequences
+from thinc_shims.layers.wrapper import wrap
+from thinc_shims.registry.names import find_model
+from thinc_shims.rng import seed_frameworks, seedable_frameworks
 
 
 def Wrapper(
@@ -31,14 +31,15 @@ def make(name: str, args: dict[str, Any]) -> Any:
     seed = int(numpy.random.randint(2**31))
     state = random.getstate(), numpy.random.get_state()
     while True:
-        seeded = seed_frameworks(seed)
+        seed_frameworks(seed)
+        seeded = seedable_frameworks()
         random.setstate(state[0])
         numpy.random.set_state(state[1])
         maker = _find(name)
-        if imported_frameworks() == seeded:
+        if seedable_frameworks() == seeded:
             module = _call(maker, name, args)
         # A framework that was imported only now has missed the seed.
-        if imported_frameworks() == seeded:
+        if seedable_frameworks() == seeded:
             return module
 
 
@@ -46,7 +47,7 @@ def _find(name: str) -> Any:
     try:
         return find_model(name)
     except ModuleNotFoundError as error:
-        raise missing_framework(error) from error
+        raise missing_package(error) from error
     except LoadError as error:
         raise ShimError(f"{error} spaCy's commands import a file with --code.") from None
 
@@ -55,6 +56,6 @@ def _call(maker: Any, name: str, args: dict[str, Any]) -> Any:
     try:
         return maker(**args)
     except ModuleNotFoundError as error:
-        raise missing_framework(error) from error
+        raise missing_package(error) from error
     except (TypeError, ValueError, RuntimeError) as error:
         raise ShimError(f"Can't make {name!r} from its args, {args}: {error}") from error

@@ -6,10 +6,10 @@ from typing import Any
 
 from spacy.training.loop import DIR_MODEL_BEST, DIR_MODEL_LAST, clean_output_dir
 
-from ..errors import ShimError
-from ..storage.streams import leftovers, replacing_folder
-from ..training.checkpoint import Checkpoint
-from ..training.manager import CheckpointManager
+from thinc_shims.checkpoint.checkpoint import Checkpoint
+from thinc_shims.checkpoint.manager import CheckpointManager
+from thinc_shims.errors import ShimError
+from thinc_shims.storage.io import atomic_folder, leftovers
 
 
 class Output:
@@ -60,10 +60,10 @@ class Output:
 
     def write(self, nlp: Any, is_best: bool) -> None:
         assert self.path and self.last
-        with replacing_folder(self.last) as folder:
+        with atomic_folder(self.last) as folder:
             nlp.to_disk(folder)
         if is_best:
-            with replacing_folder(self.path / DIR_MODEL_BEST) as folder:
+            with atomic_folder(self.path / DIR_MODEL_BEST) as folder:
                 shutil.copytree(self.last, folder, dirs_exist_ok=True)
         for leftover in leftovers(self.path, DIR_MODEL_LAST):
             shutil.rmtree(leftover)

@@ -8,8 +8,9 @@ from typing import Any
 
 from spacy.util import walk_dict
 
-from ..errors import LoadError, check_version
-from ..training.checkpoint import Checkpoint
+from thinc_shims.checkpoint.checkpoint import Checkpoint
+from thinc_shims.errors import LoadError, check_version
+
 from .batches import Marks
 
 VERSION = 1

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy
 
-from .. import values
+from thinc_shims import values
 
 _CHUNK = 2**26
 

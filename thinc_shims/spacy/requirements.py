@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 from thinc.model import Model
 
-from ..training.tree import filled_shims
+from thinc_shims.tree import wrapped_models
 
 
 def requirements() -> Callable[[Any], Any]:
@@ -37,8 +37,7 @@ def _packages(nlp: Any) -> Iterator[str]:
     """The top-level packages behind the pipeline's wrapped models."""
     for _, component in nlp.components:
         model = getattr(component, "model", None)
-        nodes = model.walk() if isinstance(model, Model) else ()
-        for shim in (shim for node in nodes for _, shim in filled_shims("", node)):
+        for _, _, shim in wrapped_models(model) if isinstance(model, Model) else ():
             yield from shim.backend.packages()
             if recipe := shim.backend.recipe():
                 yield recipe["module"].partition(".")[0]

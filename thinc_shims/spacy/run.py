@@ -13,17 +13,17 @@ from spacy.schemas import ConfigSchemaTraining
 from spacy.training import loop
 from spacy.util import registry, resolve_dot_names
 
-from ..errors import LoadError, ShimError
-from ..training import randomness
-from ..training.checkpoint import Checkpoint
-from ..training.manager import CheckpointManager
-from ..training.seeding import fix_random_seed
+from thinc_shims.checkpoint.checkpoint import Checkpoint
+from thinc_shims.checkpoint.manager import CheckpointManager
+from thinc_shims.errors import LoadError, ShimError
+from thinc_shims.interrupts import deferred_signals
+from thinc_shims.rng import fix_random_seed
+
 from .batches import Batches, Marks, first_marks
 from .checks import check_dev_corpus, check_settings
 from .output import Output
 from .progress import Progress, difference, settings
 from .ranks import Ranks
-from .stopping import deferred_signals
 from .trainee import Trainee
 
 Info = dict[str, Any]
@@ -122,11 +122,14 @@ class Run:
 
     def _start(self) -> Steps:
         steps = self._steps(self.ranks.gather(first_marks())[0], [])
-        self._own_streams()
+        self._seed_rank()
         return steps
 
-    def _own_streams(self) -> None:
-        """Or all ranks would drop the same units."""
+    def _seed_rank(self) -> None:
+        """Give this rank its own random state.
+
+        Otherwise all ranks would drop the same units.
+        """
         if rank := self.ranks.rank:
             mixed = numpy.random.SeedSequence([numpy.random.randint(2**31), rank])
             fix_random_seed(int(mixed.generate_state(1)[0]))
@@ -156,9 +159,9 @@ class Run:
         self.checkpoint.progress = {}
         self.checkpoint.restore(path)
         if 0 < self.ranks.rank <= len(progress.streams):
-            randomness.restore(progress.streams[self.ranks.rank - 1], *self.trainee.models.values())
+            self.trainee.set_rng_state(progress.streams[self.ranks.rank - 1])
         else:
-            self._own_streams()
+            self._seed_rank()
         if (size := len(progress.streams) + 1) != self.ranks.size:
             self.say.warn(f"The run had {size} ranks, so from here its dropout and rounding differ")
         info["losses"].update(progress.losses)  # The loop goes on adding to this dict.
@@ -250,8 +253,7 @@ class Run:
                 self.output.write(before_to_disk(self.nlp), is_best)
 
     def _save(self, info: Info) -> None:
-        models = self.trainee.models.values()
-        streams = self.ranks.gather(randomness.capture(*models) if self.ranks.rank else None)
+        streams = self.ranks.gather(self.trainee.get_rng_state() if self.ranks.rank else None)
         if self.manager is not None:
             self.checkpoint.progress = Progress(
                 settings=self.settings,

@@ -10,8 +10,11 @@ from typing import Any
 from spacy.pipeline import EntityRecognizer
 from thinc.model import Model
 
-from ..errors import ShimError
-from ..training.replicas import Replicas
+from thinc_shims import rng
+from thinc_shims.distributed.replicas import Replicas
+from thinc_shims.errors import ShimError
+from thinc_shims.shims import resuming
+from thinc_shims.tree import WrappedModel, wrapped_models
 
 
 class Trainee:
@@ -79,6 +82,24 @@ class Trainee:
         """This rank's, since the last call."""
         losses, self._losses = self._losses, {}
         return {name: float(loss) for name, loss in losses.items()}
+
+    def _wrapped(self) -> list[WrappedModel]:
+        return [each for model in self.models.values() for each in wrapped_models(model)]
+
+    def get_rng_state(self) -> rng.State:
+        """Return this rank's random state: that of the process, and of each wrapped model."""
+        return {
+            "process": rng.get_process_state(),
+            "shims": [resuming.get_rng_state(each.shim) for each in self._wrapped()],
+        }
+
+    def set_rng_state(self, state: rng.State) -> None:
+        pairs = list(zip(self._wrapped(), state["shims"], strict=True))
+        for (_, node, shim), own in pairs:
+            rng.set_model_state(shim.weights.internals, own, node.attrs.get("dropout_rate"))
+        rng.set_process_state(state["process"])
+        for (_, _, shim), own in pairs:
+            resuming.mark_seeded(shim, own)
 
     def add_label(self, name: str, label: str) -> None:
         component = self.components[name]

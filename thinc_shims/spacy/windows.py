@@ -7,8 +7,8 @@ from thinc.model import Model
 from thinc.types import Unserializable
 from thinc.util import is_xp_array
 
-from ..arrays import Array
-from ..errors import ShimError
+from thinc_shims.arrays import Array
+from thinc_shims.errors import ShimError
 
 # Inference runs on about this many padded tokens at once. More gains nothing on a CPU.
 BUDGET = 4096

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import BinaryIO, cast
 
-import numpy as np
+import numpy
 
 from thinc_shims.errors import LoadError, ShimError
-from thinc_shims.storage import hdf5, header, manifest
-from thinc_shims.storage.dtypes import DTYPES, hdf5_type
-from thinc_shims.storage.layout import Layout
-from thinc_shims.storage.manifest import Manifest, ManifestError, TensorInfo
-from thinc_shims.storage.streams import ViewReader, replacing
+
+from . import hdf5, header, manifest
+from .io import ViewReader, atomic_write
+from .layout import Layout
+from .manifest import DTYPES, Manifest, ManifestError, TensorInfo, hdf5_type
 
 __all__ = ["Container", "TensorInfo", "dump", "dumps", "is_container", "load", "loads"]
 
@@ -27,7 +27,7 @@ _NO_ALIASES: Mapping[str, str] = MappingProxyType({})
 def dumps(
     kind: str,
     meta: dict,
-    tensors: Mapping[str, np.ndarray],
+    tensors: Mapping[str, numpy.ndarray],
     aliases: Mapping[str, str] = _NO_ALIASES,
 ) -> bytes:
     """Serialize tensors. `aliases` maps each further name of a tensor to its name in `tensors`."""
@@ -47,12 +47,12 @@ def dump(
     path: str | os.PathLike[str],
     kind: str,
     meta: dict,
-    tensors: Mapping[str, np.ndarray],
+    tensors: Mapping[str, numpy.ndarray],
     aliases: Mapping[str, str] = _NO_ALIASES,
 ) -> None:
     """Stream what `dumps` gives to a file. A failure leaves the old file as it was."""
     layout = _lay_out(kind, meta, tensors, aliases)
-    with replacing(path) as stream:
+    with atomic_write(path) as stream:
         header.write_sealed(stream, layout.size, layout.body())
 
 
@@ -107,18 +107,18 @@ class Container:
         self.tensors = contents.tensors
         self.aliases = contents.aliases
 
-    def read(self, name: str) -> np.ndarray:
+    def read(self, name: str) -> numpy.ndarray:
         """Give a tensor or alias: a read-only view of bytes, or a new array from a file."""
         name = self.aliases.get(name, name)
         if name not in self.tensors:
             raise LoadError(f"The saved data has no tensor {name!r}. Save the model again.")
         return self._array(self._offsets[name], self.tensors[name])
 
-    def _array(self, offset: int, info: TensorInfo) -> np.ndarray:
+    def _array(self, offset: int, info: TensorInfo) -> numpy.ndarray:
         if self._view is not None:
-            raw = np.frombuffer(self._view[offset : offset + info.nbytes], np.uint8)
+            raw = numpy.frombuffer(self._view[offset : offset + info.nbytes], numpy.uint8)
         else:
-            raw = np.empty(info.nbytes, np.uint8)
+            raw = numpy.empty(info.nbytes, numpy.uint8)
             self._stream.seek(offset)
             if cast(io.BufferedReader, self._stream).readinto(raw.data) != info.nbytes:
                 raise LoadError("The file was cut short while it was being read. Load it again.")
@@ -134,9 +134,9 @@ class Container:
 
 
 def _lay_out(
-    kind: str, meta: dict, tensors: Mapping[str, np.ndarray], aliases: Mapping[str, str]
+    kind: str, meta: dict, tensors: Mapping[str, numpy.ndarray], aliases: Mapping[str, str]
 ) -> Layout:
-    arrays = {name: np.asarray(array) for name, array in tensors.items()}
+    arrays = {name: numpy.asarray(array) for name, array in tensors.items()}
     try:
         document = manifest.encode(kind, meta, arrays, dict(aliases))
     except ManifestError as error:
@@ -144,7 +144,7 @@ def _lay_out(
             f"Can't save the {kind}: {error}. Change that part, or save it separately."
         ) from error
     by_path = {manifest.tensor_path(name): array for name, array in arrays.items()}
-    return Layout({manifest.PATH: np.frombuffer(document, np.uint8), **by_path})
+    return Layout({manifest.PATH: numpy.frombuffer(document, numpy.uint8), **by_path})
 
 
 def _match(tensors: dict[str, TensorInfo], datasets: dict[str, hdf5.Stored]) -> dict[str, int]:

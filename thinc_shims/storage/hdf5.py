@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 import h5py
-import numpy as np
+import numpy
 from h5py import h5d, h5g, h5l, h5o, h5s, h5t
 
 from thinc_shims.errors import LoadError
-from thinc_shims.storage.heaps import heaps_are_sound
 
 MAX_OBJECTS = 200_000
 MAX_DEPTH = 64
@@ -169,6 +168,47 @@ def _is_text(datatype: h5t.TypeID) -> bool:
 def _text_size(file: h5py.File, stream: BinaryIO, offset: int, nbytes: int) -> int:
     """Add up the lengths that strings declare; any number of them can share one heap entry."""
     address_size, _ = file.id.get_create_plist().get_sizes()
-    entry = np.dtype([("length", "<u4"), ("heap", f"V{address_size}"), ("index", "<u4")])
+    entry = numpy.dtype([("length", "<u4"), ("heap", f"V{address_size}"), ("index", "<u4")])
     stream.seek(offset)
-    return int(np.frombuffer(stream.read(nbytes), entry)["length"].sum(dtype=np.uint64))
+    return int(numpy.frombuffer(stream.read(nbytes), entry)["length"].sum(dtype=numpy.uint64))
+
+
+_SIGNATURE = b"GCOL\x01"
+_HEADER = 16
+_SMALLEST = 4096
+_CHUNK = 1 << 20
+
+
+def heaps_are_sound(stream: BinaryIO, file_size: int, length_size: int) -> bool:
+    """Check everything in the file that the library would accept as the start of a heap."""
+
+    def header_at(offset: int) -> tuple[int, int]:
+        stream.seek(offset)
+        raw = stream.read(_HEADER)
+        return int.from_bytes(raw[:2], "little"), int.from_bytes(raw[8:][:length_size], "little")
+
+    end = 0
+    for start in _find_signatures(stream, file_size):
+        _, size = header_at(start)
+        if not _SMALLEST <= size <= file_size - start:
+            continue
+        if start < end:
+            return False
+        position, end = start + _HEADER, start + size
+        while position + _HEADER <= end:
+            index, size = header_at(position)
+            # Entry 0 is the free space, whose size includes its header.
+            step = _HEADER + (size + 7) // 8 * 8 if index else size
+            if not _HEADER <= step <= end - position:
+                return False
+            position += step
+    return True
+
+
+def _find_signatures(stream: BinaryIO, file_size: int) -> Iterator[int]:
+    for offset in range(0, file_size, _CHUNK):
+        stream.seek(offset)
+        chunk = stream.read(_CHUNK + len(_SIGNATURE) - 1)
+        found = -1
+        while (found := chunk.find(_SIGNATURE, found + 1)) >= 0:
+            yield offset + found

@@ -9,12 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 import h5py
-import numpy as np
+import numpy
 from h5py import h5d, h5p, h5s
 
-from thinc_shims.storage import header
-from thinc_shims.storage.dtypes import DTYPES, hdf5_type
-from thinc_shims.storage.manifest import TENSOR_GROUP
+from . import header
+from .manifest import DTYPES, TENSOR_GROUP, hdf5_type
 
 _PAGE = 4096
 
@@ -22,9 +21,9 @@ _PAGE = 4096
 class Layout:
     """The place of every byte in an HDF5 file that holds `arrays`, by path."""
 
-    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, arrays: Mapping[str, numpy.ndarray]) -> None:
         self._skeleton = _SparseFile()
-        self._holes: dict[int, np.ndarray] = {}
+        self._holes: dict[int, numpy.ndarray] = {}
         settings = h5p.create(h5p.DATASET_CREATE)
         settings.set_alloc_time(h5d.ALLOC_TIME_EARLY)
         settings.set_fill_time(h5d.FILL_TIME_NEVER)
@@ -55,16 +54,16 @@ class Layout:
         yield self._skeleton.between(position, self.size)
 
 
-def _chunks(array: np.ndarray) -> Iterator[memoryview]:
+def _chunks(array: numpy.ndarray) -> Iterator[memoryview]:
     """Yield an array in C order and little-endian, copying only where it is neither."""
-    for chunk in np.nditer(
+    for chunk in numpy.nditer(
         array,
         flags=["external_loop", "buffered"],
         op_dtypes=DTYPES[array.dtype.name],
         order="C",
         buffersize=header.CHUNK // array.itemsize,
     ):
-        yield np.ascontiguousarray(chunk).view(np.uint8).data
+        yield numpy.ascontiguousarray(chunk).view(numpy.uint8).data
 
 
 class _SparseFile:

@@ -2,9 +2,9 @@
 
 import gc
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
+import numpy
 import srsly
 
 from thinc_shims.errors import LoadError
@@ -16,6 +16,7 @@ HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 class TorchState:
     """From `PyTorchShim`: the output of `torch.save`, or of the user's `serialize_model`."""
 
+    framework: ClassVar[str] = "torch"
     config: dict
     state: bytes
 
@@ -24,6 +25,7 @@ class TorchState:
 class TorchScript:
     """From `TorchScriptShim`: the output of `torch.jit.save`."""
 
+    framework: ClassVar[str] = "torch"
     config: dict
     program: bytes
 
@@ -32,6 +34,7 @@ class TorchScript:
 class KerasH5:
     """From `TensorFlowShim`: a Keras 2 `.h5` file, still to be opened with `open_checked`."""
 
+    framework: ClassVar[str] = "keras"
     data: bytes
 
 
@@ -39,8 +42,9 @@ class KerasH5:
 class KerasWeights:
     """From `TensorFlowShim`: a `keras_subclass` name and the result of `get_weights()`."""
 
+    framework: ClassVar[str] = "keras"
     name: str
-    weights: list[np.ndarray]
+    weights: list[numpy.ndarray]
 
 
 def read_legacy(data: object) -> TorchState | TorchScript | KerasH5 | KerasWeights:
@@ -49,14 +53,14 @@ def read_legacy(data: object) -> TorchState | TorchScript | KerasH5 | KerasWeigh
         case bytes() | bytearray() | memoryview():
             return _read_bytes(bytes(data))
         case [str(name), [*weights]] if all(map(_is_weight, weights)):
-            return KerasWeights(name, [np.asarray(weight) for weight in weights])
+            return KerasWeights(name, [numpy.asarray(weight) for weight in weights])
     raise _unknown(f"a {type(data).__name__} that is neither bytes nor a name with its weights")
 
 
 def unpack(data: bytes) -> Any:
     """Decode Thinc's msgpack, or raise `LoadError`.
 
-    srsly builds arrays with `np.frombuffer`, which refuses object types, and never unpickles.
+    srsly builds arrays with `numpy.frombuffer`, which refuses object types, and never unpickles.
     """
     collecting = gc.isenabled()
     try:
@@ -86,7 +90,7 @@ def _read_bytes(data: bytes) -> TorchState | TorchScript | KerasH5:
 
 
 def _is_weight(value: object) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
+    return isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufc"
 
 
 def _unknown(found: str) -> LoadError:

@@ -4,12 +4,43 @@ import json
 import math
 import sys
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 from urllib.parse import quote
 
-import numpy as np
+import ml_dtypes
+import numpy
+from h5py import h5t
 
-from thinc_shims.storage.dtypes import DTYPES
+_NUMPY = (
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
+    "float16 float32 float64 complex64 complex128"
+)
+_NARROW = (
+    "int2 int4 uint2 uint4 float4_e2m1fn float6_e2m3fn float6_e3m2fn float8_e3m4 float8_e4m3 "
+    "float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
+)
+
+DTYPES: dict[str, numpy.dtype] = {
+    **{name: numpy.dtype(numpy.dtype(name).newbyteorder("<").str) for name in _NUMPY.split()},
+    **{name: numpy.dtype(getattr(ml_dtypes, name)) for name in ["bfloat16", *_NARROW.split()]},
+}
+
+
+@cache
+def hdf5_type(name: str) -> h5t.TypeID:
+    if name == "bfloat16":
+        # Described as a float, it reads as its values anywhere; h5py would make it opaque.
+        datatype = h5t.IEEE_F32LE.copy()
+        datatype.set_fields(15, 7, 8, 0, 7)
+        datatype.set_precision(16)
+        datatype.set_size(2)
+        return datatype
+    if name in _NARROW.split():
+        # Most of these break IEEE's rules, so HDF5 would convert them to wrong values.
+        return h5t.STD_U8LE
+    return h5t.py_create(DTYPES[name], logical=True)
+
 
 MAX_TENSORS = 100_000
 MAX_BYTES = 64 << 20
@@ -23,7 +54,7 @@ TENSOR_GROUP = "/tensors"
 @dataclass(frozen=True)
 class TensorInfo:
     shape: tuple[int, ...]
-    dtype: np.dtype
+    dtype: numpy.dtype
 
     @property
     def nbytes(self) -> int:
@@ -48,7 +79,9 @@ def tensor_path(name: str) -> str:
     return f"{TENSOR_GROUP}/{link}"
 
 
-def encode(kind: str, meta: dict, tensors: dict[str, np.ndarray], aliases: dict[str, str]) -> bytes:
+def encode(
+    kind: str, meta: dict, tensors: dict[str, numpy.ndarray], aliases: dict[str, str]
+) -> bytes:
     check_count(len(tensors) + len(aliases))
     entries = {
         name: {"dtype": array.dtype.name, "shape": list(array.shape)}

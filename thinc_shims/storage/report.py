@@ -6,11 +6,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
+import numpy
 
 from thinc_shims.errors import LoadError
-from thinc_shims.storage import container, hdf5, header, legacy
-from thinc_shims.storage.container import Container, TensorInfo
+
+from . import container, hdf5, header, legacy
+from .container import Container
+from .manifest import TensorInfo
 
 Report = dict[str, Any]
 
@@ -48,8 +50,8 @@ def _layers(message: dict) -> list[Report]:
 def _layer(node: object, params: object, shims: object) -> Report:
     match node, params, shims:
         case {"name": str(name), "dims": dict(dims)}, dict(arrays), list(payloads):
-            if all(isinstance(n, int | np.integer | None) for n in dims.values()) and all(
-                isinstance(array, np.ndarray | np.generic | None) for array in arrays.values()
+            if all(isinstance(n, int | numpy.integer | None) for n in dims.values()) and all(
+                isinstance(array, numpy.ndarray | numpy.generic | None) for array in arrays.values()
             ):
                 return {
                     "name": name,
@@ -122,21 +124,27 @@ def _object(path: str, record: object) -> Report:
 
 def _describe_legacy(payload: object) -> Report:
     details: Report = {}
-    match legacy.read_legacy(payload):
+    match old := legacy.read_legacy(payload):
         case legacy.TorchState(state=state):
-            name, framework, size = "thinc-pytorch", "torch", len(state)
+            name, size = "thinc-pytorch", len(state)
         case legacy.TorchScript(program=program):
-            name, framework, size = "thinc-torchscript", "torch", len(program)
+            name, size = "thinc-torchscript", len(program)
         case legacy.KerasH5(data=data):
-            name, framework, size = "keras-h5", "keras", len(data)
+            name, size = "keras-h5", len(data)
             details = {"tensors": _h5_tensors(data)}
         case legacy.KerasWeights(name=recipe, weights=weights):
-            name, framework, size = "thinc-keras-weights", "keras", sum(w.nbytes for w in weights)
+            name, size = "thinc-keras-weights", sum(w.nbytes for w in weights)
             details = {
                 "architecture": {"kind": "recipe", "name": recipe},
                 "tensors": [_tensor(str(i), weight) for i, weight in enumerate(weights)],
             }
-    return {"format": name, "bytes": size, "checksum": "none", "framework": framework, **details}
+    return {
+        "format": name,
+        "bytes": size,
+        "checksum": "none",
+        "framework": old.framework,
+        **details,
+    }
 
 
 def _h5_tensors(data: bytes) -> list[Report]:
@@ -147,6 +155,6 @@ def _h5_tensors(data: bytes) -> list[Report]:
     ]
 
 
-def _tensor(name: str, array: np.ndarray | TensorInfo) -> Report:
+def _tensor(name: str, array: numpy.ndarray | TensorInfo) -> Report:
     shape, dtype = list(array.shape), array.dtype.name
     return {"name": name, "dtype": dtype, "shape": shape, "bytes": array.nbytes}

@@ -2,7 +2,7 @@ import jax
 import numpy
 from flax import nnx
 
-from ...registry.recipes import register
+from thinc_shims.registry.recipes import register
 
 
 @register("thinc_shims.JaxCNN.v1")

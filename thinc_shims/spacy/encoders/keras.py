@@ -3,7 +3,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from ...registry.recipes import register
+from thinc_shims.registry.recipes import register
 
 
 @register("thinc_shims.KerasCNN.v1")

@@ -1,7 +1,7 @@
 import paddle
 from paddle import nn
 
-from ...registry.recipes import register
+from thinc_shims.registry.recipes import register
 
 
 @register("thinc_shims.PaddleCNN.v1")

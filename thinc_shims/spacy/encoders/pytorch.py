@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from ...registry.recipes import register
+from thinc_shims.registry.recipes import register
 
 
 @register("thinc_shims.TorchCNN.v1")

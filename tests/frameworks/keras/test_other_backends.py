@@ -1,0 +1,41 @@
+"""Keras on torch and on JAX, in processes that can't import TensorFlow."""
+
+import os
+import re
+
+import numpy
+import pytest
+from thinc.api import Adam
+
+import thinc_shims as ts
+from tests.conformance.models import X
+from tests.kits.keras_kit import Net
+from tests.reference import close, in_new_process, train
+
+CODE = """
+    import sys
+    sys.modules["tensorflow"] = None
+    import numpy, pytest, thinc_shims
+    from thinc.api import Adam
+    from tests.conformance.models import X
+    from tests.kits import keras_kit
+    from tests.reference import train
+
+    model = thinc_shims.wrap(None).from_disk(sys.argv[1] + "/from_tensorflow")
+    numpy.save(sys.argv[1] + "/outputs", [model.predict(X), train(model, Adam(0.1)).predict(X)])
+    model.to_disk(sys.argv[1] + "/back")
+    suites = ["tests/conformance", "tests/frameworks/keras/test_backend.py"]
+    core = ["-k", "not (new_process or 500 or damaged or sharing_inside or deep_compiled)"]
+    sys.exit(pytest.main([*suites, *core, "--frameworks", "keras", "-qp", "no:cacheprovider"]))
+"""
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_the_suites_pass_and_weights_cross_between_backends(backend, tmp_path):
+    model = train(ts.wrap(Net(5, squash=True)), Adam(0.1))
+    model.to_disk(tmp_path / "from_tensorflow")
+    output = in_new_process(CODE, tmp_path, env={**os.environ, "KERAS_BACKEND": backend})
+    assert int(re.search(r"(\d+) passed", output)[1]) > 100 and "skipped" not in output
+    before, after = numpy.load(tmp_path / "outputs.npy")
+    close(before, model.predict(X))
+    close(ts.wrap(None).from_disk(tmp_path / "back").predict(X), after)

@@ -1,0 +1,163 @@
+"""Every use of Thinc's private members, and of its stack frames."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from thinc.backends import ParamServer
+from thinc.model import Model
+from thinc.shims import Shim
+
+from .errors import ShimError
+from .private_api import PrivateAttribute, PrivateName
+
+_MODEL = "thinc.model.Model"
+_NO_HOSTING = "a host can't own the weights of Thinc's own layers, and they have no signature"
+_NO_SHARING = "DataParallel and signatures are not available"
+
+_FORWARD = PrivateAttribute(
+    _MODEL, "_func", "signatures, exports and restores into unbuilt models are not available"
+)
+_SERVER = PrivateAttribute(_MODEL, "_params", _NO_HOSTING)
+_VALUES = PrivateAttribute("thinc.backends.ParamServer", "_params", _NO_HOSTING)
+_GRADIENTS = PrivateAttribute(
+    "thinc.backends.ParamServer",
+    "_grads",
+    "the gradients of Thinc's own layers can't be dropped, as hosts and restores must",
+)
+_DIMS = PrivateAttribute(_MODEL, "_dims", _NO_SHARING)
+_ATTRS = PrivateAttribute(_MODEL, "_attrs", _NO_SHARING)
+_REFS = PrivateAttribute(_MODEL, "_refs", "DataParallel is not available")
+_HAS_PARAMS = PrivateAttribute(_MODEL, "_has_params", "signatures are not available")
+_SHIMS = PrivateAttribute(_MODEL, "_shims", "signatures are not available")
+_COPY = PrivateName(
+    "thinc.model",
+    "Model._copy",
+    "Model.copy separates weights that two wrapped models share, and can't copy a DataParallel",
+)
+_TO_OPS = PrivateName(
+    "thinc.model", "Model._to_ops", "a to_gpu that fails may leave some layers on the GPU"
+)
+
+
+# Forward functions
+
+
+def forward_of(node: Model) -> Callable[..., Any]:
+    return _FORWARD.require(node)
+
+
+def has_forward(node: Model, is_wanted: Callable[[Any], bool]) -> bool:
+    """Test a layer's forward function. The answer is False if that can't be read."""
+    return is_wanted(_FORWARD.get(node))
+
+
+def set_forward(node: Model, forward: Callable[..., Any]) -> None:
+    node.replace_callbacks(forward, init=node.init)
+
+
+# Parameters and gradients
+
+
+def param_server(node: Model) -> ParamServer:
+    return _SERVER.require(node)
+
+
+def set_param_server(node: Model, server: ParamServer) -> None:
+    _SERVER.set(node, server)
+
+
+def tables_of(server: ParamServer) -> tuple[dict, dict]:
+    """Return a server's parameters and gradients, by optimizer key."""
+    return _VALUES.require(server), _GRADIENTS.require(server)
+
+
+def drop_gradient(node: Model, name: str) -> None:
+    """Remove a parameter's gradient. One of zeros would still move the weights."""
+    if node.has_grad(name):
+        _GRADIENTS.require(param_server(node)).pop((node.id, name), None)
+
+
+# Whole layers
+
+
+def share_tables(outer: Model, inner: Model) -> None:
+    """Make `outer` use the very dimensions, references and attributes of `inner`."""
+    for table in (_DIMS, _REFS, _ATTRS):
+        table.set(outer, table.require(inner))
+
+
+@contextlib.contextmanager
+def swapped_state(node: Model, params: dict, attrs: dict, shims: list[Shim]) -> Iterator[None]:
+    """Give a layer other parameters, attributes and shims, and undo all changes afterwards."""
+    stand_ins = {
+        _SERVER: ParamServer(params),
+        _HAS_PARAMS: dict(_HAS_PARAMS.require(node)),
+        _DIMS: dict(_DIMS.require(node)),
+        _ATTRS: attrs,
+        _SHIMS: shims,
+    }
+    with contextlib.ExitStack() as stack:
+        for attribute, value in stand_ins.items():
+            stack.callback(attribute.set, node, attribute.require(node))
+            attribute.set(node, value)
+        yield
+
+
+def copy_layer(node: Model, seen: dict) -> Model:
+    """Copy a layer as a part of the `Model.copy` whose memo is `seen`."""
+    _COPY.require()
+    if id(node) not in seen:
+        seen[id(node)] = getattr(node, _COPY.name.removeprefix("Model."))(seen)
+    return seen[id(node)]
+
+
+def scaler_settings(scaler: Any) -> tuple[float, float, float, int] | None:
+    """Read the scale, growth factor, backoff factor and growth interval of a gradient scaler.
+
+    torch's `GradScaler` has the same attributes as Thinc's. A disabled one gives None.
+    """
+    try:
+        if not scaler._enabled:
+            return None
+        scale = float(scaler._init_scale if scaler._scale is None else scaler._scale)
+        return scale, scaler._growth_factor, scaler._backoff_factor, scaler._growth_interval
+    except (AttributeError, TypeError):
+        raise ShimError(
+            f"grad_scaler must be a thinc.api.PyTorchGradScaler, not {scaler!r}."
+        ) from None
+
+
+# Thinc calls each shim alone, and only its stack frames tell what the call is a part of.
+
+
+def _callers(method: Any) -> Iterator[Mapping[str, Any]]:
+    """Yield the local variables of each running call of `method`, the innermost first."""
+    frame = inspect.currentframe()
+    while method is not None and frame is not None:
+        if frame.f_code is method.__code__:
+            yield frame.f_locals
+        frame = frame.f_back
+
+
+def copy_memo(shim: Shim) -> dict:
+    """Find the memo of the `Model.copy` that is copying `shim`, or else make a new one."""
+    found = (x.get("seen") for x in _callers(_COPY.get()) if x.get("shim") is shim)
+    return next((seen for seen in found if seen is not None), {})
+
+
+def moving_model(shim: Shim) -> Model | None:
+    """Find the model whose `to_gpu` or `to_cpu` is moving `shim`. A direct call has none."""
+    return next((x["self"] for x in _callers(_TO_OPS.get()) if x.get("shim") is shim), None)
+
+
+def is_asked_by_finish_update() -> bool:
+    """Tell, inside `ParamServer.has_grad`, whether `Model.finish_update` is the caller.
+
+    A guard shim would be called without this, but Thinc would also write it into the bytes.
+    """
+    frame = inspect.currentframe()
+    for _ in range(3):  # Past this function, and the `has_grad` of the server and the layer.
+        frame = frame and frame.f_back
+    return frame is not None and frame.f_code is Model.finish_update.__code__

@@ -1,0 +1,217 @@
+"""The private half of the contract: all that the core uses of a backend beyond `Backend`.
+
+The built-in backends implement it themselves. One from outside is given an `Adapter`, so the
+names here never meet the names of its own members.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from thinc.types import ArgsKwargs
+
+from thinc_shims import pytree
+from thinc_shims.arrays import Array, Span, aligned_copy, span_of
+from thinc_shims.framework import Framework, get_framework
+
+from .contract import MASKED, Backend, Gradients, Pullback
+from .tensors import full
+
+VjpFunction = Callable[[Sequence[Any], Sequence[Any], float, bool], Gradients]
+"""A `Pullback` that also takes the loss scale, and whether it may be called again.
+
+The gradients come scaled already. The scale is for any loss that the model adds itself.
+"""
+
+
+class Mode(NamedTuple):
+    """How to run a model on one batch."""
+
+    training: bool
+    """Whether dropout is on, and statistics are updated."""
+
+    masked: bool = False
+    """Whether the inputs are `(padded, mask)`, to be passed as the model expects them."""
+
+
+def with_mode(inputs: ArgsKwargs, training: bool) -> tuple[ArgsKwargs, Mode]:
+    """Move the mark of a padded batch from the inputs into a `Mode`."""
+    if MASKED in inputs.kwargs:
+        return ArgsKwargs(inputs.args, {}), Mode(training, True)
+    return inputs, _TRAINING if training else _INFERENCE
+
+
+_TRAINING, _INFERENCE = Mode(True), Mode(False)
+
+
+class Internals(ABC):
+    """Declares the private half. The defaults are written on the public half."""
+
+    copies_inputs: ClassVar[bool] = False
+    """Whether the passes work on copies of their inputs and gradients, and never on those given."""
+
+    has_chosen_device: ClassVar[bool] = False
+    """Whether the model is on its device already, and should not follow Thinc's."""
+
+    @property
+    @abstractmethod
+    def backend(self) -> Backend:
+        """The public half."""
+
+    @property
+    @abstractmethod
+    def framework(self) -> Framework: ...
+
+    # Passes
+
+    @abstractmethod
+    def vjp(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, VjpFunction]:
+        """Run the model, and return its outputs and the function that backpropagates to it."""
+
+    def backward_request(self, request: ArgsKwargs) -> tuple[list[Any], list[Any], bool]:
+        """Do as `Backend.backward_arguments`, and tell whether the graph is to be retained."""
+        return *self.backend.backward_arguments(request), False
+
+    @abstractmethod
+    def has_option(self, name: str) -> bool:
+        """Tell whether the backend takes an option of `wrap`, as an attribute of that name."""
+
+    def scales_loss(self) -> bool:
+        """Tell whether a loss scale is of use. It isn't in a type with the range of float32."""
+        return True
+
+    # Variables, many at a time or by address
+
+    def read_all(self, handles: Sequence[Any]) -> list[Array]:
+        return list(map(self.backend.read, handles))
+
+    def write_all(self, handles: Sequence[Any], arrays: Sequence[Array]) -> None:
+        write = self.backend.write
+        for handle, array in zip(handles, arrays, strict=True):
+            write(handle, array)
+
+    def span(self, handle: Any) -> Span | None:
+        """Locate a variable of a backend that is `in_place`."""
+        return span_of(self.backend.read(handle))
+
+    def held_tensor(self, handle: Any) -> Any:
+        """Return a variable's held gradient in the form that `gradient_span` takes."""
+        return self.backend.held_gradient(handle)
+
+    def gradient_span(self, gradient: Any) -> Span | None:
+        return span_of(gradient)
+
+    def scale_held_gradients(self, factor: float) -> None:
+        backend = self.backend
+        if backend.keeps_gradients:
+            trainable = {id(x): x for _, x, kind in backend.variables() if kind == "trainable"}
+            for handle in trainable.values():
+                if (gradient := backend.held_gradient(handle)) is not None:
+                    backend.hold_gradient(handle, gradient * factor)
+
+    def constraint(self, handle: Any) -> Callable[[Any], Any] | None:
+        """Return the function that a variable's value goes through after each step."""
+        return None
+
+    # What a checkpoint holds besides the variables
+
+    def evaluating_layers(self) -> list[int]:
+        """List the positions of the layers that the user has put in evaluation mode."""
+        return []
+
+    def get_traced_rng(self) -> Any:
+        """Return, as plain data, the random state that only the model's traced graphs hold."""
+        return None
+
+    def set_traced_rng(self, state: Any) -> None:  # noqa: B027
+        """Restore what `get_traced_rng` gave."""
+
+    def rng_warning(self) -> str | None:
+        """Explain any random state of the model that can't be saved."""
+        return None
+
+
+class BuiltinBackend(Backend, Internals):
+    """The base of this package's backends, whose passes take their `Mode` as an argument."""
+
+    options: ClassVar[tuple[str, ...]] = ()
+    """The options of `wrap` that it carries out."""
+
+    @abstractmethod
+    def infer(self, inputs: ArgsKwargs, mode: Mode) -> Any:
+        """Run the model without recording a graph."""
+
+    @abstractmethod
+    def record(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, VjpFunction]:
+        """Run the model, and return its outputs and the function that backpropagates to it."""
+
+    def build_on(self, inputs: ArgsKwargs, mode: Mode) -> None:
+        """Make the variables of a lazy model."""
+        self.infer(inputs, mode)
+
+    def apply_constraints(self, handles: Collection[Any]) -> None:
+        """Put these variables through their constraints."""
+        for handle in handles:
+            if (constraint := self.constraint(handle)) is not None:
+                self.write(handle, aligned_copy(self.to_array(constraint(handle))))
+
+    # Both halves of the contract, in terms of the above
+
+    @property
+    def backend(self) -> Backend:
+        return self
+
+    @property
+    def framework(self) -> Framework:
+        return get_framework(self.name)
+
+    def has_option(self, name: str) -> bool:
+        return name in self.options
+
+    def predict(self, inputs: ArgsKwargs) -> Any:
+        return self.infer(*with_mode(inputs, False))
+
+    def build(self, inputs: ArgsKwargs) -> None:
+        self.build_on(*with_mode(inputs, False))
+
+    def vjp(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, VjpFunction]:
+        return self.record(*with_mode(inputs, training))
+
+    def forward(self, inputs: ArgsKwargs) -> tuple[Any, Pullback]:
+        outputs, pullback = self.vjp(inputs, True)
+        return outputs, lambda roots, gradients: pullback(roots, gradients, 1.0, self.retain_graph)
+
+
+class EagerBackend(BuiltinBackend):
+    """The base for frameworks whose tensors change in place and have a `clone` method."""
+
+    in_place = True
+    copies_inputs = True
+
+    def cloned(self, inputs: ArgsKwargs) -> ArgsKwargs:
+        """Copy the inputs, so that the model may change them in place and the caller can't."""
+        if len(inputs.args) == 1 and not inputs.kwargs and self.is_tensor(inputs.args[0]):
+            return ArgsKwargs((inputs.args[0].clone(),), {})
+        found, treedef = pytree.flatten(inputs, self.is_tensor)
+        copies = {key: tensor.clone() for key, tensor in {id(x): x for x in found}.items()}
+        return treedef.unflatten([copies[id(x)] for x in found])
+
+    def backward_request(self, request: ArgsKwargs) -> tuple[list[Any], list[Any], bool]:
+        """Read the arguments of the framework's `autograd.backward`."""
+
+        def bind(tensors: Any, grad_tensors: Any = None, retain_graph: Any = None) -> Any:
+            roots = [tensors] if self.is_tensor(tensors) else list(tensors)
+            return roots, grad_tensors, bool(retain_graph)
+
+        roots, gradients, retain_graph = bind(*request.args, **request.kwargs)
+        if gradients is None:
+            gradients = [None] * len(roots)
+        elif self.is_tensor(gradients) or len(roots) == 1 != len(gradients):
+            gradients = [gradients]
+        if len(roots) == len(gradients):
+            # A scalar is a loss, and needs no gradient.
+            gradients = [
+                full(self, root.shape, 1) if given is None and set(root.shape) <= {1} else given
+                for root, given in zip(roots, gradients, strict=True)
+            ]
+        return roots, list(gradients), retain_graph

@@ -1,0 +1,107 @@
+"""Arrays into a framework, and descriptions of what went in."""
+
+from typing import Any
+
+import numpy
+from thinc.types import ArgsKwargs
+from thinc.util import is_xp_array
+
+from thinc_shims import pytree, values
+from thinc_shims.arrays import (
+    FLOAT32,
+    Array,
+    aligned_copy,
+    check_integers,
+    in_native_order,
+    is_float,
+)
+from thinc_shims.errors import LoadError, ShimError
+
+from .contract import Backend
+
+# A file must not be able to ask for terabytes of example input.
+MAX_EXAMPLE_SIZE = 2**28
+
+
+def to_tensor(backend: Backend, array: Array, dtype: numpy.dtype | None, borrow: bool) -> Any:
+    """Make a tensor of a copy of the array, or with `borrow` of the array itself if it fits."""
+    fits = borrow and type(array) is numpy.ndarray and array.flags.carray
+    if fits and array.dtype is dtype and array.size:
+        return backend.to_tensor(array)
+    return backend.to_tensor(aligned_copy(array, dtype))
+
+
+def input_tensor(backend: Backend, array: Array, name: str, borrow: bool = False) -> Any:
+    if array.dtype.kind not in "biuc" and not is_float(array.dtype):
+        raise ShimError(
+            f"{name} has dtype {array.dtype}, but a model takes floats, integers or booleans. "
+            "Convert it to one of these first."
+        )
+    if isinstance(array, numpy.ma.MaskedArray):
+        raise ShimError(f"{name} is a masked array. Pass its data and its mask as two inputs.")
+    dtype = backend.input_dtype(in_native_order(array.dtype))
+    check_integers(array, dtype, name)
+    return to_tensor(backend, array, dtype, borrow)
+
+
+def input_tensors(
+    backend: Backend, arrays: Any, is_train: bool = False, borrow: bool = False
+) -> Any:
+    if type(arrays) is numpy.ndarray:
+        tensor = input_tensor(backend, arrays, "X", borrow)
+        return backend.watch(tensor) if is_train else tensor
+    tensors = [
+        input_tensor(backend, leaf, name, borrow)
+        for name, leaf in pytree.named_leaves(arrays, "X")
+        if is_xp_array(leaf)
+    ]
+    return pytree.replace(arrays, is_xp_array, map(backend.watch, tensors) if is_train else tensors)
+
+
+def copied_tensors(backend: Backend, obj: Any) -> Any:
+    """Copy each tensor in `obj`, for a trial run that may change them."""
+    tensors, treedef = pytree.flatten(obj, backend.is_tensor)
+    return treedef.unflatten(backend.to_tensor(aligned_copy(backend.to_array(x))) for x in tensors)
+
+
+def full(backend: Backend, shape: Any, value: int, dtype: numpy.dtype = FLOAT32) -> Any:
+    return backend.to_tensor(aligned_copy(numpy.full(tuple(shape), value, dtype)))
+
+
+def describe_tensors(backend: Backend, obj: Any) -> str:
+    """The tensors in `obj`, for a message."""
+    arrays = map(backend.to_array, pytree.leaves(obj, backend.is_tensor))
+    return ", ".join(f"{array.dtype} {array.shape}" for array in arrays) or "no tensors"
+
+
+def input_spec(backend: Backend, inputs: ArgsKwargs) -> Any:
+    """The types and shapes of the inputs as JSON data. None if they hold other objects."""
+
+    def of_tensor(value: Any) -> dict | None:
+        if not backend.is_tensor(value) and not is_xp_array(value):
+            return None
+        array = value if is_xp_array(value) else backend.to_array(value)
+        shape = [size or 1 for size in array.shape]
+        return {values.TAG: "tensor", "dtype": array.dtype.name, "shape": shape}
+
+    try:
+        return values.encode({"args": inputs.args, "kwargs": inputs.kwargs}, "X", of_tensor)
+    except ShimError:
+        return None
+
+
+def example_inputs(backend: Backend, spec: Any) -> ArgsKwargs:
+    budget = MAX_EXAMPLE_SIZE
+
+    def tensor(item: dict) -> Any:
+        nonlocal budget
+        array = numpy.broadcast_to(numpy.zeros((), item["dtype"]), item["shape"])
+        budget -= array.size
+        if budget < 0:
+            raise LoadError(
+                f"The saved example input has over {MAX_EXAMPLE_SIZE} values. Build the model "
+                "with initialize(X) before loading."
+            )
+        return input_tensor(backend, array, "The saved example input")
+
+    return ArgsKwargs(**values.decode(spec, tensor))

@@ -1,0 +1,106 @@
+"""All that a training run needs in order to go on, in one file."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from thinc_shims import rng
+from thinc_shims.errors import UNCHANGED, LoadError, ShimError, listed
+from thinc_shims.storage import container
+
+from . import graph
+from .plan import RestorePlan
+from .records import KIND, Reader
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Restored:
+    """The paths that a restore dealt with."""
+
+    path: str
+    matched: tuple[str, ...] = dataclasses.field(repr=False)
+    missing: tuple[str, ...]
+    """Here, but not in the file."""
+    unused: tuple[str, ...]
+    """In the file, but not here."""
+    deferred: tuple[str, ...]
+    """To be checked and applied when their model is built."""
+
+
+class Checkpoint:
+    """Models, optimizers and other state by name. Each is also an attribute.
+
+    The random state of the process is saved and restored with them.
+    """
+
+    def __init__(self, **objects: Any) -> None:
+        for name, obj in objects.items():
+            setattr(self, name, obj)
+
+    def __setattr__(self, name: str, obj: Any) -> None:
+        if hasattr(type(self), name):
+            raise ShimError(f"A Checkpoint has {name!r} itself. Give the object another name.")
+        # Refuses now what couldn't be saved later, and starts to count the steps of schedules.
+        for _ in graph.parts({name: obj}):
+            pass
+        vars(self)[name] = obj
+
+    def save(self, path: PathLike) -> None:
+        """Write the file. If that fails, any file that was there stays as it was."""
+        prepare(self, copy=False)(path)
+
+    def restore(self, path: PathLike, *, strict: bool = True) -> Restored:
+        """Restore everything, or raise `LoadError` and change nothing.
+
+        With `strict=False`, what only the file or only this checkpoint has is left out.
+        """
+        path = _expanded(path)
+        state = rng.get_process_state()
+        try:
+            plan = _plan(vars(self), path, strict)
+            plan.apply()
+        except Exception:
+            rng.set_process_state(state)  # Trying to build a model draws from them.
+            raise
+        for note in plan.notes:
+            warnings.warn(note, stacklevel=2)
+        found = (plan.matched, plan.missing, plan.unused, plan.deferred)
+        return Restored(path, *map(tuple, found))
+
+
+def prepare(checkpoint: Checkpoint, copy: bool) -> Callable[[PathLike], None]:
+    """Gather the state, and give the function that writes it. With `copy`, training may go on."""
+    writer = graph.save(vars(checkpoint), copy)
+    return lambda path: container.dump(
+        _expanded(path), KIND, writer.meta(), writer.tensors, writer.aliases
+    )
+
+
+def _expanded(path: PathLike) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ShimError(f"A checkpoint's path must be a string or a Path, not {path!r}.")
+    return os.path.expanduser(path)
+
+
+def _plan(objects: dict[str, Any], path: str, strict: bool) -> RestorePlan:
+    with container.load(path, KIND) as opened:
+        try:
+            plan = graph.plan_restore(objects, Reader(opened), strict)
+        except (ShimError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            raise LoadError(
+                f"Can't restore {path!r}: {type(error).__name__}: {error}. {UNCHANGED}"
+            ) from error
+    if strict and (plan.missing or plan.unused):
+        sides = [("Not in the file", plan.missing), ("Only in the file", plan.unused)]
+        differences = " ".join(f"{where}: {listed(paths)}." for where, paths in sides if paths)
+        raise LoadError(
+            f"{path!r} doesn't fit these objects. {differences} To restore the rest, pass "
+            f"strict=False. {UNCHANGED}"
+        )
+    return plan

@@ -1,0 +1,144 @@
+"""The way through an object graph, to save it or to plan its restore."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from thinc.model import Model
+from thinc.optimizers import Optimizer
+from thinc.shims import Shim
+
+from thinc_shims import rng, tree
+from thinc_shims.errors import ShimError
+from thinc_shims.shims.shim import FrameworkShim
+
+from .layers import Layer
+from .optimizers import OptimizerState
+from .pipelines import Pipeline, is_language
+from .plain import Branch, PlainValue, has_identity, is_branch, is_plain
+from .plan import Child, Part, RestorePlan, refusal
+from .records import Reader, Record, Writer, join
+from .savers import with_saver
+from .schedules import BareSchedule, Schedule, ScheduleRecorder
+from .shims import ForeignShim, WrappedShim
+
+# No key of the user's gives this path.
+RANDOM = "#random"
+
+
+def _part(child: Child, path: str) -> Part:
+    obj = child.obj
+    if isinstance(obj, Part):
+        return obj
+    if isinstance(obj, Model):
+        return Layer(tree.inner(obj), path)
+    if isinstance(obj, ScheduleRecorder):
+        return Schedule(obj, path)
+    if type(obj).__module__ != "builtins" and (custom := with_saver(obj, path)) is not None:
+        return custom
+    if is_plain(obj):
+        return PlainValue(obj, path, child.assign)
+    if isinstance(obj, Optimizer):
+        return OptimizerState(obj, path)
+    if isinstance(obj, FrameworkShim):
+        return WrappedShim(obj, path, path, None)
+    if isinstance(obj, Shim):
+        return ForeignShim(obj, path)
+    if is_language(obj):
+        return Pipeline(obj, path)
+    if is_branch(obj):
+        return Branch(obj, path)
+    if isinstance(obj, Iterator):
+        return BareSchedule(obj, path)
+    raise ShimError(
+        f"A checkpoint can't hold {path!r}, a {type(obj).__module__}.{type(obj).__name__}. Pass a "
+        "framework's model as the layer that `wrap` made of it, and a tensor as a NumPy array. "
+        "For another type, register a saver in thinc_shims.registry.savers."
+    )
+
+
+def _is_shareable(part: Part) -> bool:
+    return not isinstance(part, PlainValue) or has_identity(part.obj)
+
+
+def parts(objects: dict[str, Any]) -> Iterator[tuple[Part, str | None]]:
+    """Each object, depth first. One that was met before comes with the path that it had then."""
+    first: dict[int, Part] = {}
+    pending = [("", child) for child in reversed([*Branch(objects, "").children()])]
+    while pending:
+        parent, child = pending.pop()
+        part = _part(child, join(parent, child.name))
+        earlier = first.setdefault(id(part.obj), part) if _is_shareable(part) else part
+        yield part, None if earlier is part else earlier.path
+        if earlier is part:
+            pending += [(part.path, inner) for inner in reversed([*part.children()])]
+
+
+def save(objects: dict[str, Any], copy: bool) -> Writer:
+    writer = Writer(copy)
+    for part, first in sorted(parts(objects), key=lambda pair: pair[0].is_late):
+        if first is None:
+            writer.objects[part.path] = {"type": part.type, **part.save(writer)}
+        else:
+            writer.links[part.path] = first
+    state = writer.value(RANDOM, rng.get_process_state())
+    writer.objects[RANDOM] = {"type": "random", "state": state}
+    return writer
+
+
+def plan_restore(objects: dict[str, Any], saved: Reader, strict: bool) -> RestorePlan:
+    plan = RestorePlan(saved, strict)
+    seen: dict[int, Part] = {}
+    users: dict[str, Part] = {}
+    found: list[tuple[Part, str]] = []
+    absent: dict[int, Part] = {}
+    pending = [("", "", child) for child in reversed([*Branch(objects, "").children()])]
+    while pending:
+        parent, origin, child = pending.pop()
+        part, source = _part(child, join(parent, child.name)), join(origin, child.name)
+        source = saved.links.get(source, source)
+        record = saved.objects.get(source)
+        if record is not None and record["type"] == "branch" and is_branch(part.obj):
+            part = Branch(part.obj, part.path)
+        if _is_shareable(part) and id(part.obj) in seen:
+            continue
+        if record is None:
+            # Not `seen` yet: the checkpoint may have it under another of its paths.
+            if (
+                absent.setdefault(id(part.obj) if _is_shareable(part) else id(part), part)
+                is not part
+            ):
+                continue
+        elif record["type"] != part.type:
+            raise refusal(
+                part.path,
+                f"it was saved as a {record['type']}, but here it is a {type(part.obj).__name__}",
+            )
+        else:
+            if _is_shareable(part):
+                seen[id(part.obj)] = part
+            if users.setdefault(source, part) is not part and isinstance(part, Layer):
+                plan.notes.append(
+                    f"{part.path!r} and {users[source].path!r} were saved as one layer, and here "
+                    "are two. Each got a copy of its state."
+                )
+            found.append((part, source))
+        pending += [(part.path, source, inner) for inner in reversed([*part.children()])]
+    for part, source in sorted(found, key=lambda pair: pair[0].is_late):
+        part.check(saved.objects[source], source, plan)
+    plan.missing += [x for key, part in absent.items() if key not in seen for x in part.own_names()]
+    for path, record in saved.objects.items():
+        if path not in users and path != RANDOM:
+            plan.unused += _saved_names(path, record)
+    plan.change(rng.set_process_state, saved.value(saved.objects[RANDOM]["state"]))
+    return plan
+
+
+def _saved_names(path: str, record: Record) -> list[str]:
+    match record:
+        case {"type": "layer", "params": params}:
+            return list(params.values())
+        case {"type": "shim", "prefix": prefix, "tensors": [_, *_] as names}:
+            return [f"{prefix}/{name}" for name in names]
+        case {"type": "branch" | "pipeline"}:
+            return []
+    return [path]

@@ -1,0 +1,145 @@
+"""A Thinc layer's own state: its parameters, gradients, dimensions and attributes."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from thinc.model import Model, deserialize_attr, serialize_attr
+from thinc.util import is_xp_array
+
+from thinc_shims import _thinc
+from thinc_shims.arrays import Array, module_of, on
+from thinc_shims.shims.shim import FrameworkShim
+from thinc_shims.tree import is_built
+
+from .deferred import keep_through_initialize
+from .plain import filled, is_plain
+from .plan import Child, Part, RestorePlan, Target, check_shape, refusal
+from .records import Record, Writer, label
+from .shims import ForeignShim, WrappedShim
+
+_MSGPACK = serialize_attr.dispatch(object)
+
+
+class Layer(Part):
+    type = "layer"
+    obj: Model
+
+    def children(self) -> Iterator[Child]:
+        node = self.obj
+        for index, shim in enumerate(node.shims):
+            path = f"{self.path}/shim{index}"
+            if isinstance(shim, FrameworkShim):
+                # The paths that `parameters` gives.
+                part: Part = WrappedShim(shim, path, path if index else self.path, node)
+            else:
+                part = ForeignShim(shim, path)
+            yield Child(f"shim{index}", part)
+        yield from (Child(str(index), layer) for index, layer in enumerate(node.layers))
+
+    def own_names(self) -> list[str]:
+        return [f"{self.path}/{name}" for name in self.obj.param_names]
+
+    def save(self, writer: Writer) -> Record:
+        node, path = self.obj, self.path
+        params: dict[str, str] = {}
+        gradients: dict[str, str | None] = {}
+        for name in filter(node.has_param, node.param_names):
+            params[name] = writer.tensor(f"{path}/{label(name)}", node.get_param(name))
+            writer.weights[node.id, name].append(params[name])
+            # Thinc leaves zeros after a step, and steps on them, so they differ from no gradient.
+            gradient: Array = node.maybe_get_grad(name)
+            if gradient is not None:
+                where = f"{params[name]}#gradient"
+                gradients[name] = writer.tensor(where, gradient) if gradient.any() else None
+        dims = {name: int(node.get_dim(name)) for name in node.dim_names if node.has_dim(name)}
+        attrs = {name: item for name, item in node.attrs.items() if is_plain(item)}
+        serialized = {
+            name: serialize_attr(item, item, name, node)
+            for name, item in node.attrs.items()
+            if name not in attrs and serialize_attr.dispatch(type(item)) is not _MSGPACK
+        }
+        return {
+            "name": node.name,
+            "dims": dims,
+            "params": params,
+            "unset": [name for name in node.param_names if name not in params],
+            "gradients": gradients,
+            "attrs": writer.value(f"{path}#attrs", [attrs, serialized]),
+        }
+
+    def check(self, record: Record, source: str, plan: RestorePlan) -> None:
+        node, saved = self.obj, plan.saved
+        # One that is unset on both sides waits for `initialize`, or is never used.
+        own = [x for x in node.param_names if node.has_param(x) or x not in record["unset"]]
+        names = plan.compare(self.path, own, record["params"])
+        for name in filter(node.has_param, names):
+            shape = saved.info(record["params"][name]).shape
+            check_shape(f"{self.path}/{name}", shape, node.get_param(name).shape)
+        for name, size in record["dims"].items():
+            if names and node.has_dim(name) and node.get_dim(name) != size:
+                raise refusal(
+                    self.path,
+                    f"{name} was saved as {size}, but here it is {node.get_dim(name)}. "
+                    "Build the model with the sizes it was saved with",
+                )
+        for name in names:
+            stored, gradient = record["params"][name], record["gradients"].get(name, False)
+            gradient = saved.read(gradient) if gradient else gradient
+            target = plan.target(stored, f"{self.path}/{name}", node.maybe_get_param(name))
+            plan.change(self._set, name, saved.read(stored), gradient, target)
+
+        def set_dims() -> None:
+            # After a partial restore, the layers around those that were left out may be wider.
+            if names or not (plan.missing or plan.unused):
+                for name, size in record["dims"].items():
+                    if node.has_dim(name) is None:
+                        node.set_dim(name, size)
+
+        plan.change(set_dims)
+        if names or record["name"] == node.name:
+            attrs, serialized = saved.value(record["attrs"])
+            self._check_attrs(attrs, serialized, plan)
+        if not is_built(node):
+            plan.change(keep_through_initialize, node)
+
+    def _check_attrs(
+        self, attrs: dict[str, Any], serialized: dict[str, bytes], plan: RestorePlan
+    ) -> None:
+        node = self.obj
+        for name, item in attrs.items():
+            # Only a layer that has a rate takes over the dropout of the model that it wraps.
+            if is_plain(node.attrs.get(name)) and (name != "dropout_rate" or name in node.attrs):
+                plan.change(self._set_attr, name, item)
+        for name in serialized.keys() & node.attrs.keys():
+            old = serialize_attr(node.attrs[name], node.attrs[name], name, node)
+            assign = functools.partial(self._deserialize_attr, name)
+            plan.attempt(f"{self.path}/{name}", assign, serialized[name], old)
+
+    def _set_attr(self, name: str, item: Any) -> None:
+        # Not in place: layers share attributes with each other, and with their defaults.
+        attrs = self.obj.attrs
+        own: Any = attrs.get(name)
+        is_container = isinstance(own, dict | list | set) and isinstance(item, dict | list | set)
+        if is_container and type(own) is not type(item):
+            item = filled(own.copy(), item)  # Keeps a subclass, such as a defaultdict.
+        elif is_xp_array(own) and is_xp_array(item):
+            item = on(module_of(own), item)
+        attrs[name] = item
+
+    def _deserialize_attr(self, name: str, data: bytes) -> None:
+        node = self.obj
+        node.attrs[name] = deserialize_attr(node.attrs[name], data, name, node)
+
+    def _set(self, name: str, array: Array, gradient: Any, target: Target) -> None:
+        """`gradient` is an array, None for zeros, or False where there was none."""
+        node = self.obj
+        own = node.maybe_get_param(name)
+        xp = node.ops.xp if own is None else module_of(own)
+        value = filled(own, on(xp, array))
+        node.set_param(name, value)
+        if gradient is False:
+            _thinc.drop_gradient(node, name)
+        else:
+            node.set_grad(name, xp.zeros_like(value) if gradient is None else on(xp, gradient))
+        target.found((node.id, name), xp)

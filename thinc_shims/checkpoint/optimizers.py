@@ -1,0 +1,160 @@
+"""A Thinc `Optimizer`: its settings, and each weight's state under that weight's path."""
+
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+from thinc.backends import get_current_ops
+from thinc.optimizers import Optimizer
+from thinc.util import is_xp_array
+
+from thinc_shims.arrays import on
+from thinc_shims.errors import ShimError
+
+from .plain import is_plain
+from .plan import Child, Part, RestorePlan, refusal
+from .records import Record, Writer
+from .savers import with_saver
+from .schedules import ScheduleRecorder
+
+_TABLES = ("mom1", "mom2", "averages", "nr_update", "last_seen")
+
+
+class OptimizerState(Part):
+    type = "optimizer"
+    is_late = True
+    obj: Optimizer
+
+    def children(self) -> Iterator[Child]:
+        schedules: dict[str, Any] = self.obj.schedules
+        for name, schedule in schedules.items():
+            if (
+                not isinstance(schedule, ScheduleRecorder)
+                and with_saver(schedule, self.path) is None
+            ):
+                schedules[name] = ScheduleRecorder(
+                    schedule, getattr(self.obj, name), self.obj.nr_update
+                )
+            yield Child(f"schedules/{name}", schedules[name])
+
+    def _attributes(self) -> tuple[dict[str, dict], dict[str, Any]]:
+        """The tables by optimizer key, and the settings. A subclass may add to both."""
+        optimizer = self.obj
+        slots = [x for cls in type(optimizer).__mro__ for x in vars(cls).get("__slots__", ())]
+        tables, settings = {}, {}
+        for name in dict.fromkeys([*slots, *getattr(optimizer, "__dict__", ())]):
+            if name == "schedules" or name.startswith("__"):
+                continue
+            value = getattr(optimizer, name, None)
+            if isinstance(value, dict) and (name in _TABLES or all(map(_is_key, value))):
+                tables[name] = value
+            elif name not in _TABLES and is_plain(value):
+                settings[name] = value
+        return tables, settings
+
+    def _rule(self) -> str:
+        optimizer = self.obj
+        rule = "RAdam" if optimizer.use_radam else "Adam" if optimizer.b2 > 0 else "SGD"
+        return f"{rule} {'without' if optimizer.averages is None else 'with'} averages"
+
+    def save(self, writer: Writer) -> Record:
+        tables, settings = self._attributes()
+        weights: dict[str, Record] = {}
+        others, strays = [], set()
+        for table, entries in tables.items():
+            for key, item in entries.items():
+                for name in writer.weights.get(key, ()):
+                    where = f"{self.path}/{table}/{name}"
+                    weights.setdefault(name, {})[table] = (
+                        {"$": "array", "name": writer.tensor(where, item)}
+                        if is_xp_array(item)
+                        else writer.value(where, item)
+                    )
+                if key in writer.weights:
+                    continue
+                if not _is_key(key):  # The user's own, which is the same in any process.
+                    others.append([table, None, key, item])
+                elif type(key[0]) is int and key[0] in writer.owners:
+                    others.append([table, writer.owners[key[0]], key[1], item])
+                else:
+                    strays.add(key)
+        # Inside use_params, a native layer holds the very arrays of the averages.
+        first = writer.aliases.get
+        if writer.has_other_weights or any(
+            first(f"{self.path}/averages/{name}") == first(name, name) for name in weights
+        ):
+            raise ShimError(
+                f"Can't save {self.path!r} inside use_params, where the weights are not the ones "
+                "that it trains. Save before or after that block."
+            )
+        if strays:
+            warnings.warn(
+                f"{self.path!r} has state for {len(strays)} weights that are in no model of the "
+                f"checkpoint, such as {min(key[1] for key in strays)!r}. That state isn't saved. "
+                "Pass every model that the optimizer trains.",
+                stacklevel=5,
+            )
+        return {
+            "rule": self._rule(),
+            "settings": writer.value(f"{self.path}#settings", settings),
+            "weights": weights,
+            "others": writer.value(f"{self.path}#others", others),
+        }
+
+    def check(self, record: Record, source: str, plan: RestorePlan) -> None:
+        optimizer, saved = self.obj, plan.saved
+        if record["rule"] != self._rule():
+            raise refusal(
+                self.path,
+                f"it was saved from {record['rule']}, but this is {self._rule()}. "
+                "Make the same kind of optimizer, or leave it out and pass strict=False",
+            )
+        tables, _ = self._attributes()
+        for name, value in saved.value(record["settings"]).items():
+            # A schedule that is only here goes on from the value that it has given.
+            is_new = (
+                name in optimizer.schedules and f"{source}/schedules/{name}" not in saved.objects
+            )
+            if hasattr(optimizer, name) and not is_new:
+                plan.change(setattr, optimizer, name, value)
+        plan.matched.append(self.path)
+        for name, entries in record["weights"].items():
+            for table in entries:
+                is_used = name in plan.targets and table in tables
+                (plan.matched if is_used else plan.unused).append(f"{self.path}/{table}/{name}")
+        for name, targets in plan.targets.items():
+            for target in targets:
+                entries = saved.value(record["weights"].get(name, {}))
+                plan.change(target.then, functools.partial(_put, tables, entries))
+        plan.change(_forget, tables, set(plan.owners.values()))
+        xp = get_current_ops().xp
+        for table, owner, key, item in saved.value(record["others"]):
+            if table in tables and (owner is None or owner in plan.owners):
+                key = key if owner is None else (plan.owners[owner], key)
+                plan.change(_put, {table: tables[table]}, {table: item}, key, xp)
+            else:
+                plan.unused.append(f"{self.path}/{table}/{owner}/{key}")
+
+
+def _is_key(key: Any) -> bool:
+    """Whether it is built on the id of a layer or a shim, which no other process knows."""
+    return isinstance(key, tuple) and len(key) == 2 and isinstance(key[0], int)
+
+
+def _put(tables: dict[str, dict], entries: dict[str, Any], key: Any, xp: Any) -> None:
+    for name, table in tables.items():
+        if name not in entries:
+            table.pop(key, None)
+        else:
+            item = entries[name]
+            table[key] = on(xp, item) if isinstance(item, numpy.ndarray) else item
+
+
+def _forget(tables: dict[str, dict], owners: set[int]) -> None:
+    """Drop the state that is under the user's own keys, or those of shims that aren't ours."""
+    for table in tables.values():
+        for key in list(table):
+            if not _is_key(key) or (type(key[0]) is int and key[0] in owners):
+                del table[key]

@@ -1,0 +1,102 @@
+"""A checkpoint's contents: a record for each object by its path, and the tensors that they name."""
+
+import collections
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy
+from thinc.util import is_xp_array
+
+from thinc_shims import values
+from thinc_shims.arrays import Array, on
+from thinc_shims.errors import ShimError, check_version
+from thinc_shims.storage.container import Container
+
+KIND = "checkpoint"
+VERSION = 1
+
+Record = dict[str, Any]
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}/{name}" if path else name
+
+
+def label(key: Hashable) -> str:
+    """A dict's key as one step of a path. No two keys get the same one."""
+    text = key if isinstance(key, str) else repr(key)
+    for char in "%/#[":
+        text = text.replace(char, f"%{ord(char):02X}")
+    return text if isinstance(key, str) and key else f"[{text}]"
+
+
+class Writer:
+    def __init__(self, copy: bool) -> None:
+        """Without `copy`, the tensors are views, which are good until training goes on."""
+        self.objects: dict[str, Record] = {}
+        self.links: dict[str, str] = {}
+        self.tensors: dict[str, numpy.ndarray] = {}
+        self.aliases: dict[str, str] = {}
+        self.weights: dict[Any, list[str]] = collections.defaultdict(list)  # By optimizer key.
+        self.owners: dict[int, str] = {}  # The path of each shim that isn't ours, by its id.
+        self.has_other_weights = False  # Whether some are those of `use_params`.
+        self._copy = copy
+        self._first: dict[int, tuple[str, Any]] = {}
+
+    def meta(self) -> Record:
+        return {"version": VERSION, "objects": self.objects, "links": self.links}
+
+    def tensor(self, name: str, array: Array, identity: Any = None) -> str:
+        """Store an array, unless that array or `identity` is stored under another name."""
+        if name in self.tensors or name in self.aliases:
+            raise ShimError(f"Can't save {name!r}: two weights have that path. Rename one.")
+        identity = array if identity is None else identity
+        first, _ = self._first.setdefault(id(identity), (name, identity))
+        if first != name:
+            self.aliases[name] = first
+        else:
+            host = on(numpy, array)
+            self.tensors[name] = host.copy() if self._copy and host is array else host
+        return name
+
+    def value(self, path: str, value: Any) -> Any:
+        """Plain data as JSON, with its arrays and bytes as tensors."""
+        names = (f"{path}#{number}" for number in range(2**62))
+
+        def attach(item: Any) -> Record | None:
+            if isinstance(item, collections.deque):
+                inside = values.encode(list(item), repr(path), attach)
+                return {values.TAG: "deque", "value": inside, "maxlen": item.maxlen}
+            if type(item) is bytes:
+                name = self.tensor(next(names), numpy.frombuffer(item, numpy.uint8))
+                return {values.TAG: "blob", "name": name}
+            if is_xp_array(item):
+                return {values.TAG: "array", "name": self.tensor(next(names), item)}
+            return None
+
+        return values.encode(value, repr(path), attach)
+
+
+class Reader:
+    def __init__(self, opened: Container) -> None:
+        check_version("The checkpoint", opened.meta["version"], VERSION)
+        self.objects: dict[str, Record] = opened.meta["objects"]
+        self.links: dict[str, str] = opened.meta["links"]
+        self.read: Callable[[str], numpy.ndarray] = opened.read
+        self._opened = opened
+
+    def info(self, name: str) -> Any:
+        """A tensor's shape and dtype."""
+        return self._opened.tensors[self.first(name)]
+
+    def first(self, name: str) -> str:
+        return self._opened.aliases.get(name, name)
+
+    def value(self, data: Any) -> Any:
+        def attached(item: Record) -> Any:
+            if item[values.TAG] == "deque":
+                return collections.deque(values.decode(item["value"], attached), item["maxlen"])
+            array = self.read(item["name"])
+            return array.tobytes() if item[values.TAG] == "blob" else array
+
+        return values.decode(data, attached)

@@ -1,0 +1,201 @@
+"""Wrapped models: what their own bytes hold, and what training adds to that."""
+
+import copy
+from collections.abc import Mapping
+
+from thinc.model import Model
+
+from thinc_shims.arrays import aligned_copy, module_of, on
+from thinc_shims.errors import LoadError, ShimError
+from thinc_shims.shims import loading, resuming
+from thinc_shims.shims.building import try_copy
+from thinc_shims.shims.error_context import ErrorContext
+from thinc_shims.shims.serialization import SavedShim, from_contents
+from thinc_shims.shims.shim import FrameworkShim
+from thinc_shims.shims.slots import Slot
+from thinc_shims.shims.weights import PARAMETERS, SAVED, Weights
+
+from .deferred import DeferredRestore
+from .plan import Part, RestorePlan, Target, refusal
+from .records import Reader, Record, Writer
+
+
+class WrappedShim(Part):
+    type = "shim"
+    obj: FrameworkShim
+
+    def __init__(self, shim: FrameworkShim, path: str, prefix: str, node: Model | None) -> None:
+        super().__init__(shim, path)
+        self.prefix = prefix  # Of the paths of its weights.
+        self.node = node
+
+    def own_names(self) -> list[str]:
+        paths = {} if self.obj.module is None else self.obj.weights.paths
+        kinds = self.obj.weights.kinds if paths else {}
+        names = [path for path, slot in paths.items() if kinds[slot] in SAVED]
+        return [f"{self.prefix}/{name}" for name in names] or [self.path]
+
+    def save(self, writer: Writer) -> Record:
+        shim, prefix = self.obj, self.prefix
+        if self.node is not None and DeferredRestore.on(self.node):
+            raise ShimError(
+                f"Can't save {prefix!r}: restored weights are waiting for it to be built. "
+                "Call initialize(X) first."
+            )
+        weights = None if shim.module is None else shim.weights
+        _, meta, tensors, aliases = resuming.plain_contents(shim)
+        record = {"prefix": prefix, "meta": meta, "tensors": list(tensors), "aliases": aliases}
+        slots = {} if weights is None else weights.paths
+        for name, array in tensors.items():
+            writer.tensor(f"{prefix}/{name}", array, slots.get(name))
+        if weights is None:
+            return record
+        writer.has_other_weights |= weights.swaps > 0
+        gradients, masters = {}, {}
+        for slot in weights.of_kind(*PARAMETERS):
+            local = weights.slots[slot]
+            name = f"{prefix}/{local}"
+            writer.weights[slot.key].append(name)
+            if (gradient := weights.gradient(slot)) is not None:
+                gradients[local] = writer.tensor(f"{name}#gradient", gradient)
+            if slot.master is not None:
+                masters[local] = writer.tensor(f"{name}#master", slot.master)
+        progress = writer.value(self.path, resuming.get_progress(shim))
+        return {**record, "gradients": gradients, "masters": masters, "progress": progress}
+
+    def check(self, record: Record, source: str, plan: RestorePlan) -> None:
+        shim = self.obj
+        saved = _read(record, plan.saved)
+        own = None if shim.module is None else shim.backend.name
+        if saved.framework is None:
+            plan.missing += self.own_names() if own else []
+            return
+        if own not in (None, saved.framework):
+            raise refusal(self.prefix, f"it was saved from {saved.framework}, but here is in {own}")
+        restoring = _Restoring(self, saved, record, plan)
+        try:
+            restoring.check()
+        except LoadError as error:
+            problem = str(error).replace("Can't load '", f"Can't load '{self.prefix}/")
+            raise refusal(self.prefix, problem) from error
+
+
+class _Restoring:
+    """Holds all that was saved of one wrapped model, so that it can outlast the open file."""
+
+    def __init__(
+        self, part: WrappedShim, saved: SavedShim, record: Record, plan: RestorePlan
+    ) -> None:
+        self.shim, self.node, self.prefix = part.obj, part.node, part.prefix
+        self.saved, self.plan, self.stored_prefix = saved, plan, record["prefix"]
+        read = plan.saved.read
+        self.gradients = {path: read(name) for path, name in record["gradients"].items()}
+        self.masters = {path: read(name) for path, name in record["masters"].items()}
+        self.progress = plan.saved.value(record["progress"])
+        self.targets: dict[str, Target] = {}
+
+    def check(self) -> None:
+        shim, saved, plan = self.shim, self.saved, self.plan
+        if shim.module is None:
+            weights = resuming.rebuild_model(shim, saved)
+            plan.change(resuming.fill_slot, shim, weights)
+        elif not shim.backend.is_lazy():
+            weights = shim.weights
+        else:
+            trial = try_copy(shim.backend)
+            weights = shim.weights if trial is None else Weights(trial, shim.id)
+            weights = loading.built(saved, weights)
+            is_whole = saved.tensors.keys() <= weights.paths.keys()
+            if weights.backend.is_lazy() and not is_whole and self.node is not None:
+                self._defer(self.node)
+                return
+        assert weights is not None
+        found = loading.make_plan(saved, weights, strict=False, rebuilt=False)
+        plan.missing += [f"{self.prefix}/{path}" for path in found.missing]
+        plan.unused += [f"{self.prefix}/{path}" for path in found.unused]
+        plan.matched += [f"{self.prefix}/{weights.slots[slot]}" for slot in found.sources]
+        if found.rounded:
+            plan.notes.append(f"{self.prefix!r} has narrower floats than it was saved with.")
+        self._note_settings(weights, found.sources)
+        self._aim({path: slot for slot, path in found.sources.items()})
+        if found.extra:  # It runs the model's own code, which may refuse.
+            old = copy.deepcopy(weights.backend.extra_state())
+            plan.attempt(self.prefix, weights.backend.set_extra_state, found.extra, old)
+        plan.change(self._apply)
+        plan.closing.append(self._mark_seeded)
+
+    def _note_settings(self, weights: Weights, sources: Mapping[Slot, str]) -> None:
+        """Freezing and modes are the script's to set. A script that resumes may skip that step."""
+        if not self.plan.strict:
+            return
+        for slot, path in sources.items():
+            was = "frozen" if path in self.saved.frozen else "trainable"
+            if weights.kinds[slot] in PARAMETERS and weights.kinds[slot] != was:
+                self.plan.notes.append(
+                    f"'{self.prefix}/{path}' was {was} when it was saved, and here is "
+                    f"{weights.kinds[slot]}. To go on as before, make it {was} again."
+                )
+                break
+        if self.progress.get("evaluating", now := weights.internals.evaluating_layers()) != now:
+            self.plan.notes.append(
+                f"{self.prefix!r} was saved with other layers in eval mode than it has here. "
+                "To go on as before, set their modes again."
+            )
+
+    def _aim(self, slots: dict[str, Slot | None]) -> None:
+        for path, slot in slots.items():
+            name = f"{self.stored_prefix}/{path}"
+            self.targets[path] = self.plan.target(name, f"{self.prefix}/{path}", slot)
+
+    def _defer(self, node: Model) -> None:
+        def apply() -> None:
+            with ErrorContext(self.shim):
+                self._apply(strict=self.plan.strict)
+            self._mark_seeded()
+
+        self._aim(dict.fromkeys(self.saved.tensors))
+        self.plan.deferred += [f"{self.prefix}/{path}" for path in self.saved.tensors]
+        self.plan.change(DeferredRestore, node, self.shim, apply)
+
+    def _apply(self, strict: bool = False) -> None:
+        shim, saved, progress = self.shim, self.saved, self.progress
+        resuming.load_weights(shim, saved, strict)
+        if self.node is not None:
+            DeferredRestore.cancel(self.node)
+        weights = shim.weights
+        paths = {saved.aliases.get(path, path): slot for path, slot in weights.paths.items()}
+        for path in self.targets.keys() & paths.keys():
+            slot = paths[path]
+            xp = module_of(weights.read(slot))
+            if path in self.masters:
+                slot.master = on(xp, self.masters[path])
+            if path in self.gradients and weights.kinds[slot] == "trainable":
+                weights.set_gradient(slot, on(xp, aligned_copy(self.gradients[path])))
+            self.targets[path].found(slot.key, xp)
+        dropout = None if self.node is None else self.node.attrs.get("dropout_rate")
+        resuming.set_progress(shim, progress, dropout)
+
+    def _mark_seeded(self) -> None:
+        resuming.mark_seeded(self.shim, self.progress["random"])
+
+
+def _read(record: Record, reader: Reader) -> SavedShim:
+    arrays = {name: reader.read(f"{record['prefix']}/{name}") for name in record["tensors"]}
+    aliases = record["aliases"]
+    return from_contents(record["meta"], arrays, aliases, lambda x: arrays[aliases.get(x, x)])
+
+
+class ForeignShim(Part):
+    """One of Thinc's own shims, or another package's, which is known only by its bytes."""
+
+    type = "foreign shim"
+
+    def save(self, writer: Writer) -> Record:
+        writer.owners[self.obj.id] = self.path
+        return {"state": writer.value(self.path, self.obj.to_bytes())}
+
+    def check(self, record: Record, source: str, plan: RestorePlan) -> None:
+        shim = self.obj
+        plan.owners[source] = shim.id
+        plan.attempt(self.path, shim.from_bytes, plan.saved.value(record["state"]), shim.to_bytes())
+        plan.matched.append(self.path)

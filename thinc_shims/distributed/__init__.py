@@ -1,0 +1,1 @@
+"""Data-parallel training over the ranks of a `torch.distributed` job."""

@@ -1,0 +1,190 @@
+"""Keeping the copies of some models equal across the ranks.
+
+Every exchange opens with a message of one fixed size, in which the ranks say what they are about
+to do and with which tensors. So ranks that disagree all raise one error, and none is left waiting.
+"""
+
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy
+import xxhash
+from thinc.model import Model
+
+from thinc_shims.arrays import FLOAT32, Array, is_float, module_of, on
+from thinc_shims.errors import ShimError
+from thinc_shims.shims.weights import SAVED
+from thinc_shims.tree import NativeWeight, Weight, foreign_shims, named_weights
+
+from .buckets import GradientBuckets, as_bytes, broadcast
+
+_ACTIONS = ("starting, or initializing the model", "finishing an update")
+_START, _STEP = range(2)
+
+# How good a rank's value of a buffer is. The first rank with the best one gives it to all.
+_NON_FINITE, _UNCHANGED, _CHANGED = range(3)
+
+_CHECK_EVERY = 100
+_SAMPLES = 16
+
+
+class Replicas:
+    def __init__(self, group: Any, models: Mapping[str, Model], scale: float) -> None:
+        """`scale` multiplies the sum of the ranks' gradients."""
+        self.group, self.models, self.scale = group, models, scale
+        self._layout: list[tuple[Any, ...]] = []
+        self._digest = 0
+        self._buckets: GradientBuckets | None = None
+        self._agreed: dict[str, Array] = {}
+        self._steps = 0
+
+    def start(self) -> None:
+        """Refuse different models, and give every rank the weights and buffers of rank 0."""
+        tensors, _ = self._list()
+        self._meet(_START)
+        self._copy_from_first(tensors)
+
+    def step(self) -> None:
+        """Give every rank the same gradients and buffers."""
+        tensors, is_new = self._list()
+        # Complex weights are left for their shim to refuse.
+        trainable = [x for x in tensors if x.kind == "trainable" and x.value.dtype.kind != "c"]
+        buffers = [x for x in tensors if x.kind == "buffer"]
+        gradients = [tensor.gradient() for tensor in trainable]
+        own = numpy.array([x is not None for x in gradients] + self._grades(buffers), "uint8")
+        digests, news = self._meet(_STEP, _digest(own.tobytes()), is_new)
+        flags = own[None] if len(set(digests)) == 1 else self.group.gather(own)
+        used, grades = numpy.split(flags, [len(trainable)], axis=1)
+        if news.any():
+            self._copy_from_first(tensors)
+        else:
+            if self._steps % _CHECK_EVERY == 0 or self._steps == 1:
+                self._check_equal([x for x in tensors if x.kind != "buffer"])
+            self._share_buffers(buffers, grades)
+        self._steps += 1
+        if self._buckets is None:
+            self._buckets = GradientBuckets(trainable)
+        wanted: Any = used.any(0).tolist()
+        totals = self._buckets.add_up(self.group, gradients, wanted, self.scale)
+        for index, total in totals.items():
+            trainable[index].set_gradient(total)
+        _skip_if_non_finite([x for i in totals if isinstance(x := trainable[i], NativeWeight)])
+
+    def _list(self) -> tuple[list[Weight], bool]:
+        """The tensors, and whether any was added, resized, moved or frozen since the last time."""
+        tensors = _all_weights(self.models)
+        layout = [
+            (x.path, x.kind, x.value.dtype, x.value.shape, isinstance(x.value, numpy.ndarray))
+            for x in tensors
+        ]
+        if layout == self._layout:
+            return tensors, False
+        self._layout, self._buckets, self._agreed = layout, None, {}
+        self._digest = _digest(repr(self._described()).encode())
+        return tensors, True
+
+    def _described(self) -> list[str]:
+        return [
+            f"{path!r} ({kind}, {dtype}, shape {shape}, on the {'CPU' if on_cpu else 'GPU'})"
+            for path, kind, dtype, shape, on_cpu in self._layout
+        ]
+
+    def _meet(self, action: int, flags: int = 0, is_new: bool = False) -> Sequence[numpy.ndarray]:
+        header = numpy.array([action, self._digest, flags, is_new], "int64")
+        actions, layouts, *rest = self.group.gather(header).T
+        if rank := int((actions != actions[0]).argmax()):
+            raise ShimError(
+                f"Rank 0 is {_ACTIONS[actions[0]]}, while rank {rank} is "
+                f"{_ACTIONS[actions[rank]]}. Every rank must make these calls in one order, also "
+                "when its batch is empty."
+            )
+        if rank := int((layouts != layouts[0]).argmax()):
+            lists = self.group.gather_json(self._described())
+            pairs = itertools.zip_longest(lists[0], lists[rank], fillvalue="nothing")
+            first, other = next(pair for pair in pairs if pair[0] != pair[1])
+            raise ShimError(
+                f"The ranks have different models: where rank 0 has {first}, rank {rank} has "
+                f"{other}. Build, initialize and freeze the model alike on every rank."
+            )
+        return rest
+
+    def _copy_from_first(self, tensors: Sequence[Weight]) -> None:
+        broadcast(self.group, tensors, 0)
+        self._remember([x for x in tensors if x.kind == "buffer"])
+        self._steps = 0
+
+    def _remember(self, buffers: Sequence[Weight]) -> None:
+        for buffer in buffers:
+            self._agreed[buffer.path] = as_bytes(buffer.read()).copy()
+
+    def _grades(self, buffers: Sequence[Weight]) -> list[int]:
+        def grade(value: Array, agreed: Array | None) -> int:
+            xp = module_of(value)
+            if agreed is None or xp.array_equal(as_bytes(value), agreed):
+                return _UNCHANGED
+            return (
+                _NON_FINITE if is_float(value.dtype) and not xp.isfinite(value).all() else _CHANGED
+            )
+
+        return [grade(buffer.value, self._agreed.get(buffer.path)) for buffer in buffers]
+
+    def _share_buffers(self, buffers: Sequence[Weight], grades: numpy.ndarray) -> None:
+        sources = numpy.where((grades != _UNCHANGED).any(0), grades.argmax(0), -1).tolist()
+        for source in sorted(set(sources) - {-1}):
+            chosen = [x for x, each in zip(buffers, sources, strict=True) if each == source]
+            broadcast(self.group, chosen, source)
+            self._remember(chosen)
+
+    def _check_equal(self, weights: Sequence[Weight]) -> None:
+        samples = numpy.zeros((len(weights) + 1, _SAMPLES), FLOAT32)
+        for row, tensor in zip(samples, weights, strict=False):
+            if tensor.value.size:
+                places = numpy.linspace(0, tensor.value.size - 1, _SAMPLES).astype(int)
+                xp = module_of(tensor.value)
+                row[:] = on(numpy, tensor.value.take(on(xp, places))).real
+        rows = self.group.gather(samples)
+        # Not exactly, because unlike processors may round the optimizer's step differently.
+        apart = ~numpy.isclose(rows, rows[0], rtol=1e-4, atol=1e-5, equal_nan=True).all(2)
+        for rank, index in numpy.argwhere(apart)[:1]:
+            raise ShimError(
+                f"{weights[index].path!r} has other values on rank {rank} than on rank 0. Give "
+                "every rank the same optimizer settings, and load the same weights on all of them."
+            )
+
+
+def _all_weights(models: Mapping[str, Model]) -> list[Weight]:
+    """Each weight and buffer once, under the prefix of the first model that has it."""
+    found: dict[Any, Weight] = {}
+    for prefix, model in models.items():
+        for _, node, shim in foreign_shims(model):
+            raise ShimError(
+                f"Layer {node.name!r} holds a {type(shim).__module__}."
+                f"{type(shim).__name__}, whose gradients can't be shared between ranks. "
+                "Wrap its model with thinc_shims."
+            )
+        for weight in named_weights(model, SAVED, prefix):
+            found.setdefault(weight.identity, weight)
+    return list(found.values())
+
+
+def _digest(data: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(data) >> 1
+
+
+def _skip_if_non_finite(natives: Sequence[NativeWeight]) -> None:
+    """Shims refuse such a step themselves. Native layers would take one rank's NaN to all."""
+    gradients: list[Array] = [tensor.gradient() for tensor in natives]
+    finite = [module_of(gradient).isfinite(gradient).all() for gradient in gradients]
+    if all(finite):
+        return
+    for tensor in natives:
+        tensor.set_gradient(None)
+    first = next(tensor for tensor, good in zip(natives, finite, strict=True) if not good)
+    warnings.warn(
+        f"The native layers skipped a step, because the gradient of {first.path!r} holds a NaN "
+        "or an infinity on some rank. Check the inputs, the loss and the learning rate.",
+        RuntimeWarning,
+        stacklevel=5,
+    )

@@ -1,0 +1,78 @@
+"""The contract for a framework's exporter, and what all exporters share."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import onnx.inliner
+
+from thinc_shims.backend.lookup import internals_of
+from thinc_shims.errors import ShimError
+
+from .onnx_graphs import check_operators
+from .steps import Fragment, ModelCall, Operator, Step
+
+_SHARED_LOGGERS = ("onnxscript", "onnx_ir", "absl")
+
+
+class Exporter(NamedTuple):
+    """A framework's own way to the two formats."""
+
+    to_onnx: Callable[[ModelCall], Fragment]
+
+    to_tensorflow: Callable[[ModelCall, Any], Callable[..., Sequence[Any]]] | None = None
+    """Takes the table of `tf.Variable`s too. Without it, the way leads through ONNX."""
+
+    loggers: tuple[str, ...] = ()
+    """The loggers to silence while it runs."""
+
+
+def exporter_of(call: ModelCall) -> Exporter:
+    backend = call.shim.backend
+    if (exporter := internals_of(backend).framework.exporter) is None:
+        raise ShimError(
+            f"The {backend.name} backend has no exporter. Register a rule for the layer in "
+            "thinc_shims.registry.export_rules."
+        )
+    return exporter
+
+
+def fragment_of(step: Step) -> Fragment:
+    if isinstance(step, Operator):
+        return step.fragment
+    assert isinstance(step, ModelCall)
+    exporter = exporter_of(step)
+    with quiet(*exporter.loggers):
+        fragment = exporter.to_onnx(step)
+    if fragment.model.functions:
+        fragment = fragment._replace(model=onnx.inliner.inline_local_functions(fragment.model))
+    check_operators(fragment.model)
+    return fragment
+
+
+@contextlib.contextmanager
+def quiet(*loggers: str) -> Iterator[None]:
+    """Exporters warn about their own insides. Whether the result is right is checked afterwards."""
+    levels = {
+        logger: logger.level for logger in map(logging.getLogger, (*_SHARED_LOGGERS, *loggers))
+    }
+    try:
+        for logger in levels:
+            logger.setLevel(logging.CRITICAL)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+
+
+class Unsupported(Exception):
+    """A rule can't translate this use of its operator. The message completes "with ..."."""
+
+
+def check_attribute(name: str, value: Any, *allowed: Any) -> None:
+    if value not in allowed:
+        raise Unsupported(f"{name}={value!r}")

@@ -1,0 +1,58 @@
+"""Making, walking and running ONNX graphs."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy
+import onnx
+import onnxruntime
+from onnx import helper
+
+from thinc_shims.errors import ShimError
+
+from .steps import IR_VERSION, OPSET, Tensor
+
+
+def declare(tensor: Tensor, name: str | None = None) -> onnx.ValueInfoProto:
+    kind = helper.np_dtype_to_tensor_dtype(tensor.dtype)
+    return helper.make_tensor_value_info(name or tensor.name, kind, tensor.shape)
+
+
+def model_of(graph: onnx.GraphProto) -> onnx.ModelProto:
+    opsets = [helper.make_opsetid("", OPSET)]
+    return helper.make_model(
+        graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="thinc-shims"
+    )
+
+
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph, and the bodies of its loops and branches."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from graphs_in(attribute.g)
+
+
+def check_operators(model: onnx.ModelProto) -> None:
+    """Exporters pass on an operator that they can't convert, under its own name."""
+    nodes = (node for graph in graphs_in(model.graph) for node in graph.node)
+    unknown = {x.op_type for x in nodes if x.domain or not onnx.defs.has(x.op_type, OPSET)}
+    if unknown:
+        raise ShimError(
+            f"ONNX has no operator for {', '.join(sorted(unknown))}. Compute it in another way, "
+            "or leave it outside the exported model."
+        )
+
+
+class Runner:
+    """A model in onnxruntime, which takes its inputs in order."""
+
+    def __init__(self, model: bytes) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # Errors are raised as well.
+        options.intra_op_num_threads = 1  # Starting a pool takes longer than most of these runs.
+        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+    def __call__(self, arrays: Sequence[numpy.ndarray]) -> list[numpy.ndarray]:
+        names = [each.name for each in self._session.get_inputs()]
+        return self._session.run(None, dict(zip(names, arrays, strict=True)))

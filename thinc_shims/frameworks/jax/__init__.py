@@ -1,0 +1,11 @@
+"""Pure JAX functions, and the NNX and Linen modules of Flax."""
+
+from thinc_shims.framework import Framework
+
+FRAMEWORK = Framework(
+    "jax",
+    packages=("flax", __name__),  # A plain function comes in our `JaxFunction`.
+    environment={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+    tensor_types=(("jax", "Array"), ("jaxlib", "ArrayImpl"), ("jax", "Tracer")),
+    variable_types=(("flax", "Variable"),),
+)

@@ -1,0 +1,67 @@
+"""Handing the mask of a padded batch to a JAX function or a Flax module."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from thinc.types import ArgsKwargs
+
+from thinc_shims.backend.masks import call_masked, cannot_pass_mask
+
+from .calling import KEYS, flags
+
+# Not LayerNorm, which would give NaN where all features are masked.
+_ACROSS_POSITIONS = ("BatchNorm", "GroupNorm", "InstanceNorm")
+_SUPPLIED = {*flags(True), *KEYS, "rngs"}
+
+
+def with_mask(function: Callable[..., Any], inputs: ArgsKwargs, module: Any = None) -> ArgsKwargs:
+    """Arrange `(padded, mask)` for `function`, which is the `__call__` of any `module`."""
+    padded, mask = inputs.args
+    signature = inspect.signature(function)
+    if module is not None and _is_stock(module):
+        return ArgsKwargs((padded,), _stock_arguments(module, signature, padded, mask))
+    # The second parameter of `__call__(x, train)` is no place for a mask.
+    own = [each for each in signature.parameters.values() if each.name not in _SUPPLIED]
+
+    def gather(*args: Any, **kwargs: Any) -> ArgsKwargs:
+        return ArgsKwargs(args, kwargs)
+
+    gather.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
+    return call_masked(gather, gather, padded, mask)
+
+
+def _is_stock(module: Any) -> bool:
+    owner = next(cls for cls in type(module).__mro__ if "__call__" in vars(cls))
+    return owner.__module__.startswith("flax.")
+
+
+def _stock_arguments(
+    module: Any, signature: inspect.Signature, padded: Any, mask: Any
+) -> dict[str, Any]:
+    if "seq_lengths" in signature.parameters:
+        lengths = mask.sum(axis=1)
+        return {
+            "seq_lengths": lengths,
+            "keep_order": True,
+            "time_major": False,
+            "return_carry": False,
+        }
+    if "inputs_q" in signature.parameters:
+        # NNX's attention refuses to run until it is told.
+        decode = {"decode": False} if "decode" in signature.parameters else {}
+        return {"mask": mask[:, None, None, :], **decode}
+    if any(cls.__name__ in _ACROSS_POSITIONS for cls in type(module).__mro__):
+        return {"mask": jnp.broadcast_to(mask[:, :, None], padded.shape)}
+    for layer in getattr(module, "layers", ()):
+        if not inspect.isroutine(layer) and _wants_mask(layer, padded, mask):
+            raise cannot_pass_mask(module, layer)
+    return {}
+
+
+def _wants_mask(layer: Any, padded: Any, mask: Any) -> bool:
+    signature = inspect.signature(layer.__call__)
+    if _is_stock(layer):
+        return bool(_stock_arguments(layer, signature, padded, mask))
+    return "mask" in signature.parameters

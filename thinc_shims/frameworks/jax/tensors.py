@@ -1,0 +1,114 @@
+"""Arrays to JAX arrays and back."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy
+from jaxlib.xla_client import batched_device_put
+
+from thinc_shims import devices
+from thinc_shims.arrays import (
+    FLOAT32,
+    Array,
+    aligned_copy,
+    aligned_empty,
+    check_integers,
+    in_native_order,
+    on,
+)
+from thinc_shims.errors import ShimError
+
+
+def is_tensor(obj: Any) -> bool:
+    return isinstance(obj, jax.Array)
+
+
+def is_key(tensor: jax.Array) -> bool:
+    return tensor.dtype is not FLOAT32 and jnp.issubdtype(tensor.dtype, jax.dtypes.prng_key)
+
+
+def is_differentiable(tensor: jax.Array) -> bool:
+    return tensor.dtype is FLOAT32 or jnp.issubdtype(tensor.dtype, jnp.inexact)
+
+
+@functools.cache
+def only_cpu() -> Any:
+    """The sharding of every array, if JAX has one CPU device and no other."""
+    first, *others = jax.devices()
+    return None if others or first.platform != "cpu" else jax.sharding.SingleDeviceSharding(first)
+
+
+def device_of(tensor: jax.Array) -> Any:
+    """None for an array that is spread over several."""
+    first, *others = tensor.devices()
+    return None if others else first
+
+
+def gpu_id_of(device: Any) -> devices.Device:
+    return device.local_hardware_id if device is not None and device.platform == "gpu" else None
+
+
+_type = functools.lru_cache(4096)(jax.core.ShapedArray)
+
+
+def placed(array: Array, device: Any = None, committed: bool = False) -> jax.Array:
+    """Shares the memory of an aligned array on `device`, which must not change afterwards."""
+    if type(array) is numpy.ndarray:
+        if array.dtype is FLOAT32 and (cpu := only_cpu()) is not None:
+            # What device_put ends in, without the checks that take nine tenths of its time.
+            kind = _type(array.shape, FLOAT32)
+            return batched_device_put(kind, cpu, [array], list(cpu.device_set), committed)
+    elif array.size and gpu_id_of(device) == array.device.id:
+        with devices.selected(array.device.id):
+            return jax.dlpack.from_dlpack(array)
+    return jax.device_put(on(numpy, array), device)
+
+
+def to_tensor(array: Array, like: jax.Array | None = None) -> jax.Array:
+    if like is None or (only_cpu() and array.dtype is FLOAT32):
+        return placed(array, committed=like is not None and like.committed)
+    if gpu_id_of(device := device_of(like)) is not None:
+        tensor = placed(array, device)
+    else:
+        tensor = jax.device_put(on(numpy, array), like.sharding if like.committed else None)
+    if is_key(like):
+        return jax.random.wrap_key_data(tensor, impl=jax.random.key_impl(like))
+    return tensor
+
+
+def to_array(tensor: Any) -> Array:
+    """A view, not to be written, of an array on the CPU or on one GPU, and a copy of any other."""
+    if is_key(tensor):
+        tensor = jax.random.key_data(tensor)
+    gpu_id = gpu_id_of(device_of(tensor)) if devices.HAS_CUPY and is_tensor(tensor) else None
+    if gpu_id is None:
+        return numpy.asarray(tensor)
+    if not tensor.size:  # It has no memory to share.
+        return aligned_empty(tensor.shape, tensor.dtype, gpu_id)
+    with devices.selected(gpu_id):
+        return devices.cupy().from_dlpack(tensor)
+
+
+def adopted(value: Any, name: str) -> jax.Array:
+    """A NumPy array or a number that the user gave as a variable, as a JAX array of its own."""
+    array = numpy.asarray(value)
+    dtype = jax.dtypes.canonicalize_dtype(in_native_order(array.dtype))
+    check_integers(array, dtype, name)
+    return to_tensor(aligned_copy(array, dtype))
+
+
+def gpu_count() -> int:
+    return sum(each.platform == "gpu" for each in jax.local_devices())
+
+
+def device(gpu_id: int | None) -> Any:
+    if gpu_id is None:
+        return jax.local_devices(backend="cpu")[0]
+    gpus = {gpu_id_of(each): each for each in jax.local_devices() if each.platform == "gpu"}
+    if gpu_id not in gpus:
+        raise ShimError(
+            f"There is no GPU {gpu_id}: JAX finds {len(gpus)}. The model stays where it is."
+        )
+    return gpus[gpu_id]

@@ -1,0 +1,63 @@
+"""The public names for Keras. Importing this file imports no framework."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from thinc.model import Model
+
+from thinc_shims.frameworks.tensorflow.api import TensorFlowShim
+from thinc_shims.hosting.guest import Guest, WeightsOwner
+from thinc_shims.layers.wrapper import layer
+
+from . import FRAMEWORK
+
+SHIM = TensorFlowShim
+
+
+def TensorFlowWrapper(
+    tensorflow_model: Any,
+    convert_inputs: Callable | None = None,
+    convert_outputs: Callable | None = None,
+    optimizer: Any = None,
+    model_class: type[Model] = Model,
+    model_name: str = "tensorflow",
+) -> Model[Any, Any]:
+    """Make a Thinc layer of a Keras model or layer."""
+    shim = TensorFlowShim(maybe_handshake_model(tensorflow_model), optimizer=optimizer)
+    return layer(model_name, shim, convert_inputs, convert_outputs, model_class=model_class)
+
+
+def keras_subclass(
+    name: str, X: Any, Y: Any, input_shape: tuple[int, ...], compile_args: dict | None = None
+) -> Callable[[Any], Any]:
+    """Register a Keras subclass, with an example input `X` on which to build it."""
+    return FRAMEWORK.module("subclass").decorator(name, X, Y, input_shape, compile_args)
+
+
+def maybe_handshake_model(keras_model: Any) -> Any:
+    """Build and compile a model whose class has `keras_subclass`. Leave any other as it is."""
+    if not hasattr(keras_model, "eg_x"):
+        return keras_model
+    return FRAMEWORK.module("subclass").handshake(keras_model)
+
+
+def load_keras(
+    path: str | os.PathLike[str], *, custom_objects: Mapping[str, Any] | None = None
+) -> Any:
+    """Open a `.keras` or `.h5` file of Keras 2 or 3 as a Keras model, running no code from it.
+
+    `custom_objects` gives, by saved name, classes and functions that Keras doesn't know.
+    """
+    return FRAMEWORK.module("files").load_keras(path, custom_objects=custom_objects)
+
+
+def as_keras(
+    model: Model, *, owner: WeightsOwner = "host", output_shape: Any = None, name: str | None = None
+) -> Any:
+    """Make a Keras layer of an initialized Thinc model. `owner` is as in `as_torch`.
+
+    output_shape: For a model whose shapes can't be found by running it on ones. A shape such as
+        `(None, 10)`, a tuple, list or dict of shapes, or a function from the inputs' shapes.
+    """
+    return FRAMEWORK.host(Guest(model, owner, output_shape), name=name)

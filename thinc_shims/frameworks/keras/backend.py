@@ -1,0 +1,208 @@
+"""The part of a backend that knows Keras, whichever framework runs under it."""
+
+import contextlib
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import keras
+import numpy
+from thinc.types import ArgsKwargs
+
+from thinc_shims import pytree
+from thinc_shims.arrays import check_integers, is_float
+from thinc_shims.backend import modes
+from thinc_shims.backend.builtin import BuiltinBackend, Mode
+from thinc_shims.backend.contract import Variable
+from thinc_shims.backend.pickling import Picklable
+from thinc_shims.backend.tensors import copied_tensors
+
+from . import calling, masks, preprocessing
+from .contents import Contents
+from .files import load_h5
+from .from_config import from_config
+from .pickling import KerasRules
+from .to_config import to_config
+
+
+class KerasModel(BuiltinBackend):
+    name = "keras"
+    outputs_with_inputs = False
+    passes_masks = True
+    rules = KerasRules()
+
+    _contents: Contents | None = None
+    _has_run = False
+
+    @classmethod
+    def accepts(cls, module: Any) -> bool:
+        return isinstance(module, keras.Layer)
+
+    @property
+    def contents(self) -> Contents:
+        if self._contents is None or not self._contents.is_current():
+            self._contents = Contents(self.module)
+        return self._contents
+
+    def layers(self) -> list[keras.Layer]:
+        return self.contents.layers
+
+    def variables(self) -> tuple[Variable, ...]:
+        return self.contents.variables()
+
+    def settings(self) -> Hashable:
+        return self.contents.settings()
+
+    def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
+        if is_float(dtype) and self.module.variable_dtype == "float64":
+            return numpy.dtype("float64")
+        return super().input_dtype(dtype)
+
+    def check_inputs(self, inputs: ArgsKwargs, mode: Mode) -> None:
+        """An `Input` converts to its own type whatever it is given."""
+        given = pytree.leaves(inputs, self.is_tensor)
+        if not any("int" in str(tensor.dtype) for tensor in given):
+            return
+        for tensor, slot in calling.declared_for(self.module, inputs, mode):
+            if self.is_tensor(tensor):
+                check_integers(
+                    self.to_array(tensor), numpy.dtype(slot.dtype), f"Input {slot.name!r}"
+                )
+
+    def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, Any]:
+        training = mode.training
+        try:
+            if mode.masked:
+                outputs = masks.call(self.module, inputs.args[0], inputs.args[1], training)
+            else:
+                args, kwargs = calling.arguments(self.module, inputs, mode)
+                outputs = self.module(*args, **{"training": training, **kwargs})
+            losses = self.module.losses if training else []
+        finally:
+            self.module._clear_losses()
+        totals = [keras.ops.sum(keras.ops.cast(loss, "float32")) for loss in losses]
+        return outputs, sum(totals[1:], totals[0]) if totals else None
+
+    def constraint(self, handle: keras.Variable) -> Any:
+        return handle.constraint
+
+    def changed(self, handles: Collection[keras.Variable]) -> None:
+        self.apply_constraints(handles)
+
+    def evaluating_layers(self) -> list[int]:
+        return modes.evaluating(self.layers())  # On torch, each layer has torch's flag.
+
+    # Dropout
+
+    def set_dropout(self, rate: float) -> None:
+        for layer, attribute in self.contents.dropouts:
+            if getattr(layer, attribute) == rate:
+                continue
+            setattr(layer, attribute, rate)
+            # Layers that were made with a rate of zero have no random stream.
+            if attribute == "rate" and not hasattr(layer, "seed_generator"):
+                layer._tracker.unlock()
+                layer.seed_generator = keras.random.SeedGenerator(layer.seed)
+                layer._lock_state()
+
+    def reseed(self, generator: numpy.random.Generator) -> None:
+        super().reseed(generator)
+        # An initializer draws its seed when it is made, so copies would build equal weights.
+        for value in (
+            x for layer in self.layers() if not layer.built for x in vars(layer).values()
+        ):
+            if isinstance(value, keras.Initializer) and getattr(value, "_init_seed", 0) is None:
+                value.seed = int(generator.integers(1, 2**30))
+        for _, variable, kind in self.variables():
+            if kind == "rng":
+                self.write(variable, numpy.array([generator.integers(2**30), 0], variable.dtype))
+
+    # Building and saving
+
+    def is_lazy(self) -> bool:
+        # A layer that the model never calls stays unbuilt for good.
+        if not self._has_run:
+            self._has_run = all(layer.built for layer in self.layers())
+        return not self._has_run
+
+    def build_on(self, inputs: ArgsKwargs, mode: Mode) -> None:
+        # With a real call: build(shape) on a subclass may make no weights.
+        stateful = [x for x in self.layers() if not x.built and getattr(x, "stateful", False)]
+        self.call(copied_tensors(self, inputs), mode)
+        self.check_inputs(inputs, mode)
+        if not all(layer.built for layer in self.layers()):
+            # Some may run only in training. This scope discards what that does to the statistics.
+            with contextlib.suppress(Exception), keras.StatelessScope():
+                self.call(copied_tensors(self, inputs), Mode(True, mode.masked))
+        for layer in stateful:
+            layer.reset_state()
+        self._has_run = True
+
+    def needs_example(self) -> bool:
+        slots = calling.declared(self.module)
+        # A Sequential without an Input takes the whole shape of its first batch for one.
+        return not slots or slots[0].shape[:1] != (None,)
+
+    def example(self) -> ArgsKwargs | None:
+        if hasattr(self.module, "eg_x"):
+            return ArgsKwargs((self.module.eg_x,), {})
+        slots = calling.declared(self.module)
+        if slots:
+            shapes = [(slot.shape, slot.dtype) for slot in slots]
+        else:
+            shape = (self.module.get_build_config() or {}).get("input_shape")
+            is_shape = isinstance(shape, tuple) and all(isinstance(n, int | None) for n in shape)
+            shapes = [(shape, "float32")] if is_shape else []
+        # Other open axes may have a least size, or be an unknown width.
+        if not shapes or any(None in shape[1:] or dtype == "string" for shape, dtype in shapes):
+            return None
+        arrays = [numpy.zeros([n or 2 for n in shape], dtype) for shape, dtype in shapes]
+        structure = getattr(self.module, "_inputs_struct", None)
+        given = arrays[0] if structure is None else keras.tree.pack_sequence_as(structure, arrays)
+        return ArgsKwargs((given,), {})
+
+    def freeze(self, handle: keras.Variable) -> None:
+        handle.trainable = False
+        for layer in self.layers():  # A frozen BatchNormalization also keeps its statistics.
+            if layer.trainable and layer._trainable_variables and not layer.trainable_variables:
+                layer.trainable = False
+
+    def extra_state(self) -> dict[str, Any] | None:
+        return preprocessing.state(self.layers()) or None
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        preprocessing.set_state(self.layers(), state)
+
+    def loaded(self) -> None:
+        preprocessing.refresh(self.layers())
+
+    def architecture(self) -> dict[str, Any] | None:
+        if (config := to_config(self.module)) is not None:
+            return {"kind": "keras", "config": config}
+        # Thinc's way to name a factory that is registered in keras_model_fns.
+        name = getattr(self.module, "catalogue_name", None)
+        if name is None or hasattr(self.module, "eg_args"):
+            return None
+        return {"kind": "recipe", "name": name, "args": [], "kwargs": {}}
+
+    @classmethod
+    def rebuild(cls, architecture: dict[str, Any]) -> Any:
+        if architecture["kind"] == "h5":
+            return load_h5(architecture["data"])
+        return from_config(architecture["config"])
+
+    def packages(self) -> set[str]:
+        return {"keras", keras.backend.backend()}
+
+    def summary(self) -> str:
+        lines = [f"{type(self.module).__name__} {self.module.name!r}"]
+        for layer in self.module._flatten_layers(include_self=False, recursive=False):
+            size = f"{layer.count_params():,} params" if layer.built else "not built"
+            lines.append(f"  {layer.name} ({type(layer).__name__}): {size}")
+        return "\n".join(lines)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": Picklable(self.module, self.rules), "_has_run": self._has_run}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, state["module"])
+        self._has_run = state["_has_run"]

@@ -1,0 +1,59 @@
+"""Fitting Thinc's positional and keyword inputs to the way that Keras calls a model."""
+
+import inspect
+from typing import Any
+
+import keras
+from thinc.types import ArgsKwargs
+
+from thinc_shims.backend.builtin import Mode
+from thinc_shims.backend.masks import POSITIONAL
+
+
+def is_graph(model: keras.Layer) -> bool:
+    return isinstance(model, keras.Sequential | keras.Function)
+
+
+def arguments(model: keras.Layer, inputs: ArgsKwargs, mode: Mode) -> tuple[tuple, dict[str, Any]]:
+    """Keras's convention is one argument that holds all inputs, so gather those `call` lacks."""
+    args, kwargs = tuple(inputs.args), dict(inputs.kwargs)
+    if mode.masked and len(declared(model)) != 2:
+        args = args[:1]
+    if len(args) == 1:
+        return args, kwargs
+    parameters = model._call_signature.parameters
+    kinds = {parameter.kind for parameter in parameters.values()}
+    names = [name for name, parameter in parameters.items() if parameter.kind in POSITIONAL]
+    if args:
+        # A second input must not end up as `training`.
+        room = names.index("training") if "training" in names else len(names)
+        fits = len(args) <= room or inspect.Parameter.VAR_POSITIONAL in kinds
+        return (args, kwargs) if fits and not is_graph(model) else ((list(args),), kwargs)
+    if is_graph(model) and set(kwargs) <= set(_input_names(model)):
+        return (kwargs,), {}
+    return ((), kwargs) if not names or names[0] in kwargs else ((kwargs,), {})
+
+
+def _input_names(model: keras.Layer) -> list[str]:
+    structure = getattr(model, "_inputs_struct", None)
+    return list(structure) if isinstance(structure, dict) else [x.name for x in declared(model)]
+
+
+def declared(model: keras.Layer) -> list[keras.KerasTensor]:
+    graph = model._functional if isinstance(model, keras.Sequential) else model
+    return graph.inputs if isinstance(graph, keras.Function) else []
+
+
+def declared_for(
+    model: keras.Layer, inputs: ArgsKwargs, mode: Mode
+) -> list[tuple[Any, keras.KerasTensor]]:
+    """Each given tensor of a Sequential or functional model, with the `Input` that it feeds."""
+    slots = declared(model)
+    if not slots:
+        return []
+    args, kwargs = arguments(model, inputs, mode)
+    given = args[0] if args else kwargs["inputs"]
+    if isinstance(given, dict) and not isinstance(getattr(model, "_inputs_struct", None), dict):
+        return [(given[slot.name], slot) for slot in slots if slot.name in given]
+    tensors = keras.tree.flatten(given)
+    return list(zip(tensors, slots, strict=True)) if len(tensors) == len(slots) else []

@@ -1,0 +1,151 @@
+"""Making a Keras model from its description, running no code that the description names."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+from keras.src.saving.serialization_lib import SafeModeScope
+from keras.src.utils.naming import to_snake_case
+
+from thinc_shims.registry.recipes import rebuild
+
+from .config import DATA, Config, built_ins, is_layer, label, load_context, resolve
+
+_MADE = "thinc_shims>made"
+
+
+def from_config(config: Config, custom_objects: Mapping[str, Any] | None = None) -> keras.Layer:
+    """Rebuild what `to_config` described, with fresh weights."""
+    builder = _Builder(custom_objects or {})
+    scope = keras.saving.custom_object_scope({**builder.custom_objects, _MADE: builder})
+    with scope, SafeModeScope(True), warnings.catch_warnings(), load_context("the model"):
+        warnings.filterwarnings("ignore", "When providing `inputs` as a dict")
+        model = builder.make(config)
+        if not isinstance(model, keras.Layer):
+            raise ValueError(f"the config describes a {type(model).__name__}, not a layer.")
+    return model
+
+
+class _Builder:
+    def __init__(self, custom_objects: Mapping[str, Any]) -> None:
+        # Keras copies some layers through their config, which has the objects' own names.
+        named = [obj for obj in custom_objects.values() if hasattr(obj, "__name__")]
+        self.custom_objects = {**{obj.__name__: obj for obj in named}, **custom_objects}
+        self.shared: dict[int, Any] = {}
+        self.sublayers: list[keras.Operation] = []
+
+    def from_config(self, config: Config) -> keras.Operation:
+        """Keras calls this for a sublayer that `argument` has made already."""
+        return self.sublayers[config["index"]]
+
+    def make(self, spec: Config) -> Any:
+        if "function" in spec and callable(spec["function"]):  # A converted Keras 2 op.
+            return spec["function"]
+        key = spec.get("shared_object_id")
+        if key in self.shared:
+            return self.shared[key]
+        if is_layer(spec):
+            with load_context(label(spec)):
+                made = self.construct(spec)
+        else:  # The layer that owns it is the place to report.
+            made = self.construct(spec)
+        if key is not None:
+            self.shared[key] = made
+        return made
+
+    def construct(self, spec: Config) -> Any:
+        kind, config = spec["class_name"], spec["config"]
+        if kind == "function":
+            return resolve(spec, self.custom_objects)
+        if kind == "__recipe__":
+            made = rebuild(config["recipe"])
+            made.name = config["name"]
+            if made.trainable != config["trainable"]:  # The setter overrides the sublayers.
+                made.trainable = config["trainable"]
+        elif kind in ("Sequential", "Functional"):
+            layers = [self.make(layer) for layer in config["layers"]]
+            options = {"name": config.get("name"), "trainable": config.get("trainable", True)}
+            if kind == "Sequential":
+                made = keras.Sequential(layers, **options)
+            else:
+                made = keras.Model(*self.connect(layers, config), **options)
+            if isinstance(config.get("dtype"), str):
+                made.dtype_policy = config["dtype"]
+        else:
+            cls = resolve(spec, self.custom_objects)
+            is_op = cls in built_ins()["op"].values()
+            made = cls.from_config(self.value(config, []) if is_op else self.argument(config))
+        if spec.get("build_config") and not made.built:
+            made.build_from_config(self.argument(spec["build_config"]))
+        return made
+
+    def connect(self, layers: list[Any], config: Config) -> tuple[Any, Any]:
+        results: list[list[keras.KerasTensor]] = []
+        for call in config["calls"]:
+            layer = layers[call["layer"]]
+            with load_context(label(config["layers"][call["layer"]])):
+                if isinstance(layer, keras.layers.InputLayer):
+                    result = layer.output
+                else:
+                    args, kwargs = self.value([call["args"], call["kwargs"]], results)
+                    result = layer(*args, **kwargs)
+            results.append(keras.tree.flatten(result))
+        inputs, outputs = self.value([config["inputs"], config["outputs"]], results)
+        _rename_ops(outputs)
+        return inputs, outputs
+
+    def value(self, value: Any, results: list[list[keras.KerasTensor]]) -> Any:
+        """A call's argument, as a live object."""
+        if isinstance(value, list):
+            return [self.value(item, results) for item in value]
+        if not isinstance(value, dict):
+            return value
+        kind = value.get("class_name")
+        if kind is None:
+            return {key: self.value(item, results) for key, item in value.items()}
+        if kind == "__output__":
+            call, index = value["config"]["value"]
+            return results[call][index]
+        if kind == "__tuple__":
+            return tuple(self.value(value["config"]["value"], results))
+        if kind == "__float__":
+            return float(value["config"]["value"])
+        if kind in DATA:
+            return keras.saving.deserialize_keras_object(self.argument(value))
+        return self.make(value)
+
+    def argument(self, value: Any) -> Any:
+        """Part of a layer's config, in the serialized form that its `from_config` expects."""
+        if isinstance(value, list):
+            return [self.argument(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        kind = value.get("class_name")
+        if "class_name" not in value or kind in DATA:
+            return {key: self.argument(item) for key, item in value.items()}
+        if kind == "__tuple__":
+            return tuple(self.argument(value["config"]["value"]))
+        made = float(value["config"]["value"]) if kind == "__float__" else self.make(value)
+        if not isinstance(made, keras.Operation):
+            return keras.saving.serialize_keras_object(made)
+        self.sublayers.append(made)
+        # A subclassed functional model connects its layers itself.
+        wiring = {
+            key: self.argument(value[key]) for key in ("name", "inbound_nodes") if key in value
+        }
+        config = {"index": len(self.sublayers) - 1}
+        return {"module": None, "class_name": _MADE, "config": config, **wiring}
+
+
+def _rename_ops(outputs: Any) -> None:
+    """Keep ops' automatic names, such as "add_1", apart from the layers' saved ones."""
+    pending, seen = keras.tree.flatten(outputs), set()
+    while pending:
+        operation, index, _ = pending.pop()._keras_history
+        node = operation._inbound_nodes[index]
+        if id(node) not in seen:
+            seen.add(id(node))
+            pending.extend(node.input_tensors)
+            if not isinstance(operation, keras.Layer):
+                operation.name = f"{to_snake_case(type(operation).__name__)}_op_{len(seen)}"

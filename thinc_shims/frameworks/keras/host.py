@@ -1,0 +1,148 @@
+"""A Thinc model as a Keras layer, on any of Keras's three backends."""
+
+import re
+from typing import Any
+from weakref import WeakValueDictionary
+
+import keras
+import numpy
+
+from thinc_shims.arrays import Array, aligned_copy, on
+from thinc_shims.errors import ShimError
+from thinc_shims.hosting.guest import Guest, HostCall, constraint_of
+from thinc_shims.hosting.host import Host, HostedCall
+from thinc_shims.hosting.shapes import ArraySpec
+from thinc_shims.tree import Weight
+
+from .runtime import BELOW
+
+_BACKEND = BELOW.name
+_bridge = BELOW.module("host")
+_run: HostedCall = _bridge.run
+
+
+def _unchanged(variable: keras.Variable) -> Any:
+    return variable.value
+
+
+class _Variable(keras.Variable):
+    """Tells the Thinc model of new values, which TensorFlow and JAX put in new memory."""
+
+    def _direct_assign(self, value: Any) -> None:
+        super()._direct_assign(value)
+        store = _stores.get(id(self))
+        ownership = None if store is None else store.guest.ownership
+        if store is None or ownership is None:
+            return
+        if _BACKEND != "tensorflow" or _bridge.tf.executing_eagerly():
+            ownership.follow([store.positions[id(self)]], overrule=True)
+        elif self.trainable:
+            # An optimizer assigns each weight its constrained value, in order, after a step.
+            variables = [x for x in store.variables if x.trainable]
+            if self is variables[-1]:
+                _bridge.after_assignment(ownership.follow, [x._value for x in variables])
+
+
+# By the ids of their variables. Not an attribute, which each copy of a variable would take along.
+_stores: WeakValueDictionary[int, "_Variables"] = WeakValueDictionary()
+
+
+class _Variables:
+    def __init__(self, guest: Guest, variables: list[_Variable]) -> None:
+        self.guest, self.variables = guest, variables
+        self.positions = {id(variable): index for index, variable in enumerate(variables)}
+        _stores.update(dict.fromkeys(self.positions, self))
+
+    def get(self, index: int) -> Array | None:
+        value = self.variables[index]._value  # None while `fit` on JAX holds it.
+        return None if value is None else _bridge.view(value)
+
+    def put(self, index: int, array: Array) -> None:
+        variable = self.variables[index]
+        if _BACKEND == "jax":
+            variable._direct_assign(keras.ops.convert_to_tensor(on(numpy, array)))
+        else:
+            _bridge.rebind(variable._value, array)
+
+
+@keras.saving.register_keras_serializable("thinc_shims")
+class ThincLayer(Host, keras.Layer):
+    def __init__(self, guest: Guest, **options: Any) -> None:
+        super().__init__(**{**options, "autocast": False})
+        self._guest = guest
+        # XLA can't call Python from TensorFlow, though it can from JAX.
+        self.supports_jit = _BACKEND != "tensorflow"
+        self._allow_non_tensor_positional_args = True
+        self._hosted = [self._variable(weight) for weight in guest.weights]
+        if not guest.host_owns:
+            self._hosted = [self.add_weight((), "zeros", "float32", name="anchor")]
+        self.built = True
+        self._joined()
+
+    def _variable(self, weight: Weight) -> _Variable:
+        array = aligned_copy(on(numpy, weight.read()))
+        tensor = keras.ops.convert_to_tensor(array, None if _BACKEND == "jax" else array.dtype.name)
+        with keras.name_scope(self.name, caller=self):
+            variable = _Variable(
+                lambda *_, **__: tensor,
+                array.shape,
+                keras.backend.standardize_dtype(tensor.dtype),
+                trainable=weight.kind == "trainable",
+                autocast=False,
+                name=re.sub(r"[/.]", "-", weight.path),  # Keras refuses one, and torch the other.
+            )
+        variable.constraint = constraint_of(weight)
+        if variable.constraint is None and _BACKEND == "tensorflow":
+            variable.constraint = _unchanged  # Without one, an optimizer bypasses `assign`.
+        self._track_variable(variable)
+        return variable
+
+    def _store(self) -> _Variables:
+        return _Variables(self._guest, list(self._hosted))
+
+    def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        guest, variables = self._joined(), self._hosted
+        # As with Keras's own BatchNormalization, a frozen layer keeps its statistics.
+        training = bool(training) and self.trainable
+        values = [variable.value for variable in variables]
+        trainable = [variable.trainable and self.trainable for variable in variables]
+        outputs, state = _run(guest, args, kwargs, values, training, trainable)
+        for index, value in state.items():
+            variables[index].assign(value)
+        return outputs
+
+    def compute_output_spec(self, *args: Any, training: Any = None, **kwargs: Any) -> Any:
+        def is_tensor(obj: Any) -> bool:
+            return isinstance(obj, keras.KerasTensor) or _bridge.is_tensor(obj)
+
+        call, inputs = HostCall.of(args, kwargs, is_tensor, False)
+        specs = [
+            ArraySpec(tuple(x.shape), numpy.dtype(keras.backend.standardize_dtype(x.dtype)))
+            for x in inputs
+        ]
+        promised = self._joined().output_specs(call, specs)
+        return promised.treedef.unflatten(
+            [keras.KerasTensor(x.shape, x.dtype.name) for x in promised.specs]
+        )
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        inputs = keras.tree.map_shape_structure(keras.KerasTensor, input_shape)
+        return keras.tree.map_structure(lambda x: x.shape, self.compute_output_spec(inputs))
+
+    def get_config(self) -> dict[str, Any]:
+        owner = "host" if self._guest.host_owns else "thinc"
+        return {"name": self.name, "trainable": self.trainable, "owner": owner}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "ThincLayer":
+        given = keras.saving.get_registered_object(config["name"])
+        if not isinstance(given, ThincLayer):
+            raise ShimError(
+                f"The layer {config['name']!r} hosts a Thinc model, which is code and not part of "
+                f"a Keras config. Pass custom_objects={{{config['name']!r}: as_keras(model)}}."
+            )
+        given.name, given.trainable = config["name"], config["trainable"]
+        return given
+
+
+HOST = ThincLayer

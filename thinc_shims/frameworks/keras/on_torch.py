@@ -1,0 +1,36 @@
+"""Keras models on Keras's torch backend."""
+
+from typing import Any
+
+import keras
+import torch
+from thinc.types import ArgsKwargs
+
+from thinc_shims.backend.builtin import Mode
+from thinc_shims.frameworks.torch.runner import OnTorch, torch_device
+
+from .backend import KerasModel
+
+
+class KerasOnTorch(KerasModel, OnTorch):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        held = module.variables
+        self.device = (self.tensor_of(held[0]) if held else keras.ops.zeros(())).device
+
+    def tensor_of(self, handle: keras.Variable) -> torch.Tensor:
+        return handle._value
+
+    def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, Any]:
+        self.check_inputs(inputs, mode)
+        with keras.device(str(self.device)):
+            return super().call(inputs, mode)
+
+    def to_device(self, gpu_id: int | None) -> None:
+        self.device = torch_device(gpu_id)
+        self.module.to(self.device)
+        for _, variable, _ in self.variables():  # torch doesn't know of all, such as the seeds.
+            variable._value.data = variable._value.data.to(self.device)
+
+
+BACKEND = KerasOnTorch

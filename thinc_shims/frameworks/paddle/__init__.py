@@ -1,0 +1,23 @@
+"""Paddle layers, eager or static."""
+
+from typing import Any
+
+from thinc_shims.framework import Framework
+
+
+class _NotToStatic:
+    """Stands for what `paddle.jit.not_to_static` sets, which is needed before any import."""
+
+    def need_transform(self, mode: Any) -> bool:
+        return False
+
+    def need_capture_control_flow(self) -> bool:
+        return False
+
+
+FRAMEWORK = Framework(
+    "paddle",
+    packages=("paddle",),
+    tensor_types=(("paddle", "Tensor"), ("paddle", "Value")),
+    unconverted_marks={"___jit_transform_options___": _NotToStatic()},
+)

@@ -1,0 +1,251 @@
+"""The backend for `paddle.nn.Layer`."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import paddle
+from paddle import nn
+from thinc.types import ArgsKwargs
+
+from thinc_shims import devices, pytree
+from thinc_shims.arrays import Array, Span, is_float
+from thinc_shims.backend import modes
+from thinc_shims.backend.builtin import EagerBackend, Mode, VjpFunction
+from thinc_shims.backend.contract import Gradients
+from thinc_shims.backend.pickling import Picklable
+from thinc_shims.backend.runtime import refuse_fork
+from thinc_shims.errors import ShimError
+
+from . import tensors
+from .calling import PassLock, guarded, in_float32, in_mode
+from .contents import Contents
+from .masks import call_with_mask
+from .pickling import PaddleRules
+from .static import ProgramCaches
+from .tensors import to_array, to_tensor
+from .variables import NamedTensor, replace
+
+_AS_IT_IS = contextlib.nullcontext()
+
+
+class PaddleBackend(EagerBackend):
+    name = "paddle"
+    passes_masks = True
+
+    _contents: Contents | None = None
+    _home: devices.Device = None  # For a layer that has no tensors.
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._programs = ProgramCaches()
+
+    @classmethod
+    def accepts(cls, module: Any) -> bool:
+        return isinstance(module, nn.Layer)
+
+    @property
+    def contents(self) -> Contents:
+        with PassLock.lock:  # A pass in another thread may have unfrozen or cast some tensors.
+            if self._contents is None or not self._contents.is_current():
+                self._contents = Contents(self.module)
+            return self._contents
+
+    # Tensors and variables
+
+    def is_tensor(self, obj: Any) -> bool:
+        return isinstance(obj, paddle.Tensor)
+
+    def to_tensor(self, array: Array) -> paddle.Tensor:
+        return tensors.to_tensor(devices.moved(array, self.gpu_id))
+
+    def to_array(self, tensor: paddle.Tensor) -> Array:
+        return tensors.to_array(tensor)
+
+    def watch(self, tensor: paddle.Tensor) -> paddle.Tensor:
+        tensor.stop_gradient = not tensors.is_differentiable(tensor)
+        return tensor
+
+    def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
+        first = self.contents.first_float if is_float(dtype) else None
+        if first is not None and first.dtype == paddle.float64:
+            return numpy.dtype("float64")
+        return super().input_dtype(dtype)
+
+    def variables(self) -> tuple[NamedTensor, ...]:
+        return self.contents.named
+
+    def span(self, handle: paddle.Tensor) -> Span | None:
+        with PassLock.lock:
+            return tensors.span(handle)
+
+    def read(self, handle: paddle.Tensor) -> Array:
+        with PassLock.lock:
+            return tensors.value_of(handle)
+
+    def write(self, handle: paddle.Tensor, array: Array) -> None:
+        with PassLock.lock:
+            tensors.assign(handle, array)
+
+    def tie(self, path: str, handle: paddle.Tensor) -> bool:
+        replace(self.module, path, handle)
+        return True
+
+    def freeze(self, handle: paddle.Tensor) -> None:
+        handle.stop_gradient = True
+
+    def is_lazy(self) -> bool:
+        # Each pass and each load lists the variables, and so finds a lazy layer that was added.
+        return (self._contents is None or self._contents.is_lazy) and self.contents.is_lazy
+
+    # Running
+
+    def infer(self, inputs: ArgsKwargs, mode: Mode) -> Any:
+        with paddle.no_grad():
+            return self._call(inputs, mode)
+
+    def record(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, VjpFunction]:
+        watched = pytree.leaves(inputs, self.is_tensor)
+        for tensor in watched:
+            if not tensor.is_leaf:
+                tensor.retain_grads()
+        with _AS_IT_IS if paddle.is_grad_enabled() else paddle.enable_grad():
+            outputs = self._call(inputs, mode)
+        contents, is_used = self.contents, False
+
+        def pullback(
+            roots: Sequence[Any], gradients: Sequence[Any], _loss_scale: float, retain_graph: bool
+        ) -> Gradients:
+            nonlocal is_used
+            if is_used and contents.is_static:
+                raise ShimError(
+                    "A static program frees its graph in the first backprop, even with "
+                    "retain_graph=True. Sum the gradients and call it once, or use an eager layer."
+                )
+            is_used = True
+            with PassLock.lock, in_float32(contents.named):
+                d_inputs, d_weights = backward(
+                    roots, gradients, watched, contents.weights, retain_graph
+                )
+            found = zip(contents.weights, d_weights, contents.trains, strict=True)
+            return d_inputs, [(x, dx) for x, dx, trains in found if dx is not None and trains]
+
+        return outputs, pullback
+
+    def _call(self, inputs: ArgsKwargs, mode: Mode) -> Any:
+        if not paddle.in_dynamic_mode():
+            raise ShimError("Paddle is in static graph mode. Call paddle.disable_static() first.")
+        inputs = self.cloned(inputs)
+        with PassLock.lock, contextlib.ExitStack() as stack:
+            self._prepare(stack, mode.training)
+            if mode.masked:
+                return call_with_mask(self.module, *inputs.args)
+            return self.module(*inputs.args, **inputs.kwargs)
+
+    def _prepare(self, stack: contextlib.ExitStack, training: bool) -> None:
+        # The shim has just listed the variables for a training pass.
+        contents = (self._contents if training else None) or self.contents
+        layers, named, functions = contents.layers, contents.named, contents.functions
+        if contents.is_static:
+            # Eager layers survive a fork, but a program waits for its executor's threads.
+            refuse_fork("A static Paddle program")
+        if tensors.HAS_CUDA:  # Tensors that the model makes go to the current device.
+            stack.enter_context(paddle.device.device_guard(tensors.place(self.gpu_id)))
+        if not (training and self.module.training):
+            stack.enter_context(in_mode(layers, training))
+        stack.enter_context(in_float32(named))
+        if contents.needs_guards:
+            stack.enter_context(guarded(layers, bool(functions)))
+        if functions:
+            stack.enter_context(self._programs.current(functions, layers, named))
+
+    # Training
+
+    def set_dropout(self, rate: float) -> None:
+        for layer, name in self.contents.dropouts:
+            vars(layer)[name] = rate
+
+    def evaluating_layers(self) -> list[int]:
+        return modes.evaluating(self.contents.layers)
+
+    # Devices
+
+    @property
+    def gpu_id(self) -> devices.Device:  # type: ignore[override]
+        named = self.variables() if tensors.HAS_CUDA else ()
+        return tensors.gpu_id_of(named[0].tensor) if named else self._home
+
+    def to_device(self, gpu_id: int | None) -> None:
+        count = tensors.gpu_count()
+        if gpu_id is not None and gpu_id >= count:
+            raise ShimError(
+                f"There is no GPU {gpu_id}: Paddle finds {count}. The model stays where it is."
+            )
+        with PassLock.lock:
+            for _, tensor, _ in self.variables():
+                if tensors.gpu_id_of(tensor) != gpu_id:
+                    tensors.point(tensor, devices.moved(tensors.value_of(tensor), gpu_id))
+            self._home = gpu_id
+
+    # Copies
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "module": Picklable(self.module, PaddleRules()),
+            "_programs": ProgramCaches(),
+            "_contents": None,
+        }
+
+
+def backward(
+    roots: Sequence[paddle.Tensor],
+    gradients: Sequence[Any],
+    inputs: Sequence[paddle.Tensor],
+    weights: Sequence[paddle.Tensor],
+    retain_graph: bool,
+) -> tuple[list[Any], list[Array | None]]:
+    """A tensor or None for each input, and an array or None for each weight.
+
+    Their own `grad` stays as it was. `paddle.grad` would miss the weights inside `recompute`, which
+    runs its own backward pass.
+    """
+    pairs = [
+        # A copy, because Paddle sums into the gradient that it is given.
+        (root, _like(root, gradient.detach()).clone())
+        for root, gradient in zip(roots, gradients, strict=True)
+        if gradient is not None and not root.stop_gradient
+    ]
+    sources = [*inputs, *weights]
+    before = _take(sources)
+    try:
+        if pairs:
+            paddle.autograd.backward(*map(list, zip(*pairs, strict=True)), retain_graph)
+    finally:
+        found = _take(sources)
+        for source, gradient in zip(sources, before, strict=True):
+            if gradient is not None:
+                source.grad = to_tensor(gradient)
+    return [x if x is None else to_tensor(x) for x in found[: len(inputs)]], found[len(inputs) :]
+
+
+def _like(root: paddle.Tensor, gradient: paddle.Tensor) -> paddle.Tensor:
+    return gradient if gradient.dtype == root.dtype else gradient.astype(root.dtype)
+
+
+def _take(sources: Sequence[paddle.Tensor]) -> list[Any]:
+    """A PyLayer may give one tensor as two gradients, so read all first, and part those."""
+    taken: list[Any] = []
+    addresses = set()
+    for source in sources:
+        gradient = source._grad_ivar()
+        if gradient is not None:
+            address, gradient = gradient.is_dense() and gradient.data_ptr(), to_array(gradient)
+            gradient = gradient.copy() if address and address in addresses else gradient
+            addresses.add(address)
+        taken.append(gradient)
+    for source, gradient in zip(sources, taken, strict=True):
+        if gradient is not None:
+            source.clear_gradient(False)  # By keyword, set_to_zero is ignored.
+    return taken

@@ -1,0 +1,160 @@
+"""What is changed in a layer for one pass: modes, 16-bit weights, and checks of the inputs."""
+
+import contextlib
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy
+import paddle
+from paddle import nn
+from paddle.nn.layer.rnn import RNNBase
+
+from thinc_shims.arrays import BFLOAT16, FLOAT32, aligned_copy
+from thinc_shims.backend import modes
+from thinc_shims.errors import ShimError
+
+from . import tensors
+from .tensors import to_array
+from .variables import BATCH_NORMS, NamedTensor
+
+_HALVES = {paddle.float16: numpy.dtype("float16"), paddle.bfloat16: BFLOAT16}
+
+
+class PassLock:
+    """Threads take turns, because a pass swaps weights, gradients and Paddle's global caches."""
+
+    lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(PassLock, "lock", threading.RLock()))
+
+
+@contextlib.contextmanager
+def swapped(obj: Any, name: str, value: Any) -> Iterator[None]:
+    before, vars(obj)[name] = vars(obj)[name], value
+    try:
+        yield
+    finally:
+        vars(obj)[name] = before
+
+
+def in_mode(layers: Sequence[nn.Layer], training: bool) -> contextlib.AbstractContextManager[None]:
+    if training:
+        layers = modes.to_train(layers, lambda layer: isinstance(layer, BATCH_NORMS))
+    return modes.switched(layers, training, _set_mode)
+
+
+def _set_mode(layer: nn.Layer, training: bool) -> None:
+    name = "train" if training else "eval"
+    if getattr(type(layer), name) is not getattr(nn.Layer, name):
+        # Layer.train and Layer.eval also switch a flag for the whole process.
+        tracer = paddle.base.framework._dygraph_tracer()
+        with modes.preserved(layer.sublayers()), swapped(tracer, "_train_mode", training):
+            getattr(layer, name)()
+    vars(layer)["training"] = training
+
+
+def in_float32(named: Sequence[NamedTensor]) -> contextlib.AbstractContextManager[None]:
+    """Paddle has no CPU kernels for 16-bit floats, not even addition, so compute in float32."""
+    halves = {id(each.tensor): each for each in named if each.tensor.element_size() == 2}
+    halves = {key: each for key, each in halves.items() if each.tensor.dtype in _HALVES}
+    return _in_float32(halves.values()) if halves else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _in_float32(halves: Iterable[NamedTensor]) -> Iterator[None]:
+    before = [(each, tensors.value_of(each.tensor)) for each in halves]
+    try:
+        for each, array in before:
+            tensors.assign(each.tensor, aligned_copy(array, FLOAT32))
+        yield
+    finally:
+        for each, array in before:
+            if each.kind in ("buffer", "transient"):  # The pass may have updated it.
+                array = aligned_copy(tensors.value_of(each.tensor), array.dtype)
+            tensors.assign(each.tensor, array)
+
+
+Arguments = tuple[tuple, dict[str, Any]]
+
+
+@contextlib.contextmanager
+def guarded(layers: Sequence[nn.Layer], traced: bool) -> Iterator[None]:
+    """Check the inputs of those of Paddle's CPU kernels that would read outside their memory.
+
+    With `traced`, the checks may become part of a program, and can't look at values.
+    """
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            hook: Any = None
+            if isinstance(layer, nn.Embedding):
+                # The sparse gradient trains the padding row, and would be made dense anyway.
+                stack.enter_context(swapped(layer, "_sparse", False))
+                hook = _check_ids_in_graph if traced else _check_ids
+            elif isinstance(layer, RNNBase):
+                stack.enter_context(_unfrozen(vars(layer).get("_all_weights", ())))
+                hook = _check_steps if traced else _check_lengths
+            if hook and type(layer).forward in (nn.Embedding.forward, RNNBase.forward):
+                for name, value in (("hooks", hook), ("hooks_with_kwargs_flag", True)):
+                    name = f"_forward_pre_{name}"
+                    table = OrderedDict([*vars(layer)[name].items(), (-1, value)])
+                    stack.enter_context(swapped(layer, name, table))
+        yield
+
+
+@contextlib.contextmanager
+def _unfrozen(weights: Sequence[paddle.Tensor]) -> Iterator[None]:
+    """An RNN's backward kernel fails unless it may write the gradient of every weight."""
+    frozen = [weight for weight in weights if weight.stop_gradient]
+    try:
+        for weight in frozen:
+            weight.stop_gradient = False
+        yield
+    finally:
+        for weight in frozen:
+            weight.stop_gradient = True
+
+
+def _check_ids(layer: nn.Embedding, args: tuple, kwargs: dict[str, Any]) -> None:
+    """The kernel checks no id if there is a `padding_idx`, and otherwise lets -1 through."""
+    for ids in (*args, *kwargs.values()):
+        _check_range(layer, "ids", ids, layer.weight.shape[0] - 1)
+
+
+def _check_ids_in_graph(layer: nn.Embedding, args: tuple, kwargs: dict[str, Any]) -> Arguments:
+    (ids,), rows = (*args, *kwargs.values()), layer.weight.shape[0]
+    flat = paddle.flatten(ids)
+    # index_select does check its range, but counts a negative index from the end.
+    flat = paddle.where(flat < 0, flat - rows, flat)
+    checked = paddle.index_select(paddle.arange(rows, dtype=ids.dtype), flat)
+    return (paddle.reshape(checked, paddle.shape(ids)),), {}
+
+
+def _check_steps(layer: RNNBase, args: tuple, kwargs: dict[str, Any]) -> None:
+    shape = tuple((args[0] if args else kwargs["inputs"]).shape)
+    if 0 in shape:
+        raise ShimError(
+            f"{type(layer).__name__} got an empty input of shape {shape}, which Paddle can't "
+            "run. Use wrap_sequences, which leaves empty items out."
+        )
+
+
+def _check_lengths(layer: RNNBase, args: tuple, kwargs: dict[str, Any]) -> None:
+    _check_steps(layer, args, kwargs)
+    steps = (args[0] if args else kwargs["inputs"]).shape[0 if layer.time_major else 1]
+    lengths = args[2] if len(args) > 2 else kwargs.get("sequence_length")
+    _check_range(layer, "sequence lengths", lengths, steps)
+
+
+def _check_range(layer: nn.Layer, what: str, tensor: Any, most: int) -> None:
+    if isinstance(tensor, paddle.Tensor) and (array := to_array(tensor)).size:
+        low, high = array.min(), array.max()
+        if low < 0 or high > most:
+            raise ShimError(
+                f"{type(layer).__name__} got {what} from {low} to {high}. "
+                f"Keep them in the range 0 to {most}."
+            )

@@ -1,0 +1,71 @@
+"""Keeping the programs of `paddle.jit.to_static` in step with their layer."""
+
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from paddle import nn
+from paddle.jit.dy2static.program_translator import ProgramCache, StaticFunction
+from paddle.jit.pir_translated_layer import PirTranslatedLayer
+from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache
+
+from thinc_shims.backend.trace_cache import BoundedCache
+
+from .calling import swapped
+from .variables import NamedTensor, dropout_rates
+
+
+def static_functions(layers: Sequence[nn.Layer]) -> list[StaticFunction]:
+    found = []
+    decorated: dict[type, list[str]] = {}
+    for layer in layers:
+        kind = type(layer)
+        if kind not in decorated:
+            own = [base for base in kind.__mro__ if not base.__module__.startswith("paddle.")]
+            decorated[kind] = [name for base in own for name in _static_names(base)]
+        found += [getattr(layer, name) for name in (*decorated[kind], *_static_names(layer))]
+    return [function for function in found if isinstance(function, StaticFunction)]
+
+
+def has_loaded_program(layers: Sequence[nn.Layer]) -> bool:
+    return any(isinstance(x, PirTranslatedLayer) for x in layers)
+
+
+def _static_names(obj: Any) -> list[str]:
+    return [name for name, value in vars(obj).items() if isinstance(value, StaticFunction)]
+
+
+class ProgramCaches:
+    """One set of Paddle's caches for each state of a layer.
+
+    A program has the sublayers' modes and dropout rates built in, and which parameters there
+    are and which of them train. Paddle would go on using it when any of these has changed.
+    """
+
+    def __init__(self) -> None:
+        self._caches: BoundedCache[dict[Any, Any]] = BoundedCache(8)
+
+    @contextlib.contextmanager
+    def current(
+        self,
+        functions: Sequence[StaticFunction],
+        layers: Sequence[nn.Layer],
+        named: Sequence[NamedTensor],
+    ) -> Iterator[None]:
+        parameters = [each.tensor for each in named if each.kind != "transient"]
+        key: Hashable = (
+            tuple((layer, layer.training) for layer in layers),
+            tuple(getattr(layer, name) for layer, name in dropout_rates(layers)),
+            tuple((id(each), each.stop_gradient, each.dtype, *each.shape) for each in parameters),
+        )
+        # The entry holds the tensors, so that their ids stay theirs.
+        caches = self._caches.get(key) or self._caches.put(key, {None: parameters})
+        places = [(function, "_program_cache", ProgramCache) for function in functions]
+        places += [(OpcodeExecutorCache(), "cache", dict), (CompileSIRCache(), "cache", dict)]
+        with contextlib.ExitStack() as stack:
+            for owner, name, make in places:
+                if owner not in caches:
+                    caches[owner] = make()
+                stack.enter_context(swapped(owner, name, caches[owner]))
+            yield

@@ -1,0 +1,140 @@
+"""Arrays to Paddle tensors and back, without copies."""
+
+from typing import Any
+
+import numpy
+import paddle
+from paddle.base import core
+
+from thinc_shims import devices
+from thinc_shims.arrays import BFLOAT16, Array, Span, aligned_empty
+from thinc_shims.errors import ShimError
+
+HAS_CUDA = paddle.is_compiled_with_cuda()
+_CPU = paddle.CPUPlace()
+_NOTHING = numpy.zeros(1, "float32")
+
+
+def _adopting(array: numpy.ndarray) -> paddle.Tensor:
+    # The public constructor passes keywords on, which leaks a list in each call.
+    tensor = core.eager.Tensor.__new__(core.eager.Tensor)
+    paddle.original_init(tensor, array, _CPU, False, True)  # Not persistable, and with zero_copy.
+    return tensor
+
+
+class _Memory:
+    """Owns what an array shows. `numpy()` copies, and DLPack can't carry bfloat16 to NumPy."""
+
+    def __init__(self, tensor: paddle.Tensor, dtype: numpy.dtype) -> None:
+        # Not detach(), whose result follows the tensor when that is cleared or given new memory.
+        self.tensor = _adopting(_NOTHING)
+        self.tensor.get_tensor()._share_data_with(tensor.get_tensor())
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * dtype.itemsize for stride in tensor.strides),
+            "typestr": "u2" if dtype == BFLOAT16 else dtype.str,
+        }
+        self.layout = (dtype, *map(self.__array_interface__.get, ("data", "shape", "strides")))
+
+
+def dtype_of(tensor: paddle.Tensor) -> numpy.dtype:
+    return numpy.dtype(str(tensor.dtype).removeprefix("paddle."))
+
+
+def is_differentiable(tensor: paddle.Tensor) -> bool:
+    return tensor.dtype == paddle.float32 or tensor.is_floating_point() or tensor.is_complex()
+
+
+def gpu_count() -> int:
+    return paddle.device.cuda.device_count() if HAS_CUDA else 0
+
+
+def gpu_id_of(tensor: paddle.Tensor) -> devices.Device:
+    return tensor.place.gpu_device_id() if HAS_CUDA and tensor.place.is_gpu_place() else None
+
+
+def place(gpu_id: devices.Device) -> str:
+    return "cpu" if gpu_id is None else f"gpu:{gpu_id}"
+
+
+def span(tensor: paddle.Tensor) -> Span | None:
+    if not (_is_plain(tensor) and tensor.is_contiguous()):
+        return None
+    gpu_id = gpu_id_of(tensor)
+    is_known = gpu_id is not None or tensor.place.is_cpu_place()
+    return (tensor.data_ptr(), tuple(tensor.shape), gpu_id) if is_known else None
+
+
+def _is_plain(tensor: paddle.Tensor) -> bool:
+    return tensor.is_dense() and tensor.dtype == paddle.float32 and tensor._is_initialized()
+
+
+class _Capsule:
+    """Paddle's own __dlpack__ refuses a tensor that needs a gradient."""
+
+    def __init__(self, tensor: paddle.Tensor) -> None:
+        self.dense = tensor.get_tensor()
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.dense._to_dlpack_versioned()
+
+
+def to_array(tensor: paddle.Tensor) -> Array:
+    """As `value_of`, and quicker, for a tensor whose array won't be assigned to a variable."""
+    if _is_plain(tensor) and tensor.place.is_cpu_place():
+        return numpy.from_dlpack(_Capsule(tensor))
+    return value_of(tensor)
+
+
+def value_of(tensor: paddle.Tensor) -> Array:
+    """A view of a dense tensor on the CPU or a GPU, and a copy of any other."""
+    if tensor.is_selected_rows():  # The gradient of a sparse embedding.
+        rows = tensor.numpy()
+        array = numpy.zeros((tensor.get_selected_rows().height(), *rows.shape[1:]), rows.dtype)
+        numpy.add.at(array, tensor.rows(), rows)
+        return array
+    if tensor.is_sparse():
+        tensor = tensor.to_dense()
+    dtype = dtype_of(tensor)
+    gpu_id = gpu_id_of(tensor)
+    if 0 in tensor.shape:
+        return aligned_empty(tuple(tensor.shape), dtype, gpu_id)
+    if not tensor._is_initialized():
+        raise ShimError(f"The tensor {tensor.name!r} has no value. Assign one to it first.")
+    if gpu_id is not None:
+        with devices.selected(gpu_id):
+            return devices.cupy().from_dlpack(tensor.detach())
+    array = numpy.asarray(_Memory(tensor if tensor.place.is_cpu_place() else tensor.cpu(), dtype))
+    return array.view(BFLOAT16) if dtype == BFLOAT16 else array
+
+
+def to_tensor(array: Array) -> paddle.Tensor:
+    """Shares the memory of a C-contiguous array, or of one that `value_of` gave."""
+    if not isinstance(array, numpy.ndarray):
+        with devices.selected(array.device.id):
+            return paddle.from_dlpack(array)
+    owner: Any = array
+    while isinstance(owner, numpy.ndarray):
+        owner = owner.base
+    if isinstance(owner, _Memory):
+        layout = (array.dtype, array.__array_interface__["data"], array.shape, array.strides)
+        if layout == owner.layout:
+            # Or each round trip would add a link to a chain of owners, which is freed recursively.
+            return _Memory(owner.tensor, array.dtype).tensor
+    if not array.flags.c_contiguous:
+        array = array.copy()
+    if array.dtype == BFLOAT16:
+        array = array.view("uint16")  # Which Paddle takes to mean bfloat16.
+    return _adopting(array)
+
+
+def assign(tensor: paddle.Tensor, array: Array) -> None:
+    """Unlike `set_value`, this leaves pending graphs valid."""
+    point(tensor, devices.moved(array, gpu_id_of(tensor)))
+
+
+def point(tensor: paddle.Tensor, array: Array) -> None:
+    """Give the tensor the array's memory, on whichever device that is."""
+    to_tensor(array)._share_underline_tensor_to(tensor)

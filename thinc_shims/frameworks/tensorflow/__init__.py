@@ -1,0 +1,16 @@
+"""`tf.Module`, loaded SavedModels, and the TensorFlow under Keras."""
+
+from thinc_shims.framework import Framework
+
+FRAMEWORK = Framework(
+    "tensorflow",
+    packages=("tensorflow",),
+    environment={"TF_FORCE_GPU_ALLOW_GROWTH": "true"},
+    tensor_types=(
+        ("tensorflow", "Tensor"),
+        ("tensorflow", "Variable"),
+        ("tensorflow", "CompositeTensor"),
+    ),
+    # What `tf.autograph.experimental.do_not_convert` sets, which is needed before any import.
+    unconverted_marks={"autograph_info__": None},
+)

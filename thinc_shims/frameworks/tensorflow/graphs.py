@@ -1,0 +1,242 @@
+"""A model's passes as TensorFlow graphs.
+
+A training pass is traced once, forward and backward together, and cut in two. The forward part
+hands over what the backward part needs, so nothing is computed twice: dropout masks and
+normalisation statistics come out right, and a backprop sees the weights of its own forward pass.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy
+import tensorflow as tf
+
+from thinc_shims import pytree
+from thinc_shims.backend.builtin import VjpFunction
+from thinc_shims.backend.contract import Gradients
+from thinc_shims.pytree import TreeDef
+
+from .executing import caller
+from .slicing import ancestors, extract
+
+ModelFunction = Callable[[Sequence[tf.Tensor]], tuple[Any, tf.Tensor | None]]
+Trainable = Callable[[], list[tuple[Any, tf.Variable]]]
+
+# Operations whose first input comes out with its values unchanged.
+_REARRANGING = {"Identity", "Reshape", "ExpandDims", "Squeeze", "StridedSlice", "Transpose"}
+_MEASURING = {"Shape", "Size", "Rank"}
+_TENSORS = (tf.Tensor, tf.Variable)
+
+
+def is_tensor(obj: Any) -> bool:
+    return isinstance(obj, _TENSORS)
+
+
+def is_differentiable(tensor: Any) -> bool:
+    return tensor.dtype.is_floating or tensor.dtype.is_complex
+
+
+class TracedPass:
+    """`casts` lists the types to which the graph converts its integer inputs, by position."""
+
+    def __init__(self, specs: Sequence[tf.TensorSpec]) -> None:
+        self.specs = specs
+        self.casts: list[tuple[int, numpy.dtype]] = []
+        self.treedef = TreeDef(None)  # Of the outputs.
+
+    def takes(self, tensors: Sequence[tf.Tensor]) -> bool:
+        pairs = zip(self.specs, tensors, strict=True)
+        return all(spec.shape.is_compatible_with(tensor.shape) for spec, tensor in pairs)
+
+    def _trace(self, function: Callable[..., Any]) -> Any:
+        # Kept, because the graph's Python callbacks live only as long as it does.
+        self._traced = tf.function(function, autograph=False).get_concrete_function(*self.specs)
+        for index, tensor in enumerate(self._traced.graph.inputs[: len(self.specs)]):
+            pending = [tensor] if tensor.dtype.is_integer else []
+            while pending:
+                source = pending.pop()
+                for op in source.consumers():
+                    if op.type == "Cast":
+                        self.casts.append((index, numpy.dtype(op.outputs[0].dtype.as_numpy_dtype)))
+                    elif op.type in _REARRANGING and op.inputs[0] is source:
+                        pending.append(op.outputs[0])
+        return self._traced
+
+    def _flatten(self, outputs: Any) -> list[tf.Tensor]:
+        tensors, self.treedef = pytree.flatten(outputs, is_tensor)
+        return [tf.convert_to_tensor(each) for each in tensors]
+
+
+class InferenceGraph(TracedPass):
+    def __init__(
+        self, call: ModelFunction, specs: Sequence[tf.TensorSpec], xla: bool = False
+    ) -> None:
+        super().__init__(specs)
+        traced = self._trace(lambda *inputs: self._flatten(call(inputs)[0]))
+        self._run = caller(traced)
+        if xla:
+            graph = traced.graph
+            ops = set(graph.get_operations()) - {tensor.op for tensor in graph.inputs}
+            inputs = graph.inputs[: len(specs)]
+            self._run = extract(graph, ops, inputs, graph.outputs, _captured(graph), xla)
+
+    def __call__(self, inputs: Sequence[tf.Tensor]) -> Any:
+        return self.treedef.unflatten(self._run(inputs))
+
+
+class TrainingGraph(TracedPass):
+    def __init__(
+        self, call: ModelFunction, specs: Sequence[tf.TensorSpec], trainable: Trainable, xla: bool
+    ) -> None:
+        super().__init__(specs)
+        made: dict[str, Any] = {}
+
+        def both(*inputs: tf.Tensor) -> list[tf.Tensor]:
+            outputs, loss, tape = record(lambda: call(inputs), inputs, trainable, persistent=False)
+            roots = self._flatten(outputs)
+            if loss is not None:
+                roots.append(loss)
+            made.update(early=set(tf.compat.v1.get_default_graph().get_operations()))
+            wanted = [index for index, root in enumerate(roots) if is_differentiable(root)]
+            # Stand-ins, which the backward part is given as arguments.
+            seeds = [tf.identity(tf.zeros_like(roots[index])) for index in wanted]
+            pairs = trainable()
+            gradients = differentiate(
+                tape, [roots[index] for index in wanted], seeds, [*inputs, *(v for _, v in pairs)]
+            )
+            gradients = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
+            made.update(roots=roots, seeds=seeds, gradients=gradients, inputs=inputs)
+            self._wanted, self._handles = wanted, [handle for handle, _ in pairs]
+            self._count = len(roots) - (loss is not None)
+            return roots + [each for each in gradients if each is not None]
+
+        traced = self._trace(both)
+        if any(op.type == "EagerPyFunc" for op in traced.graph.get_operations()):
+            # It keeps one tape for each graph, so of two pending passes one would be wrong.
+            raise NotImplementedError("it calls tf.py_function")
+        self._cut(traced, xla, **made)
+
+    def _cut(
+        self,
+        traced: Any,
+        xla: bool,
+        early: set[tf.Operation],
+        inputs: Sequence[tf.Tensor],
+        roots: list[tf.Tensor],
+        seeds: list[tf.Tensor],
+        gradients: list[tf.Tensor | None],
+    ) -> None:
+        graph = traced.graph
+        captured = _captured(graph)
+        given = {tensor.op for tensor in (*graph.inputs, *seeds)}
+        self._present = [index for index, each in enumerate(gradients) if each is not None]
+        results: list[Any] = [gradients[index] for index in self._present]
+
+        def is_early(op: tf.Operation) -> bool:
+            if op.type in _MEASURING:  # Hand over the shape, and let the tensor be freed.
+                return op.inputs[0].op in early
+            return op in early and (op.type != "Const" or bool(op.control_inputs))
+
+        backward = ancestors((x.op for x in results), lambda op: op in given or is_early(op))
+        needed = [
+            *(x for op in graph.get_operations() if op in backward for x in op.inputs),
+            *results,
+        ]
+        residuals = list(
+            {x.name: x for x in needed if is_early(x.op) and x.name not in captured}.values()
+        )
+        effects = [op for op in early if op.op_def.is_stateful]
+        forward = ancestors([*(x.op for x in roots + residuals), *effects], given.__contains__)
+        if xla and any(each.dtype == tf.variant for each in residuals):
+            xla = False
+            warnings.warn(
+                "XLA can't hand the history of a loop to the backward pass, so this model trains "
+                "without it. Remove jit_compile, or unroll the loop.",
+                stacklevel=1,
+            )
+        self._forward = extract(graph, forward, inputs, roots + residuals, captured, xla)
+        self._backward = extract(graph, backward, [*seeds, *residuals], results, captured, xla)
+        self._roots = len(roots)
+        # What each output reaches: a weight that only an unused output needs must not be stepped.
+        self._reach = [_reached(seed, results) for seed in seeds]
+
+    def __call__(self, inputs: Sequence[tf.Tensor]) -> tuple[Any, VjpFunction]:
+        results = self._forward(inputs)
+        roots, residuals, count = results[: self._roots], results[self._roots :], len(inputs)
+
+        def pullback(
+            _roots: Sequence[Any], gradients: Sequence[Any], loss_scale: float, _retain_graph: bool
+        ) -> Gradients:
+            given = [*gradients, *[loss_scale for _ in roots[self._count :]]]
+            seeds, reached = [], set()
+            for index, reach in zip(self._wanted, self._reach, strict=True):
+                seeds.append(seed_for(roots[index], given[index]))
+                reached |= set() if given[index] is None else reach
+            found: list[Any] = [None] * (count + len(self._handles))
+            if reached:
+                for position, gradient in enumerate(self._backward([*seeds, *residuals])):
+                    found[self._present[position]] = gradient if position in reached else None
+            return split(found, count, self._handles)
+
+        return self.treedef.unflatten(roots[: self._count]), pullback
+
+
+def _captured(graph: Any) -> dict[str, Any]:
+    return {inner.name: outer for outer, inner in graph.captures}
+
+
+def _reached(seed: tf.Tensor, results: Sequence[tf.Tensor]) -> set[int]:
+    found, pending = {seed.op}, [seed.op]
+    while pending:
+        fresh = {op for tensor in pending.pop().outputs for op in tensor.consumers()} - found
+        found |= fresh
+        pending.extend(fresh)
+    return {position for position, tensor in enumerate(results) if tensor.op in found}
+
+
+# Shared with eager passes
+
+
+def record(
+    call: Callable[[], tuple[Any, Any]],
+    inputs: Sequence[Any],
+    trainable: Trainable,
+    persistent: bool,
+) -> tuple[Any, Any, tf.GradientTape]:
+    # It watches trainable variables itself too, which catches those that the call makes.
+    # A persistent one has each tf.function in the model traced for second derivatives as well.
+    with tf.GradientTape(persistent=persistent) as tape:
+        tape.watch([*filter(is_differentiable, inputs), *(variable for _, variable in trainable())])
+        outputs, loss = call()
+        outputs = pytree.map_leaves(
+            lambda leaf: (
+                tf.convert_to_tensor(leaf)
+                if isinstance(leaf, tf.__internal__.types.Tensor)
+                else leaf
+            ),
+            outputs,
+        )
+    return outputs, loss, tape
+
+
+def differentiate(
+    tape: tf.GradientTape, roots: list[Any], seeds: list[Any], sources: list[Any]
+) -> list[Any]:
+    wanted = [source for source in sources if is_differentiable(source)]
+    if not roots or not wanted:
+        return [None] * len(sources)
+    found = iter(tape.gradient(roots, wanted, output_gradients=seeds))
+    return [next(found) if is_differentiable(source) else None for source in sources]
+
+
+def seed_for(root: tf.Tensor, gradient: Any) -> tf.Tensor:
+    if gradient is None:
+        return tf.zeros_like(root)
+    gradient = gradient if isinstance(gradient, tf.Tensor) else tf.convert_to_tensor(gradient)
+    return gradient if gradient.dtype == root.dtype else tf.cast(gradient, root.dtype)
+
+
+def split(gradients: list[Any], count: int, handles: list[Any]) -> Gradients:
+    pairs = zip(handles, gradients[count:], strict=True)
+    return gradients[:count], [pair for pair in pairs if pair[1] is not None]

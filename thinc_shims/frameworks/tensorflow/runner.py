@@ -1,0 +1,268 @@
+"""The part of a backend that runs on TensorFlow: as graphs where it can, else eagerly."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy
+import tensorflow as tf
+from thinc.types import ArgsKwargs
+
+from thinc_shims import devices, pytree
+from thinc_shims.arrays import FLOAT32, Array, check_integers
+from thinc_shims.backend.builtin import BuiltinBackend, Mode, VjpFunction
+from thinc_shims.backend.contract import Gradients
+from thinc_shims.backend.effects import is_state, undone
+from thinc_shims.backend.trace_cache import BoundedCache, EagerWarning, cache_key
+from thinc_shims.errors import ShimError
+
+from . import executing, graphs, open_axes, tensors
+
+# After this many graphs for one kind of input, further shapes run eagerly.
+MAX_TRACES = 8
+
+
+class OnTensorFlow(BuiltinBackend):
+    options = ("jit_compile",)
+    outputs_with_inputs = False
+    jit_compile = False
+    chosen_device: str | None = None
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._notice = EagerWarning()
+        self.forget_graphs()
+
+    @abstractmethod
+    def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, tf.Tensor | None]:
+        """The outputs, and any loss that the model adds itself."""
+
+    def variable_of(self, handle: Any) -> tf.Variable:
+        return handle
+
+    def settings(self) -> Hashable:
+        return None
+
+    def check_inputs(self, inputs: ArgsKwargs, mode: Mode) -> None:
+        """Refuse values that the model would corrupt."""
+
+    def has_own_code(self) -> bool:
+        """Whether tracing runs Python code that the user wrote."""
+        return True
+
+    def fixed_axes(self, inputs: ArgsKwargs, mode: Mode) -> dict[int, Any]:
+        """The shapes that the model declares for these tensors, by their ids."""
+        return {}
+
+    def is_tensor(self, obj: Any) -> bool:
+        return graphs.is_tensor(obj)
+
+    def to_tensor(self, array: Array) -> tf.Tensor:
+        return tensors.to_tensor(array)
+
+    def to_array(self, tensor: Any) -> Array:
+        return tensors.to_array(tensor)
+
+    def read(self, handle: Any) -> Array:
+        variable = self.variable_of(handle)
+        value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+        return tensors.to_array(value)
+
+    def write(self, handle: Any, array: Array) -> None:
+        variable = self.variable_of(handle)
+        value = tensors.to_tensor(array.astype(variable.dtype.as_numpy_dtype, copy=False))
+        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+
+    def read_all(self, handles: Sequence[Any]) -> list[Array]:
+        variables = list(map(self.variable_of, handles))
+        is_plain = variables and all(each.dtype is tf.float32 for each in variables)
+        if not (is_plain and executing.has_one_device()):
+            return super().read_all(handles)
+        values = executing.read([each.handle for each in variables])
+        return list(map(tensors.to_array, values))
+
+    def write_all(self, handles: Sequence[Any], arrays: Sequence[Array]) -> None:
+        variables = list(map(self.variable_of, handles))
+        is_plain = len(variables) > 1 and all(each.dtype is tf.float32 for each in variables)
+        if not (
+            is_plain and all(x.dtype is FLOAT32 for x in arrays) and executing.has_one_device()
+        ):
+            return super().write_all(handles, arrays)
+        targets = [each.handle for each in variables]
+        executing.assigner(len(handles))([*targets, *map(tensors.to_tensor, arrays)])
+
+    @property
+    def compiles_shapes(self) -> bool:  # type: ignore[override]
+        return self.jit_compile
+
+    @property
+    def gpu_id(self) -> devices.Device:  # type: ignore[override]
+        if not tensors.gpu_count():
+            return None
+        first = next(iter(self.variables()), None)
+        device = None if first is None else self.variable_of(first[1]).device
+        return tensors.gpu_id_of(self.chosen_device or device or "GPU:0")
+
+    def _on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Left alone, TensorFlow computes on the first GPU wherever the variables are."""
+        if self.chosen_device is None:
+            return function
+
+        def run(*arguments: Any) -> Any:
+            with tf.device(self.chosen_device):
+                return function(*arguments)
+
+        return run
+
+    def forget_graphs(self) -> None:
+        # For each kind of input: the outcome of each trace, and which one serves a shape.
+        self._graphs: BoundedCache[tuple[list[Any], BoundedCache[Any]]] = BoundedCache(16)
+
+    def reseed(self, generator: numpy.random.Generator) -> None:
+        self.forget_graphs()  # They have the seeds of TensorFlow's stateful operations built in.
+
+    def infer(self, inputs: ArgsKwargs, mode: Mode) -> Any:
+        return self._on_device(self._run)(inputs, mode, False)
+
+    def record(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, VjpFunction]:
+        outputs, pullback = self._on_device(self._run)(inputs, mode, True)
+        return outputs, self._on_device(pullback)
+
+    def _run(self, inputs: ArgsKwargs, mode: Mode, records: bool) -> Any:
+        self.check_inputs(inputs, mode)
+        flat = [_plain(each) for each in pytree.leaves(inputs, self.is_tensor)]
+        graph = self._graph(inputs, flat, mode, records)
+        if isinstance(graph, graphs.InferenceGraph | graphs.TrainingGraph):
+            for index, dtype in graph.casts:
+                check_integers(self.to_array(flat[index]), dtype, f"Input {index}")
+            return graph(flat)
+        # If this fails too, the fault is in the input, and this error is the one to show.
+        result = self._record_eagerly(inputs, mode) if records else self.call(inputs, mode)[0]
+        self._notice.give(self.module, graph)
+        return result
+
+    def _graph(self, inputs: ArgsKwargs, flat: list[tf.Tensor], mode: Mode, records: bool) -> Any:
+        """A graph for these inputs, or the reason that there is none."""
+        if tf.config.functions_run_eagerly():
+            return ""
+        kind = cache_key(self, inputs, lambda tensor: (tensor.dtype, len(tensor.shape)))
+        if kind is None:
+            return "an input is neither an array nor a plain value."
+        variables = tuple([(id(handle), role) for _, handle, role in self.variables()])
+        key = (records, mode, kind, variables, self.settings(), self.jit_compile)
+        shapes = tuple([tuple(tensor.shape) for tensor in flat])
+        known, by_shape = self._graphs.get(key) or self._graphs.put(key, ([], BoundedCache(1024)))
+        return by_shape.get(shapes) or by_shape.put(
+            shapes, self._find(known, inputs, flat, mode, records)
+        )
+
+    def _find(
+        self, known: list[Any], inputs: ArgsKwargs, flat: list[tf.Tensor], mode: Mode, records: bool
+    ) -> Any:
+        fixed = self.fixed_axes(inputs, mode)
+        traced = [each for each in known if isinstance(each, graphs.TracedPass)]
+        for graph in traced:
+            if graph.takes(flat):
+                return graph
+        if len(known) >= MAX_TRACES:
+            return (
+                f"it needs a graph for each shape, and has had {MAX_TRACES}. If it reads x.shape, "
+                "use ops.shape(x) or tf.shape(x) there."
+            )
+        _, treedef = pytree.flatten(inputs, self.is_tensor)
+
+        def call(symbols: Sequence[tf.Tensor], training: bool = False) -> tuple[Any, Any]:
+            return self.call(treedef.unflatten(symbols), Mode(training, mode.masked))
+
+        outcome: Any = None
+        for specs in _signatures(flat, fixed, traced):
+            try:
+                outcome = None if records else graphs.InferenceGraph(call, specs, self.jit_compile)
+                if open_axes.has_open_length(specs) and self.has_own_code():
+                    with undone(self, is_state):
+                        plain = None if self.jit_compile else outcome
+                        open_axes.check_open_axes(
+                            call, plain or graphs.InferenceGraph(call, specs), flat
+                        )
+                outcome = outcome or graphs.TrainingGraph(
+                    lambda x: call(x, mode.training), specs, self.trainable, self.jit_compile
+                )
+                break
+            except Exception as error:
+                outcome = _first_line(error)
+        known.append(outcome)
+        return outcome
+
+    def trainable(self) -> list[tuple[Any, tf.Variable]]:
+        found = {id(each): each for _, each, kind in self.variables() if kind == "trainable"}
+        return [(handle, self.variable_of(handle)) for handle in found.values()]
+
+    def _record_eagerly(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, VjpFunction]:
+        # One tensor given twice would get the sum of its gradients in both places.
+        flat = [tf.identity(each) for each in pytree.leaves(inputs, self.is_tensor)]
+        inputs = pytree.replace(inputs, self.is_tensor, flat)
+        outputs, loss, tape = graphs.record(
+            lambda: self.call(inputs, mode), flat, self.trainable, persistent=True
+        )
+        trainable = self.trainable()
+
+        def pullback(
+            roots: Sequence[Any], gradients: Sequence[Any], loss_scale: float, _retain_graph: bool
+        ) -> Gradients:
+            pairs = [] if loss is None else [(loss, graphs.seed_for(loss, loss_scale))]
+            for root, gradient in zip(roots, gradients, strict=True):
+                if gradient is not None and graphs.is_differentiable(root):
+                    pairs.append((root, graphs.seed_for(root, gradient)))
+            sources = [*flat, *(variable for _, variable in trainable)]
+            found = graphs.differentiate(
+                tape, [x for x, _ in pairs], [x for _, x in pairs], sources
+            )
+            found = [each if each is None else _plain(each) for each in found]
+            return graphs.split(found, len(flat), [handle for handle, _ in trainable])
+
+        return outputs, pullback
+
+
+def _plain(tensor: Any) -> tf.Tensor:
+    return tensor if isinstance(tensor, tf.Tensor) else tf.convert_to_tensor(tensor)
+
+
+def _signatures(
+    flat: list[tf.Tensor], fixed: dict[int, Any], traced: list[graphs.TracedPass]
+) -> Iterator[list[tf.TensorSpec]]:
+    """From the most general signature that might work to the exact shapes."""
+    general, batched = [], []
+    for index, tensor in enumerate(flat):
+        shape = list(tensor.shape)
+        declared = fixed.get(id(tensor))
+        if declared is not None and len(declared) == len(shape):
+            open_axes = {axis for axis, size in enumerate(declared) if size is None}
+        else:
+            # The last axis of floats is a width, until it is seen to vary.
+            has_width = tensor.dtype.is_floating and len(shape) > 1
+            seen = {graph.specs[index].shape[-1] for graph in traced} if has_width else set()
+            open_axes = set(range(len(shape) - (has_width and seen <= {shape[-1]})))
+        general.append([None if axis in open_axes else size for axis, size in enumerate(shape)])
+        batched.append([None, *shape[1:]] if shape else [])
+    tried = []
+    for shapes in (general, batched, [list(tensor.shape) for tensor in flat]):
+        if shapes not in tried:
+            tried.append(shapes)
+            yield [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, flat, strict=True)]
+
+
+def _first_line(error: Exception) -> str:
+    lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    # Keras puts the name of the layer first, and the cause, in bold, after it.
+    return " ".join(lines[:2]).replace("\x1b[1m", "").replace("\x1b[0m", "")
+
+
+def device_name(gpu_id: int | None) -> str:
+    if gpu_id is None:
+        return "CPU:0"
+    count = tensors.gpu_count()
+    if gpu_id >= count:
+        raise ShimError(
+            f"There is no GPU {gpu_id}: TensorFlow finds {count}. The model stays where it is."
+        )
+    return f"GPU:{gpu_id}"

@@ -1,0 +1,115 @@
+"""A loaded SavedModel, or one of its functions."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+from thinc.types import ArgsKwargs
+
+from thinc_shims import pytree
+from thinc_shims.arrays import is_float
+from thinc_shims.backend.builtin import Mode, VjpFunction
+from thinc_shims.backend.contract import Gradients, Variable
+from thinc_shims.errors import ShimError
+
+from .backend import ModuleBackend, kind_of
+from .graphs import is_differentiable
+from .members import is_variable, members
+from .saved_function import SavedFunction, default_function, describe_spec, is_function, is_loaded
+
+# Keras lists its variables again in these, the last in an order that differs between exports.
+_REPEATS = ("trainable_variables.", "non_trainable_variables.", "_all_variables.")
+
+
+class SavedModelBackend(ModuleBackend):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self._has_run = True
+        self.function = SavedFunction(module if is_function(module) else default_function(module))
+        self.function.warn_if_training()
+        held = [] if is_function(module) else members(module)
+        paths = {path: x for path, x in held if is_variable(x) and not path.startswith(_REPEATS)}
+        # Names repeat and differ between exports, so the others go by position.
+        known = set(map(id, paths.values()))
+        others = [variable for variable in self.function.variables if id(variable) not in known]
+        paths.update((f"captured.{index}", variable) for index, variable in enumerate(others))
+        self._variables = paths
+
+    @classmethod
+    def accepts(cls, module: Any) -> bool:
+        return is_loaded(module) or is_function(module)
+
+    def variables(self) -> Iterator[Variable]:
+        return ((path, each, kind_of(path, each)) for path, each in self._variables.items())
+
+    def _layers(self) -> list[Any]:
+        return []
+
+    def settings(self) -> None:
+        return None
+
+    def needs_example(self) -> bool:
+        return False
+
+    def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
+        numeric = [spec.dtype for spec in self.function.specs if spec.dtype.is_numeric]
+        declared = {numpy.dtype(each.as_numpy_dtype) for each in numeric}
+        floats = set(filter(is_float, declared))
+        # A Keras Input takes ids as floats unless it is told otherwise.
+        fitting = floats if is_float(dtype) else declared - floats or floats
+        if dtype in declared or dtype.kind == "b":
+            return dtype
+        return fitting.pop() if len(fitting) == 1 else super().input_dtype(dtype)
+
+    def check_inputs(self, inputs: ArgsKwargs, mode: Mode) -> None:
+        specs = self.function.specs
+        for tensor in pytree.leaves(inputs, self.is_tensor):
+            if tensor.shape.rank and not any(spec.is_compatible_with(tensor) for spec in specs):
+                raise ShimError(
+                    f"An input is {describe_spec(tensor)}, but the function was saved for "
+                    f"{', '.join(dict.fromkeys(map(describe_spec, specs)))}. Pass that, or save it "
+                    "with None for each axis that varies."
+                )
+
+    def fixed_axes(self, inputs: ArgsKwargs, mode: Mode) -> dict[int, Any]:
+        # An open axis would match a trace that was made for another size.
+        fixed = {}
+        for tensor in pytree.leaves(inputs, self.is_tensor):
+            shapes = [x.shape for x in self.function.specs if x.shape.rank == tensor.shape.rank]
+            fixed[id(tensor)] = [
+                None if all(shape[axis] is None for shape in shapes) else size
+                for axis, size in enumerate(tensor.shape)
+            ]
+        return fixed
+
+    def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, None]:
+        return self.function(inputs, mode.training), None
+
+    def record(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, VjpFunction]:
+        with _gradient_needed():
+            outputs, pullback = super().record(inputs, mode)
+        sources = [*pytree.leaves(inputs, self.is_tensor), *(x for _, x in self.trainable())]
+        expects_some = any(map(is_differentiable, sources))
+
+        def checked(*arguments: Any) -> Gradients:
+            with _gradient_needed():
+                d_inputs, d_weights = pullback(*arguments)
+                if expects_some and not d_weights and all(each is None for each in d_inputs):
+                    raise LookupError("none leads from its outputs to an input or a variable")
+            return d_inputs, d_weights
+
+        return outputs, checked
+
+
+@contextlib.contextmanager
+def _gradient_needed() -> Iterator[None]:
+    try:
+        yield
+    except LookupError as error:
+        if isinstance(error, KeyError | IndexError):
+            raise
+        raise ShimError(
+            f"The saved graph has no gradient: {str(error).split('. ')[0]}. Use it with predict "
+            "alone, or save it again with operations that TensorFlow can differentiate."
+        ) from error

@@ -1,0 +1,127 @@
+"""Cutting a traced graph into functions that run at different times, with or without XLA."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from .executing import Run, caller, is_light
+
+
+def ancestors(
+    roots: Iterable[tf.Operation],
+    stop: Callable[[tf.Operation], bool] = lambda _: False,
+    controls: bool = True,
+) -> set[tf.Operation]:
+    """The roots and all that they need, up to but without the operations where `stop` holds."""
+    found: set[tf.Operation] = set()
+    pending = list(roots)
+    while pending:
+        op = pending.pop()
+        if op not in found and not stop(op):
+            found.add(op)
+            pending.extend(tensor.op for tensor in op.inputs)
+            pending.extend(op.control_inputs if controls else ())
+    return found
+
+
+def extract(
+    graph: tf.Graph,
+    ops: Collection[tf.Operation],
+    feeds: Sequence[tf.Tensor],
+    fetches: Sequence[tf.Tensor],
+    captured: Mapping[str, Any],
+    xla: bool = False,
+) -> Run:
+    """A function from `feeds` to `fetches` that runs `ops`.
+
+    `captured` gives, by tensor name, the variable handles and constants that the graph closed over.
+    """
+    whole = graph.as_graph_def()
+    part = tf.compat.v1.GraphDef(library=whole.library, versions=whole.versions)
+    used = {tensor.name: tensor for op in ops for tensor in op.inputs}
+    used.update((tensor.name, tensor) for tensor in fetches)
+    closed = [name for name in used if name in captured]
+    sources = [*feeds, *(used[name] for name in closed)]
+    renamed = {}
+    for index, tensor in enumerate(sources):
+        node = part.node.add(name=f"thinc_shims_feed_{index}", op="Placeholder")
+        node.attr["dtype"].type = tensor.dtype.as_datatype_enum
+        node.attr["shape"].shape.CopyFrom(tensor.shape.as_proto())
+        renamed[tensor.name] = f"{node.name}:0"
+    kept = {op.name: op for op in ops}
+    for node in whole.node:
+        if node.name in kept:
+            op, copy = kept[node.name], part.node.add()
+            copy.CopyFrom(node)
+            copy.input[:] = [renamed.get(tensor.name, tensor.name) for tensor in op.inputs]
+            copy.input.extend(f"^{each.name}" for each in op.control_inputs if each.name in kept)
+            copy.attr.pop("_class", None)  # Names nodes that may be in the other part.
+
+    def importer(wanted: Sequence[tf.Tensor]) -> Callable[..., list[tf.Tensor]]:
+        def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
+            values = [*arguments, *(tf.convert_to_tensor(captured[name]) for name in closed)]
+            results = tf.graph_util.import_graph_def(
+                part,
+                input_map={renamed[x.name]: y for x, y in zip(sources, values, strict=True)},
+                return_elements=[renamed.get(tensor.name, tensor.name) for tensor in wanted],
+                name="",
+            )
+            return results or []
+
+        return run
+
+    function = with_xla(importer, ops, fetches, captured) if xla else importer(fetches)
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in feeds]
+    traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+    return caller(traced, is_light(traced))
+
+
+Importer = Callable[[Sequence[tf.Tensor]], Callable[..., list[tf.Tensor]]]
+
+
+def with_xla(
+    importer: Importer,
+    ops: Collection[tf.Operation],
+    fetches: Sequence[tf.Tensor],
+    captured: Mapping[str, Any],
+) -> Callable[..., list[tf.Tensor]]:
+    """`importer(fetches)` gives a function that computes them with `ops`."""
+    lookups = [(op, rows) for op in ops if (rows := _rows(op)) is not None]
+    # XLA copies each weight that it returns, so those for the backward pass are read outside it.
+    outside = {x.name: captured[x.op.inputs[0].name] for x in fetches if _is_weight(x, captured)}
+    inside = [x for x in fetches if x.name not in outside] + [op.inputs[1] for op, _ in lookups]
+    inner = tf.function(importer(inside), jit_compile=True, autograph=False)
+
+    def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
+        found = iter(inner(*arguments))
+        results = [
+            tf.raw_ops.ReadVariableOp(resource=outside[x.name], dtype=x.dtype)
+            if x.name in outside
+            else next(found)
+            for x in fetches
+        ]
+        # XLA answers an id that is out of range with the nearest row.
+        for (op, rows), ids in zip(lookups, found, strict=True):
+            message = f"{op.name} got ids that are not in the range 0 to {rows - 1}."
+            tf.debugging.Assert(tf.reduce_all((ids >= 0) & (ids < rows)), [message])
+        return results
+
+    return run
+
+
+def _is_weight(tensor: tf.Tensor, captured: Mapping[str, Any]) -> bool:
+    """The value of a variable that the graph only reads."""
+    if tensor.op.type != "ReadVariableOp" or tensor.op.inputs[0].name not in captured:
+        return False
+    return all(op.type == "ReadVariableOp" for op in tensor.op.inputs[0].consumers())
+
+
+def _rows(op: tf.Operation) -> int | None:
+    """The size of the axis that a lookup indexes, where the graph tells it."""
+    if op.type == "ResourceGather":
+        shape = tf.TensorShape(op.inputs[0]._handle_data.shape_and_type[0].shape)
+        return shape[op.get_attr("batch_dims")]
+    if op.type == "GatherV2" and (axis := tf.get_static_value(op.inputs[2])) is not None:
+        return op.inputs[0].shape[int(axis)]
+    return None

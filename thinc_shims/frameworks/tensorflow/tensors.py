@@ -1,0 +1,64 @@
+"""Arrays to TensorFlow tensors and back."""
+
+import functools
+from typing import Any
+
+import numpy
+import tensorflow as tf
+
+from thinc_shims import devices
+from thinc_shims.arrays import FLOAT32, Array, aligned_copy, is_adoptable, on
+
+
+@functools.cache
+def gpu_count() -> int:
+    return len(tf.config.list_logical_devices("GPU"))
+
+
+def gpu_id_of(device: str) -> devices.Device:
+    _, is_gpu, number = device.rpartition("GPU:")
+    return int(number) if is_gpu else None
+
+
+def to_tensor(array: Array) -> tf.Tensor:
+    """May share the array's memory."""
+    if not isinstance(array, numpy.ndarray):
+        # TensorFlow keeps int32 tensors on the host, also those of a GPU.
+        if array.size and array.dtype != "int32" and array.device.id < gpu_count():
+            with devices.selected(array.device.id):
+                capsule = array.__dlpack__()
+                devices.stream(array.device.id).synchronize()  # Its DLPack takes no stream.
+            return tf.experimental.dlpack.from_dlpack(capsule)
+        array = array.get()
+    # TensorFlow aborts the process on an unaligned DLPack buffer.
+    if array.dtype == FLOAT32 and array.size and is_adoptable(array):
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    return tf.constant(array)
+
+
+def to_array(tensor: Any) -> Array:
+    """A view that must not be written. Without CuPy, a copy of a tensor on a GPU."""
+    if not isinstance(tensor, tf.Tensor):
+        tensor = tf.convert_to_tensor(tensor)  # A variable, or the sparse gradient of a lookup.
+    if devices.HAS_CUPY and (gpu_id := gpu_id_of(tensor.backing_device)) is not None:
+        with devices.selected(gpu_id):
+            if 0 in tensor.shape:
+                return devices.cupy().empty(tuple(tensor.shape), tensor.dtype.as_numpy_dtype)
+            # This waits for the GPU. The tensor's own __dlpack__ refuses CuPy's stream.
+            return devices.cupy().from_dlpack(tf.experimental.dlpack.to_dlpack(tensor))
+    # The public numpy() copies, and the buffer protocol lacks bfloat16.
+    array = numpy.asarray(tensor._numpy()).view()
+    array.flags.writeable = False
+    return array
+
+
+def xp2tensorflow(xp_tensor: Array, requires_grad: bool, as_variable: bool) -> Any:
+    tensor = to_tensor(aligned_copy(xp_tensor))
+    return tf.Variable(tensor, trainable=requires_grad) if as_variable else tensor
+
+
+def tensorflow2xp(tf_tensor: Any, ops: Any) -> Array:
+    array = to_array(tf_tensor)
+    # Thinc's layers have no bfloat16.
+    array = array.astype(FLOAT32 if tf_tensor.dtype == tf.bfloat16 else array.dtype)
+    return array if ops is None else on(ops.xp, array)

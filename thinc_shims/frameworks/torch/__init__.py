@@ -1,0 +1,12 @@
+"""PyTorch modules, TorchScript, and `torch.export` programs."""
+
+from thinc_shims.framework import Framework
+
+FRAMEWORK = Framework(
+    "torch",
+    packages=("torch",),
+    layer_name="pytorch",
+    tensor_types=(("torch", "Tensor"),),
+    # What `torch.compiler.assume_constant_result` sets, whose import takes seconds.
+    constant_marks={"_dynamo_marked_constant": True},
+)

@@ -1,0 +1,216 @@
+"""The backends for `torch.nn.Module` and TorchScript."""
+
+import contextlib
+import copy
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy
+import torch
+from thinc.types import ArgsKwargs
+from thinc.util import get_torch_default_device
+from torch.nn.parameter import is_lazy
+
+from thinc_shims.arrays import is_float
+from thinc_shims.backend import modes
+from thinc_shims.backend.builtin import Mode
+from thinc_shims.backend.contract import Variable
+from thinc_shims.errors import ShimError
+from thinc_shims.registry.recipes import recipe_of
+
+from . import masks
+from .contents import Contents
+from .runner import Autocasting, torch_device
+
+
+class TorchBackend(Autocasting):
+    name = "torch"
+    passes_masks = True
+    has_chosen_device = True
+
+    _contents: Contents | None = None
+
+    def __init__(self, module: Any, device: Any = None) -> None:
+        super().__init__(module)
+        device = get_torch_default_device() if device is None else torch.device(device)
+        if device.type == "cuda":
+            torch_device(device.index or 0)
+        elif device.type != "cpu":
+            raise ShimError(f"Can't run on the device {device}. Use the CPU or a CUDA device.")
+        if any(tensor.is_meta for tensor in module.parameters()):
+            raise ShimError(
+                "The model's weights are on the meta device. Load or create them first."
+            )
+        self._home = device
+        module.to(device)
+
+    @classmethod
+    def accepts(cls, module: Any) -> bool:
+        return isinstance(module, torch.nn.Module)
+
+    @property
+    def contents(self) -> Contents:
+        if self._contents is None or not self._contents.describes(self.module):
+            self._contents = Contents(self.module)
+        return self._contents
+
+    @property
+    def device(self) -> torch.device:
+        # Unchecked, as this is asked for each tensor. Each pass checks first.
+        parameters = (self._contents or self.contents).parameters
+        return parameters[0].device if parameters else self._home
+
+    def to_device(self, gpu_id: int | None) -> None:
+        self._home = torch_device(gpu_id)
+        self.module.to(self._home)
+        self._contents = None
+
+    def variables(self) -> Sequence[Variable]:
+        return self.contents.variables
+
+    def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
+        first = self.contents.first_float
+        if not is_float(dtype) or first is None or first.dtype is torch.float32:
+            return super().input_dtype(dtype)
+        return numpy.dtype(str(first.dtype).removeprefix("torch."))
+
+    def in_mode(self, training: bool) -> contextlib.AbstractContextManager[None]:
+        if not training:
+            return modes.switched(self.contents.layers, False, _set_mode)
+        if self.module.training:
+            return contextlib.nullcontext()
+        layers = modes.to_train(self.contents.layers, lambda layer: hasattr(layer, "running_mean"))
+        return modes.switched(layers, True, _set_mode)
+
+    def evaluating_layers(self) -> list[int]:
+        return modes.evaluating(self.contents.layers)
+
+    def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, None]:
+        with self.in_mode(mode.training):
+            if not self.mixed_precision:
+                return self._invoke(inputs, mode), None
+            with self.autocast():
+                return self._invoke(inputs, mode), None
+
+    def _invoke(self, inputs: ArgsKwargs, mode: Mode) -> Any:
+        if mode.masked:
+            return masks.call(self.module, *inputs.args)
+        return self.module(*inputs.args, **inputs.kwargs)
+
+    def set_dropout(self, rate: float) -> None:
+        for layer, attribute in self.contents.dropouts:
+            if getattr(layer, attribute) != rate:
+                setattr(layer, attribute, rate)
+
+    def is_lazy(self) -> bool:
+        # Each pass and each load lists the variables, and so finds a lazy layer that was added.
+        return (self._contents is None or self._contents.is_lazy) and self.contents.is_lazy
+
+    def needs_example(self) -> bool:
+        return False  # `allocate` needs only the saved shapes.
+
+    def allocate(self, saved: Mapping[str, Any]) -> None:
+        for path, tensor in self.contents.tensors:
+            if path in saved and is_lazy(tensor):
+                tensor.materialize(tuple(saved[path].shape))
+                tensor.data.zero_()
+
+    def tie(self, path: str, handle: torch.Tensor) -> bool:
+        prefix, _, name = path.rpartition(".")
+        setattr(self.module.get_submodule(prefix), name, handle)
+        return True
+
+    def freeze(self, handle: torch.Tensor) -> None:
+        handle.requires_grad_(False)
+
+    def recipe(self) -> dict[str, Any] | None:
+        return recipe_of(masks.uncompiled(self.module))
+
+    def extra_state(self) -> dict[str, Any] | None:
+        variables = {id(tensor) for _, tensor in self.contents.tensors}
+        state = self.module.state_dict(keep_vars=True)
+        return {key: value for key, value in state.items() if id(value) not in variables} or None
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.module.load_state_dict(state, strict=False)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TorchBackend":
+        # torch refuses to copy a lazy buffer, or a tensor that weight_norm derived from weights.
+        for layer in self.module.modules():
+            for value in (*vars(layer).values(), *layer._buffers.values()):
+                if isinstance(value, torch.nn.UninitializedBuffer):
+                    memo.setdefault(id(value), type(value)(device=value.device, dtype=value.dtype))
+                elif isinstance(value, torch.Tensor) and not value.is_leaf:
+                    memo.setdefault(id(value), value.detach().clone())
+        copied = copy.copy(self)
+        copied.module, copied._contents = copy.deepcopy(self.module, memo), None
+        return copied
+
+
+def _set_mode(layer: torch.nn.Module, training: bool) -> None:
+    if type(layer).train is not torch.nn.Module.train:
+        # A layer may do more in its own train(), but its sublayers have their own modes.
+        with modes.preserved(layer.modules()):
+            layer.train(training)
+    # Module.__setattr__ is slow, and is needed only where the flag lies in the script object.
+    if "training" in vars(layer):
+        vars(layer)["training"] = training
+    else:
+        layer.training = training
+
+
+# torch writes a loaded program in other bytes than it read. This maps those back.
+_ORIGIN = "_thinc_shims_origin"
+
+
+class TorchScriptBackend(TorchBackend):
+    runs_saved_code = True
+
+    @classmethod
+    def accepts(cls, module: Any) -> bool:
+        return isinstance(module, torch.jit.ScriptModule)
+
+    @classmethod
+    def rebuild(cls, architecture: dict[str, Any]) -> Any:
+        module = torch.jit.load(io.BytesIO(architecture["program"]), map_location="cpu")
+        if not architecture.get("with_weights"):
+            vars(module)[_ORIGIN] = {_without_values(module): architecture["program"]}
+        return module
+
+    def set_dropout(self, rate: float) -> None:
+        raise ShimError("A TorchScript program has its dropout rates built in. Remove `dropout`.")
+
+    def architecture(self) -> dict[str, Any]:
+        program = _without_values(self.module)
+        program = vars(self.module).get(_ORIGIN, {}).get(program, program)
+        return {"kind": "torchscript", "program": program}
+
+    def allocate(self, saved: Mapping[str, Any]) -> None:
+        for path, tensor in self.contents.tensors:
+            if path in saved and not tensor.numel():
+                tensor.data = tensor.new_empty(tuple(saved[path].shape))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TorchBackend":
+        copied = copy.copy(self)
+        copied.module = memo.setdefault(id(self.module), copied.module)
+        return copied
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickle refuses a ScriptModule, and deepcopy gives one whose weights get no gradient.
+        return {**vars(self), "_contents": None, "module": self.module.save_to_buffer()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, module=torch.jit.load(io.BytesIO(state["module"])))
+
+
+def _without_values(module: torch.jit.ScriptModule) -> bytes:
+    """The program with empty variables, whose values are saved beside it."""
+    values = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+    try:
+        for tensor, value in values:
+            tensor.data = value.new_empty(0)
+        return module.save_to_buffer()
+    finally:
+        for tensor, value in values:
+            tensor.data = value

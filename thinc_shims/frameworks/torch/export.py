@@ -1,0 +1,143 @@
+"""torch modules, and Keras models on torch, through `torch.onnx`."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+import torch
+from onnxscript import opset20 as op
+
+from thinc_shims.arrays import aligned_copy
+from thinc_shims.errors import ShimError
+from thinc_shims.exporting.exporter import Exporter
+from thinc_shims.exporting.steps import OPSET, Fragment, ModelCall
+
+from .backend import TorchBackend
+from .export_rnn import as_operators
+from .exported import ExportedBackend
+from .masks import uncompiled
+
+
+class _Flat(torch.nn.Module):
+    def __init__(self, call: ModelCall) -> None:
+        super().__init__()
+        backend: Any = call.shim.backend
+        if isinstance(backend, ExportedBackend):
+            self.inner = backend.unlifted().module
+        elif (plain := uncompiled(backend.module)) is not backend.module:
+            self.inner, backend = plain, TorchBackend(plain, device=backend.device)
+        else:
+            self.inner = backend.module
+        self.run = lambda tensors: call.run(lambda *given: backend.call(*given)[0], tensors)
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.run(tensors))
+
+    def train(self, mode: bool = True) -> "_Flat":
+        """Exporters call this, which would overwrite the modes that the user gave the layers."""
+        self.training = mode
+        return self
+
+
+def to_onnx(call: ModelCall) -> Fragment:
+    backend: Any = call.shim.backend
+    if getattr(backend, "mixed_precision", False):
+        raise ShimError("It runs in mixed precision. Wrap the module without it for the export.")
+    flat = _Flat(call).eval()
+    example = tuple(backend.to_tensor(aligned_copy(array)) for array in call.example())
+    is_script = isinstance(flat.inner, torch.jit.ScriptModule)
+    model, edges = (_of_script if is_script else _of_module)(call, flat, example)
+    slots = {id(backend.tensor_of(slot.handle)): slot for slot in call.shim.weights.slots}
+    named = (
+        *flat.named_parameters(remove_duplicate=False),
+        *flat.named_buffers(remove_duplicate=False),
+    )
+    stored = {tensor.name for tensor in model.graph.initializer}
+    weights = {
+        name: call.weight(slots[id(tensor)])
+        for name, tensor in named
+        if name in stored and id(tensor) in slots
+    }
+    return Fragment(model, weights, edges)
+
+
+def _of_module(
+    call: ModelCall, flat: _Flat, example: tuple[torch.Tensor, ...]
+) -> tuple[onnx.ModelProto, Any]:
+    shapes = tuple(
+        {
+            axis: torch.export.Dim.DYNAMIC
+            for axis, size in enumerate(x.shape)
+            if isinstance(size, str)
+        }
+        for x in call.inputs
+    )
+    with as_operators():
+        program = torch.export.export(flat, example, dynamic_shapes=(shapes,), strict=False)
+    # Optimizing would fold weights into one another, and they could no longer be trained.
+    result = torch.onnx.export(
+        program,
+        opset_version=OPSET,
+        optimize=False,
+        verbose=False,
+        custom_translation_table=DECOMPOSITIONS,
+    )
+    return result.model_proto, tuple(set(_edges(call, program)))
+
+
+def _edges(call: ModelCall, program: Any) -> Iterator[tuple[str, int]]:
+    """A branch on a size narrows the size's range, and ONNX would take that branch outside it."""
+    nodes = program.graph.find_nodes(op="placeholder")[-len(call.inputs) :]
+    for tensor, node in zip(call.inputs, nodes, strict=True):
+        for name, size in zip(tensor.shape, node.meta["val"].shape, strict=True):
+            if isinstance(name, str) and isinstance(size, torch.SymInt):
+                limits = size.node.shape_env.bound_sympy(size.node.expr)
+                if limits.lower > 2:
+                    yield name, int(limits.lower) - 1
+                if limits.upper < 2**31:
+                    yield name, int(limits.upper) + 1
+
+
+def _of_script(
+    call: ModelCall, flat: _Flat, example: tuple[torch.Tensor, ...]
+) -> tuple[onnx.ModelProto, Any]:
+    """Only torch's older exporter takes TorchScript."""
+    stream = io.BytesIO()
+    axes = {
+        f"input{index}": {axis: size for axis, size in enumerate(x.shape) if isinstance(size, str)}
+        for index, x in enumerate(call.inputs)
+    }
+    torch.onnx.export(
+        torch.jit.trace(flat, example, check_trace=False),
+        example,
+        stream,
+        dynamo=False,
+        opset_version=OPSET,
+        input_names=list(axes),
+        dynamic_axes=axes,
+        do_constant_folding=False,
+        keep_initializers_as_inputs=True,  # Or else weights that happen to be equal get tied.
+    )
+    model = onnx.load_from_string(stream.getvalue())
+    del model.graph.input[len(example) :]
+    return model, ()
+
+
+def _log_sigmoid(x: Any) -> Any:
+    return op.Neg(op.Softplus(op.Neg(x)))
+
+
+def _log_add_exp(a: Any, b: Any) -> Any:
+    larger = op.Max(a, b)
+    total = op.Add(larger, op.Softplus(op.Neg(op.Abs(op.Sub(a, b)))))
+    return op.Where(op.IsInf(larger), larger, total)
+
+
+DECOMPOSITIONS = {
+    torch.ops.aten.log_sigmoid.default: _log_sigmoid,
+    torch.ops.aten.logaddexp.default: _log_add_exp,
+}
+
+
+EXPORTER = Exporter(to_onnx, loggers=("torch.onnx", "torch.export"))

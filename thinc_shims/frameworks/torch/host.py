@@ -1,0 +1,190 @@
+"""A Thinc model as a `torch.nn.Module`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from thinc_shims.arrays import Array, aligned_copy
+from thinc_shims.devices import device_of
+from thinc_shims.errors import ShimError
+from thinc_shims.hosting.guest import (
+    NOT_BATCHABLE,
+    NOT_EXPORTABLE,
+    SECOND_DERIVATIVE,
+    Guest,
+    GuestPass,
+    HostCall,
+)
+from thinc_shims.hosting.host import Host, TableStore, free_name
+
+from .runner import torch_device
+from .tensors import to_array, to_tensor
+
+_CPU = torch.device("cpu")
+
+
+def is_tensor(obj: Any) -> bool:
+    return isinstance(obj, torch.Tensor)
+
+
+view = to_array
+
+
+def rebind(tensor: torch.Tensor, array: Array) -> None:
+    with torch.inference_mode(False):
+        tensor.data = to_tensor(array, tensor.device)
+
+
+def refuse_export() -> None:
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        raise ShimError(NOT_EXPORTABLE)
+
+
+@torch.compiler.disable(reason="A hosted Thinc model is a Python callback. Use fullgraph=False.")
+def run(
+    guest: Guest,
+    args: tuple,
+    kwargs: dict[str, Any],
+    weights: Sequence[Any],
+    training: bool,
+    trainable: Sequence[bool],
+) -> tuple[Any, dict[int, torch.Tensor]]:
+    """Call the guest on the host's weights, as `HostedCall` describes."""
+    refuse_export()
+    if torch._C._are_functorch_transforms_active():
+        raise ShimError(NOT_BATCHABLE)
+    call, inputs = HostCall.of(args, kwargs, is_tensor, training)
+    pairs = zip(weights, trainable, strict=True)
+    tensors = [*inputs, *(x if is_trainable else x.detach() for x, is_trainable in pairs)]
+    if any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in inputs):
+        raise ShimError("A hosted model has no forward-mode derivative. Use backward.")
+    wanted = [x.requires_grad for x in tensors]
+    records = torch.is_grad_enabled() and any(wanted)
+    arrays = [to_array(x) for x in tensors]
+    # A torch model inside must neither be autocast nor borrow inference tensors.
+    with torch.inference_mode(False), torch.autocast(_CPU.type, enabled=False):
+        done = guest.forward(call, arrays, wanted if records else None)
+    device = tensors[0].device if tensors else _CPU
+    if records:
+        outputs = _Hosted.apply(done, device, *tensors)
+    else:
+        outputs = [to_tensor(array, device) for array in done.take_outputs()]
+    statistics = {i: to_tensor(x, weights[i].device) for i, x in done.statistics.items()}
+    return done.treedef.unflatten(outputs), statistics
+
+
+class _Hosted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, done: GuestPass, device: torch.device, *tensors: torch.Tensor) -> tuple:
+        outputs = [to_tensor(array, device) for array in done.take_outputs()]
+        ctx.mark_non_differentiable(*[x for x in outputs if not x.is_floating_point()])
+        ctx.set_materialize_grads(False)
+        size = done.call.size
+        # Saved, so that torch frees the pass with its graph, and notices a step in between.
+        weights = [
+            x for x in tensors[size:] if isinstance(x, torch.nn.Parameter) or x.requires_grad
+        ]
+        ctx.save_for_backward(*weights)
+        ctx.done, ctx.inputs = done, tensors[:size]
+        ctx.devices = [x.device for x in tensors]
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple:
+        weights, again = ctx.saved_tensors, torch._C._autograd._get_current_graph_task_keep_graph()
+        done, inputs = ctx.done, ctx.inputs
+        if done is None:
+            raise ShimError("This graph is freed. Pass retain_graph=True to the first backward.")
+        if not again:
+            ctx.done = ctx.inputs = None
+        found = done.backward([x if x is None else to_array(x) for x in gradients], again)
+        results = [
+            x if x is None else to_tensor(x, device)
+            for x, device in zip(found, ctx.devices, strict=True)
+        ]
+        if (
+            torch.is_grad_enabled()
+        ):  # With create_graph, a constant would pass for a second derivative of zero.
+            sources = [x for x in (*inputs, *weights, *gradients) if x is not None]
+            results = [x if x is None else _Final.apply(x, *sources) for x in results]
+        return None, None, *results
+
+
+class _Final(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple:
+        raise ShimError(SECOND_DERIVATIVE)
+
+
+class ThincModule(Host, torch.nn.Module):
+    def __init__(self, guest: Guest) -> None:
+        super().__init__()
+        guest.warn_of_constraints()
+        self._guest = guest
+        self._names: list[str] = []
+        for weight in guest.weights:
+            name, array = free_name(self, weight), aligned_copy(weight.read())
+            self._names.append(name)
+            tensor = to_tensor(array, torch_device(device_of(array)))
+            if weight.kind == "buffer":
+                self.register_buffer(name, tensor)
+            else:
+                self.register_parameter(
+                    name, torch.nn.Parameter(tensor, weight.kind == "trainable")
+                )
+        self._joined()
+
+    def _store(self) -> TableStore:
+        return TableStore(self._names, (self._parameters, self._buffers), to_array, rebind)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_export()
+        return self._forward(args, kwargs)
+
+    @torch.compiler.disable(
+        reason="A hosted Thinc model is a Python callback. Use fullgraph=False."
+    )
+    def _forward(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        guest = self._joined()
+        # By attribute, so that parametrizations and pruning apply.
+        weights = [getattr(self, name) for name in self._names]
+        if not guest.host_owns:
+            weights = [torch.zeros((), requires_grad=True)]
+        outputs, statistics = run(
+            guest, args, kwargs, weights, self.training, [True] * len(weights)
+        )
+        for index, value in statistics.items():
+            weights[index].data.copy_(value)
+        return outputs
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self._joined().follow()
+        super()._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._joined().follow()
+        super()._load_from_state_dict(*args)
+        self._guest.follow()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "ThincModule":
+        super()._apply(*args, **kwargs)
+        self._guest.follow()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._guest.follow()
+        return super().__getstate__()
+
+    def __prepare_scriptable__(self) -> None:
+        raise ShimError(NOT_EXPORTABLE)
+
+    def extra_repr(self) -> str:
+        return self._guest.model.name
+
+
+HOST = ThincModule

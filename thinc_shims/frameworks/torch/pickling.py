@@ -1,0 +1,129 @@
+"""Copying and pickling a `torch.export` program, which torch's own pickle breaks or refuses."""
+
+import inspect
+import io
+import pickle
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+
+_SHAPE = "thinc_shims_shape"
+_HELD = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+
+
+def declared_shape(placeholder: Node) -> tuple[int | None, ...] | None:
+    """With None for each dynamic axis. None for an input that is no tensor."""
+    value = placeholder.meta.get("val")
+    if not isinstance(value, torch.Tensor):
+        return placeholder.meta.get(_SHAPE)
+    return tuple([size if isinstance(size, int) else None for size in value.shape])
+
+
+def pack(program: Any) -> tuple[bytes, list[torch.Tensor]]:
+    """The tensors stay outside, so that whatever shares one with the program still does after."""
+    stream = io.BytesIO()
+    pickler = _Pickler(stream)
+    pickler.tensors = []
+    pickler.dump(program)
+    return stream.getvalue(), pickler.tensors
+
+
+def unpack(data: bytes, tensors: list[torch.Tensor]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, index: int) -> torch.Tensor:
+            return tensors[index]
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+class _Pickler(cloudpickle.Pickler):
+    tensors: list[torch.Tensor]
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if not isinstance(obj, torch.Tensor):
+            return None
+        self.tensors.append(obj)
+        return len(self.tensors) - 1
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, ExportedProgram):
+            stream = io.BytesIO()
+            torch.export.save(obj, stream)
+            own = _held_attributes(obj) | {
+                "_state_dict": obj.state_dict,
+                "_constants": obj.constants,
+            }
+            return _program, (stream.getvalue(), own)
+        if isinstance(obj, GraphModule):
+            # Each instance has a class of its own, made by the class that it was asked for.
+            return _module, (
+                type(obj).__base__,
+                _held_attributes(obj),
+                _nodes(obj.graph),
+                obj.graph._codegen,
+            )
+        if isinstance(obj, torch._ops.OpOverload):
+            return _operator, (str(obj),)
+        if isinstance(obj, torch._ops.HigherOrderOperator):
+            return _operator, (f"higher_order.{obj.name()}",)
+        if type(obj).__name__ == "GuardsFn":
+            # Without Dynamo's wrapper, which holds its whole configuration.
+            check = inspect.getclosurevars(obj.forward).nonlocals.get("func", obj.forward)
+            return type(obj), (), {"forward": check}
+        return super().reducer_override(obj)
+
+
+def _held_attributes(obj: Any) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in vars(obj).items()
+        if key in _HELD or key.startswith("_thinc_shims") or isinstance(value, torch.Tensor)
+    }
+
+
+class _Result:
+    """Stands for a node among the arguments of another."""
+
+    def __init__(self, node: Node) -> None:
+        self.name = node.name
+
+
+def _nodes(graph: Graph) -> list[tuple]:
+    return [
+        (x.op, x.target, map_arg((x.args, x.kwargs), _Result), x.name, declared_shape(x))
+        for x in graph.nodes
+    ]
+
+
+def _program(data: bytes, own: dict[str, Any]) -> ExportedProgram:
+    program = torch.export.load(io.BytesIO(data))
+    vars(program).update(own)
+    return program
+
+
+def _module(cls: Any, own: dict[str, Any], nodes: list[tuple], codegen: Any) -> GraphModule:
+    graph = Graph()
+    made: dict[str, Node] = {}
+    graph.set_codegen(codegen)
+    for op, target, arguments, name, shape in nodes:
+        args, kwargs = map_aggregate(
+            arguments, lambda x: made[x.name] if isinstance(x, _Result) else x
+        )
+        made[name] = graph.create_node(op, target, args, kwargs, name)
+        made[name].meta[_SHAPE] = shape
+    module = cls.__new__(cls)
+    GraphModule.__init__(module, torch.nn.Module(), Graph())
+    vars(module).update(own)
+    module.graph = graph
+    return module
+
+
+def _operator(name: str) -> Any:
+    found = torch.ops
+    for part in name.split("."):
+        found = getattr(found, part)
+    return found

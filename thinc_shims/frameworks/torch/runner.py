@@ -1,0 +1,178 @@
+"""The part of a backend that runs on torch, whether the model is torch's or Keras's."""
+
+import contextlib
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from thinc.types import ArgsKwargs
+
+from thinc_shims import devices, pytree
+from thinc_shims.arrays import Array, Span
+from thinc_shims.backend.builtin import EagerBackend, Mode, VjpFunction
+from thinc_shims.backend.contract import Gradients
+from thinc_shims.errors import ShimError
+
+from . import tensors
+
+# A subclass, such as a sharded or quantized tensor, may keep its values elsewhere.
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class OnTorch(EagerBackend):
+    """Gradients are summed in each parameter's `grad`, where hooks and `zero_grad` expect them."""
+
+    keeps_gradients = True
+    device: torch.device
+
+    @abstractmethod
+    def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, torch.Tensor | None]:
+        """The outputs, and any loss that the model adds itself."""
+
+    def in_mode(self, training: bool) -> contextlib.AbstractContextManager[None]:
+        """Switch the model's mode. The backward pass needs it too, for checkpointed layers."""
+        return contextlib.nullcontext()
+
+    def tensor_of(self, handle: Any) -> torch.Tensor:
+        return handle
+
+    def is_tensor(self, obj: Any) -> bool:
+        return isinstance(obj, torch.Tensor)
+
+    def to_tensor(self, array: Array) -> torch.Tensor:
+        return tensors.to_tensor(array, self.device)
+
+    def to_array(self, tensor: torch.Tensor) -> Array:
+        return tensors.to_array(tensor)
+
+    def watch(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.requires_grad_(tensor.is_floating_point() or tensor.is_complex())
+
+    def read(self, handle: Any) -> Array:
+        tensor = self.tensor_of(handle)
+        return tensors.to_array(tensor if _is_weight(tensor) else tensor.clone())
+
+    def write(self, handle: Any, array: Array) -> None:
+        tensor = self.tensor_of(handle)
+        value = tensors.source_of(array)
+        if value is None or value.is_inference() or not tensor.is_cpu:
+            value = tensors.to_tensor(array, tensor.device)
+        if tensor.layout is not torch.strided:
+            value = value.to_sparse(layout=tensor.layout)
+        tensor.data = value if _is_weight(tensor) else value.clone()
+
+    def held_gradient(self, handle: Any) -> Array | None:
+        gradient = self.tensor_of(handle).grad
+        return None if gradient is None else tensors.to_array(gradient)
+
+    def hold_gradient(self, handle: Any, array: Array | None) -> None:
+        tensor = self.tensor_of(handle)
+        tensor.grad = None if array is None else tensors.to_tensor(array, tensor.device)
+
+    def held_tensor(self, handle: Any) -> torch.Tensor | None:
+        return self.tensor_of(handle).grad
+
+    def scale_held_gradients(self, factor: float) -> None:
+        held = (self.held_tensor(x) for _, x, kind in self.variables() if kind == "trainable")
+        if gradients := list({id(x): x for x in held if x is not None}.values()):
+            torch._foreach_mul_(gradients, factor)
+
+    def span(self, handle: Any) -> Span | None:
+        return self.gradient_span(self.tensor_of(handle))
+
+    def gradient_span(self, gradient: torch.Tensor) -> Span | None:
+        is_dense = gradient.dtype is torch.float32 and gradient.layout is torch.strided
+        if type(gradient) not in _PLAIN or not is_dense or not gradient.is_contiguous():
+            return None
+        if gradient.is_cpu:
+            return gradient.data_ptr(), gradient.shape, None
+        return (
+            (gradient.data_ptr(), gradient.shape, gradient.get_device())
+            if gradient.is_cuda
+            else None
+        )
+
+    @property
+    def gpu_id(self) -> devices.Device:  # type: ignore[override]
+        device = self.device
+        return (device.index or 0) if device.type == "cuda" else None
+
+    def fence(self) -> None:
+        if not devices.HAS_CUPY or (gpu_id := self.gpu_id) is None:
+            return
+        # Unless the user says otherwise, both use the default stream.
+        if torch._C._cuda_getCurrentRawStream(gpu_id) != devices.stream(gpu_id).ptr:
+            devices.synchronize(gpu_id)
+
+    def infer(self, inputs: ArgsKwargs, mode: Mode) -> Any:
+        with torch.no_grad():
+            return self.call(self.cloned(inputs), mode)[0]
+
+    def record(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, VjpFunction]:
+        watched = pytree.leaves(inputs, self.is_tensor)
+        for tensor in watched:
+            if tensor.grad_fn is not None:
+                tensor.retain_grad()
+        with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+            if torch.is_inference_mode_enabled():
+                raise ShimError("Can't train inside torch.inference_mode(). Use predict there.")
+            outputs, loss = self.call(self.cloned(inputs), mode)
+
+        def pullback(
+            roots: Sequence[Any], gradients: Sequence[Any], loss_scale: float, retain_graph: bool
+        ) -> Gradients:
+            pairs = [
+                (root, gradient.detach().to(root.device, root.dtype, copy=True))
+                for root, gradient in zip(roots, gradients, strict=True)
+                if gradient is not None and root.requires_grad
+            ]
+            if loss is not None and loss.requires_grad:
+                pairs.append((loss, torch.full_like(loss, loss_scale)))
+            for tensor in watched:
+                tensor.grad = None
+            if pairs:
+                roots, gradients = zip(*pairs, strict=True)
+                with self.in_mode(mode.training):
+                    torch.autograd.backward(roots, gradients, retain_graph=retain_graph)
+            return [tensor.grad for tensor in watched], ()
+
+        return outputs, pullback
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    """Only weights share memory with NumPy, which stops torch resizing it, as observers do."""
+    return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+
+
+def torch_device(gpu_id: int | None) -> torch.device:
+    if gpu_id is None:
+        return torch.device("cpu")
+    if gpu_id < torch.cuda.device_count():
+        devices.cupy()
+        return torch.device("cuda", gpu_id)
+    raise ShimError(
+        f"There is no GPU {gpu_id}: torch finds {torch.cuda.device_count()} CUDA devices. "
+        "The model stays where it is."
+    )
+
+
+class Autocasting(OnTorch):
+    """Runs the passes in 16 bits on request, while the weights stay in 32."""
+
+    options = ("mixed_precision",)
+    mixed_precision: bool | str = False
+
+    def _autocast_dtype(self) -> torch.dtype | None:
+        if isinstance(self.mixed_precision, str):
+            return getattr(torch, self.mixed_precision)
+        if not self.mixed_precision:
+            return None
+        # Thinc's choice on a GPU, which older cards need. Few CPUs are quick in float16.
+        return torch.float16 if self.device.type == "cuda" else torch.bfloat16
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self._autocast_dtype(), bool(self.mixed_precision))
+
+    def scales_loss(self) -> bool:
+        return self._autocast_dtype() is not torch.bfloat16

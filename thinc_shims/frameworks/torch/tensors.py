@@ -1,0 +1,60 @@
+"""Arrays to torch tensors and back."""
+
+from typing import Any
+
+import numpy
+import torch
+from thinc.util import get_torch_default_device
+
+from thinc_shims import devices
+from thinc_shims.arrays import BFLOAT16, Array, aligned_copy, module_of, on
+
+_CPU = torch.device("cpu")
+
+
+def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
+    """Shares the array's memory where that is on `device`."""
+    if array.dtype == BFLOAT16:
+        return to_tensor(array.view("int16"), device).view(torch.bfloat16)
+    # from_numpy refuses negative strides, on which DLPack would abort the process.
+    is_numpy = isinstance(array, numpy.ndarray)
+    tensor = torch.from_numpy(array) if is_numpy else torch.from_dlpack(array)
+    return tensor if is_numpy and device == _CPU else tensor.to(device)
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """A view of a dense tensor on the CPU or a CUDA device, and a copy of any other."""
+    if tensor.layout is not torch.strided:
+        tensor = tensor.detach().to_dense()
+    if tensor.dtype is torch.bfloat16:
+        return to_array(tensor.detach().view(torch.int16)).view(BFLOAT16)
+    if tensor.is_cuda:
+        with devices.selected(tensor.get_device()):
+            return devices.cupy().from_dlpack(tensor.detach().resolve_conj())
+    return tensor.numpy(force=True)
+
+
+def source_of(array: Array) -> torch.Tensor | None:
+    """The tensor that `to_array` made this very array of.
+
+    A new one would own the array, and each round trip would add a link to a chain of owners.
+    """
+    if array.dtype == BFLOAT16 and isinstance(array.base, numpy.ndarray):
+        found = source_of(array.base) if array.strides == array.base.strides else None
+        if found is None or array.shape != found.shape or found.dtype is not torch.int16:
+            return None
+        return found.view(torch.bfloat16)
+    return array.base if isinstance(array.base, torch.Tensor) else None
+
+
+def xp2torch(xp_tensor: Array, requires_grad: bool = False, device: Any = None) -> torch.Tensor:
+    device = get_torch_default_device() if device is None else torch.device(device)
+    tensor = to_tensor(aligned_copy(xp_tensor), device)
+    return tensor.requires_grad_(requires_grad and tensor.is_floating_point())
+
+
+def torch2xp(torch_tensor: torch.Tensor, ops: Any = None) -> Array:
+    if torch_tensor.dtype is torch.bfloat16:  # Thinc's layers have no such type.
+        torch_tensor = torch_tensor.float()
+    array = to_array(torch_tensor).copy()
+    return on(module_of(array) if ops is None else ops.xp, array)

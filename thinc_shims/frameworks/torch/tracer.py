@@ -1,0 +1,156 @@
+"""Hooks that show the tensors which a torch model reads and writes, for its signature."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from thinc_shims import pytree
+from thinc_shims.arrays import Array
+from thinc_shims.backend.builtin import Mode
+from thinc_shims.backend.contract import Backend
+from thinc_shims.errors import ShimError
+from thinc_shims.signatures.tracer import (
+    ModelTrace,
+    Tracer,
+    attributes,
+    intercepted,
+    positional_names,
+)
+
+from .exported import ExportedBackend
+from .masks import uncompiled
+from .runner import Autocasting
+
+_aten = torch.ops.aten
+
+
+class PassiveMode(TorchDispatchMode):
+    """Sees each operation, and lets `torch.cond` and `torch.compile` work as they do without it."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or the compiler would give up for good on each function that it met here.
+
+
+class BoundsChecks(PassiveMode):
+    """On a GPU these operations assert their ranges in the kernel, and CUDA never recovers."""
+
+    def __torch_dispatch__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _aten.embedding.default:
+            _check_bounds(args[1], 0, len(args[0]) - 1)
+        elif func in (_aten.index_select.default, _aten.gather.default) and args[0].ndim:
+            _check_bounds(args[2], 0, args[0].shape[args[1]] - 1)
+        elif func is _aten.index.Tensor:
+            for size, index in zip(args[0].shape, args[1], strict=False):
+                if index is not None and index.dtype in (torch.bool, torch.uint8):
+                    break  # A mask stands for several axes.
+                if index is not None:
+                    _check_bounds(index, -size, size - 1)
+        elif func is _aten.binary_cross_entropy.default:
+            _check_bounds(args[0], 0, 1)
+            _check_bounds(args[1], 0, 1)
+        return func(*args, **(kwargs or {}))
+
+
+def _check_bounds(values: torch.Tensor, least: int, most: int) -> None:
+    if not ((values >= least) & (values <= most)).all():
+        raise ShimError(f"An index or probability is out of range: it must be {least} to {most}.")
+
+
+class _Operations(PassiveMode):
+    """Tensors are known by their memory, which their views share."""
+
+    def __init__(self, known: set[int], named: dict[int, str]) -> None:
+        super().__init__()
+        self.known, self.named = known, named
+        self.written: set[int] = set()
+        self.constants: dict[str, torch.Tensor] = {}
+        self.lifted = 0
+
+    def __torch_dispatch__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for tensor in _tensors((args, kwargs)):
+            if id(tensor) in self.named:
+                self.constants.setdefault(self.named[id(tensor)], tensor)
+            elif _memory(tensor) not in self.known or func is torch.ops.aten.lift_fresh.default:
+                self.constants[f"lifted_tensor_{self.lifted}"] = tensor
+                self.lifted += 1
+            self.known.add(_memory(tensor))
+        schema = getattr(func, "_schema", None)
+        for index, argument in enumerate(schema.arguments if schema else ()):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                value = args[index] if index < len(args) else kwargs.get(argument.name)
+                self.written |= set(map(_memory, _tensors(value))) - {0}
+        result = func(*args, **kwargs)
+        self.known |= set(map(_memory, _tensors(result)))
+        return result
+
+
+def _tensors(obj: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(obj) if isinstance(leaf, torch.Tensor)]
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    """Zero for a tensor that has none of its own."""
+    is_dense = tensor.layout is torch.strided and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return tensor.untyped_storage().data_ptr() if is_dense else 0
+
+
+class TorchTracer(Tracer):
+    sublayer_tables: Mapping[str, str] = {"_modules": ""}
+    bookkeeping = ("_parameters", "_buffers", "_flat_weight", "_all_weights")
+
+    def constants(self, backend: Backend) -> dict[str, Array]:
+        return {}
+
+    def argument_names(self, backend: Backend) -> list[str]:
+        module = uncompiled(backend.module)
+        return positional_names(getattr(module, "forward", module))
+
+    def children(self, layer: Any) -> Iterator[tuple[str, Any]]:
+        if (plain := uncompiled(layer)) is not layer:  # `torch.compile` adds no step to paths.
+            return iter([("", plain)])
+        return super().children(layer)
+
+    def prepare(self, backend: Any, stack: contextlib.ExitStack) -> None:
+        if backend.device.type == "cuda":
+            stack.enter_context(BoundsChecks())
+        layers = backend.module.modules() if isinstance(backend.module, torch.nn.Module) else ()
+        # Each size would be compiled, and count towards the limit of the user's own module. Others
+        # keep the compiler, which torch.cond needs for its gradient.
+        if any(hasattr(x, "_orig_mod") or getattr(x, "_compiled_call_impl", None) for x in layers):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+    def hooks(self, backend: Any, trace: ModelTrace) -> contextlib.AbstractContextManager[None]:
+        def call(method: Callable[..., Any], inputs: Any, mode: Mode) -> Any:
+            given = pytree.leaves(inputs, backend.is_tensor)
+            before = [backend.to_array(tensor.clone()) for tensor in given]
+            variables = {id(x): backend.tensor_of(x) for _, x, _ in backend.variables()}
+            # What runs of an exported program is a module, with the constants as attributes.
+            runs = backend.unlifted() if isinstance(backend, ExportedBackend) else backend
+            plain = attributes(backend, runs.module)
+            known = {0, *map(_memory, (*given, *variables.values()))}
+            with _Operations(known, {id(x): path for path, x in plain.items()}) as done:
+                result = method(inputs, mode)
+            trace.written |= {key for key, x in variables.items() if _memory(x) in done.written}
+            trace.written_inputs += [
+                (index, before[index])
+                for index, x in enumerate(given)
+                if _memory(x) in done.written
+            ]
+            for path, tensor in done.constants.items() if isinstance(backend, Autocasting) else ():
+                trace.constants[path] = backend.to_array(tensor.clone())
+                if path in plain and _memory(tensor) in done.written:
+                    trace.written_constants.add(path)
+            return result
+
+        return intercepted(backend, "call", call)
+
+
+TRACER = TorchTracer()

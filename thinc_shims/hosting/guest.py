@@ -1,0 +1,372 @@
+"""A Thinc model as a function of flat lists of arrays, which is what every host calls."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy
+from thinc.model import Model
+from thinc.types import ArgsKwargs, Padded, Ragged
+from thinc.util import is_xp_array
+
+from thinc_shims import _thinc, pytree
+from thinc_shims.arrays import (
+    FLOAT32,
+    Array,
+    address_of,
+    aligned_copy,
+    for_thinc,
+    is_adoptable,
+    is_float,
+    writable_view,
+)
+from thinc_shims.backend.effects import undone
+from thinc_shims.errors import ShimError
+from thinc_shims.layers import converters, wrapper
+from thinc_shims.pytree import TreeDef
+from thinc_shims.shims.shim import EVALUATING, FrameworkShim, active_loss_scale
+from thinc_shims.tree import NativeWeight, Weight, WrappedWeight, has_params, wrapped_models
+
+from .ownership import Ownership, Store, check_free, hosted_weights
+from .shapes import ArraySpec, OutputShapes, OutputSpecs, describe_arrays
+
+WeightsOwner = Literal["host", "thinc"]
+
+SECOND_DERIVATIVE = (
+    "A hosted model has no second derivative: Thinc's backprop is Python code, which the host "
+    "can't differentiate. Keep the model out of gradient penalties and Hessians."
+)
+NOT_EXPORTABLE = (
+    "A hosted model is a Python callback, which can't be exported or put in a static graph. "
+    "Save the host's weights, or export the Thinc model itself with thinc_shims.export."
+)
+NOT_BATCHABLE = (
+    "A hosted model can't run under vmap or another function transform: it is a Python callback "
+    "that takes one whole batch. Pass the batch itself, or loop over the mapped axis."
+)
+
+
+class HostCall(NamedTuple):
+    """All of a host's call but its arrays."""
+
+    treedef: TreeDef
+    size: int  # The number of inputs. The host's weights come after them.
+    training: bool
+
+    @classmethod
+    def of(
+        cls, args: tuple, kwargs: dict[str, Any], is_tensor: Callable[[Any], bool], training: bool
+    ) -> tuple["HostCall", list[Any]]:
+        """Split the arguments of a call into its description and its tensors."""
+        if kwargs:
+            X: Any = ArgsKwargs(args, kwargs) if args else kwargs
+        else:
+            X = args[0] if len(args) == 1 else args
+        refuse_sequences(X, "takes")
+        tensors, treedef = pytree.flatten(X, is_tensor)
+        return cls(treedef, len(tensors), bool(training)), tensors
+
+    def unflatten(self, arrays: Sequence[Array], xp: Any) -> Any:
+        """Make the model's input of copies, which its layers may change and keep."""
+        return self.treedef.unflatten([for_thinc(array, xp) for array in arrays[: self.size]])
+
+
+class Guest:
+    """The host's weights are `weights`, or with owner="thinc" one anchor that is never read.
+
+    A host runs only the part of a backward pass that leads to something it trains. The anchor
+    gives it a reason to run ours.
+    """
+
+    ownership: Ownership | None = None
+
+    def __init__(self, model: Model, owner: str, output_shape: Any = None) -> None:
+        if owner not in ("host", "thinc"):
+            raise ShimError(f'owner must be "host" or "thinc", not {owner!r}.')
+        _check_ready(model, owner == "host")
+        self.shapes = OutputShapes(output_shape)
+        check_free(model)
+        self.model, self.host_owns = model, owner == "host"
+        self.is_released = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "ownership": None}
+
+    @property
+    def weights(self) -> list[Weight]:
+        if self.ownership is not None:
+            return self.ownership.weights
+        return hosted_weights(self.model) if self.host_owns else []
+
+    @property
+    def shims(self) -> list[FrameworkShim]:
+        return [each.shim for each in wrapped_models(self.model)]
+
+    def join(self, host: Any, store: Callable[[], Store | None]) -> None:
+        """Make `host` the owner, if it isn't yet. A copy of a host joins on its first use."""
+        if self.host_owns and self.ownership is None and not self.is_released:
+            check_free(self.model)
+            self.ownership = Ownership(self.model, host, store())
+
+    def release(self) -> Model:
+        if self.ownership is not None:
+            self.ownership.release()
+        self.is_released = True
+        return self.model
+
+    def follow(self) -> Model:
+        if self.ownership is not None:
+            self.ownership.follow()
+        return self.model
+
+    def warn_of_constraints(self) -> None:
+        for weight in self.weights:
+            if constraint_of(weight) is not None:
+                warnings.warn(
+                    f"{weight.path!r} has a Keras constraint, which this host's optimizer won't "
+                    'apply. Pass owner="thinc" to keep it.',
+                    stacklevel=4,
+                )
+
+    @contextlib.contextmanager
+    def running(self, evaluating: bool) -> Iterator[None]:
+        if self.is_released or (self.ownership is not None and self.ownership.is_released):
+            raise ShimError(f"The host has released {self.model.name!r}. Host the model again.")
+        token = EVALUATING.set(evaluating)
+        try:
+            with contextlib.nullcontext() if self.ownership is None else self.ownership.busy():
+                yield
+        finally:
+            EVALUATING.reset(token)
+
+    def forward(
+        self,
+        call: HostCall,
+        arrays: Sequence[Array | None],
+        wanted: Sequence[bool] | None,
+        temporary: bool = False,
+    ) -> "GuestPass":
+        """Run on the inputs and then the weights, of which None leaves the model's own.
+
+        wanted: For each array, whether the host may ask for its gradient. None for no backward.
+        """
+        ownership, evaluating = self.ownership, wanted is not None and not call.training
+        with self.running(evaluating):
+            if ownership is not None:
+                ownership.borrow(arrays[call.size :], temporary)
+                self._check_unfrozen((wanted or ())[call.size :])
+            Y, backprop = self.model(call.unflatten(arrays, self.model.ops.xp), call.training)
+            done = GuestPass(
+                self, call, arrays, Y, None if wanted is None else backprop, wanted or ()
+            )
+            if ownership is not None and ownership.store is not None:
+                done.statistics = ownership.statistics()
+        if wanted is None:
+            self.rest()
+        return done
+
+    def output_specs(self, call: HostCall, inputs: Sequence[ArraySpec]) -> OutputSpecs:
+        """Find the shapes of the outputs, for a host that traces."""
+        return self.shapes.of(inputs, functools.partial(self._try, call))
+
+    def _try(self, call: HostCall, arrays: list[Array]) -> tuple[list[Array], TreeDef]:
+        with self.running(False), contextlib.ExitStack() as stack:
+            for shim in self.shims:
+                stack.enter_context(undone(shim.weights.backend))
+            try:
+                Y = self.model.predict(call.unflatten(arrays, self.model.ops.xp))
+            except Exception as error:
+                raise ShimError(
+                    f"Can't infer the output shapes of {self.model.name!r}: it failed on ones of "
+                    f"{describe_arrays(arrays)}. If it takes these shapes, declare what it returns "
+                    f"with output_shape.\n{type(error).__name__}: {error}"
+                ) from error
+        return flatten_outputs(Y)
+
+    def rest(self) -> None:
+        """Give a model that holds its own weights those back, once a pass is over."""
+        if self.ownership is not None and self.ownership.store is None:
+            self.ownership.follow()
+
+    def _check_unfrozen(self, wanted: Sequence[bool]) -> None:
+        for weight, is_wanted in zip(self.weights, wanted, strict=False):
+            if is_wanted and weight.kind != "trainable":
+                raise ShimError(
+                    f"The host trains {weight.path!r}, but it is frozen in the wrapped model, "
+                    "which gives no gradient for it. Freeze it in the host too, or unfreeze it "
+                    "in the model."
+                )
+
+
+def constraint_of(weight: Weight) -> Any:
+    if not isinstance(weight, WrappedWeight):
+        return None
+    return weight.group.internals.constraint(weight.slot.handle)
+
+
+def _check_ready(model: Any, host_owns: bool) -> None:
+    if not isinstance(model, Model):
+        raise ShimError(
+            f"Can't host a {type(model).__name__}: it is not a Thinc Model. "
+            "Pass another framework's model through wrap first."
+        )
+    for node in model.walk():  # Unlike our own walk, this meets the shim of a DataParallel.
+        shims = [shim for shim in node.shims if isinstance(shim, FrameworkShim)]
+        if host_owns and len(shims) < len(node.shims):
+            raise ShimError(
+                f"Layer {node.name!r} has a shim whose weights a host can't reach. Make it with "
+                'thinc_shims.wrap, or pass owner="thinc".'
+            )
+        if host_owns and any(map(active_loss_scale, shims)):
+            raise ShimError(
+                f"Layer {node.name!r} scales its loss, and only finish_update adjusts that scale. "
+                'Pass owner="thinc", or use bfloat16 without a grad_scaler.'
+            )
+        if not has_params(node) or any(shim.backend.is_lazy() for shim in shims):
+            raise ShimError(
+                f"Layer {node.name!r} has no weights yet. Call model.initialize(X) before hosting."
+            )
+
+
+# A compiler may fold a small gradient into a constant of its program, which a host must not change.
+_MAX_FOLDED_BYTES = 2**17
+
+
+def refuse_sequences(obj: Any, verb: str) -> None:
+    for leaf in pytree.leaves(obj, lambda x: isinstance(x, Ragged | Padded)):
+        raise ShimError(
+            f"A hosted model {verb} arrays, not a {type(leaf).__name__}. Chain it with a layer "
+            "that converts, such as list2ragged, ragged2list or padded2list."
+        )
+
+
+def flatten_outputs(Y: Any) -> tuple[list[Array], TreeDef]:
+    refuse_sequences(Y, "returns")
+    Y = pytree.map_leaves(lambda x: numpy.asarray(x) if isinstance(x, numpy.number) else x, Y)
+    return pytree.flatten(Y, is_xp_array)
+
+
+class GuestPass:
+    def __init__(
+        self,
+        guest: Guest,
+        call: HostCall,
+        arrays: Sequence[Array | None],
+        Y: Any,
+        backprop: Callable[[Any], Any] | None,
+        wanted: Sequence[bool],
+    ) -> None:
+        self.guest, self.call, self.backprop, self.wanted = guest, call, backprop, wanted
+        outputs, self.treedef = flatten_outputs(Y)
+        # Copies, because a backprop may read the output and the host may change it in place.
+        self.outputs = [aligned_copy(x, FLOAT32 if is_float(x.dtype) else None) for x in outputs]
+        self.statistics: dict[int, Array] = {}
+        self._shapes = [(x.shape, x.dtype) for x in self.outputs]
+        self._given = [None if x is None else (x.shape, x.dtype) for x in arrays]
+        self._native = {x: x.read() for x in guest.weights if isinstance(x, NativeWeight)}
+
+    def take_outputs(self) -> list[Array]:
+        outputs, self.outputs = self.outputs, []
+        return outputs
+
+    def zeros(self, index: int) -> Array:
+        """For a host that must have a gradient for an array which has none."""
+        shape, dtype = self._given[index] or ((), FLOAT32)
+        return numpy.zeros(shape, dtype)
+
+    def take_promised(self, promised: OutputSpecs) -> list[Array]:
+        """Take the outputs, which must be those that the host's graph was built for."""
+        return promised.conform(self.take_outputs(), self.treedef, self.guest.model.name)
+
+    def backward(self, gradients: Sequence[Array | None], again: bool = False) -> list[Any]:
+        """For each of the forward's arrays None, or a gradient that is the host's to keep.
+
+        again: The host may call this once more.
+        """
+        guest, size = self.guest, self.call.size
+        assert self.backprop is not None
+        with guest.running(not self.call.training), self._rewound(), self._retaining(again):
+            # What the user's own backprops have left stays apart from the host's gradients.
+            before = [weight.swap_gradient(None) for weight in guest.weights]
+            try:
+                dX = self.backprop(self._dY(gradients))
+            finally:
+                d_weights = [x.swap_gradient(y) for x, y in zip(guest.weights, before, strict=True)]
+        guest.rest()
+        found = self._d_inputs(dX) + (d_weights if guest.host_owns else [numpy.zeros((), FLOAT32)])
+        results: list[Array | None] = [None] * len(self._given)
+        taken: set[int] = set()
+        for index, (gradient, given) in enumerate(zip(found, self._given, strict=False)):
+            if gradient is None or given is None or not self.wanted[index]:
+                continue
+            if index >= size and gradient.nbytes > _MAX_FOLDED_BYTES and gradient.dtype == given[1]:
+                gradient = writable_view(gradient)
+                # A framework may give one tensor as the gradient of two weights.
+                if is_adoptable(gradient) and address_of(gradient) not in taken:
+                    taken.add(address_of(gradient))
+                    results[index] = gradient
+                    continue
+            results[index] = aligned_copy(gradient, given[1])
+        return results
+
+    def _dY(self, gradients: Sequence[Array | None]) -> Any:
+        model = self.guest.model
+        xp = model.ops.xp
+        # Zeros times an infinite derivative are NaN, but only our own layer is sure to take None.
+        takes_none = (
+            _thinc.has_forward(model, lambda forward: forward is wrapper.forward)
+            and model.attrs["convert_outputs"] is converters.convert_outputs
+        )
+        arrays = []
+        for gradient, (shape, dtype) in zip(gradients, self._shapes, strict=True):
+            if gradient is not None and is_float(dtype):
+                arrays.append(for_thinc(gradient, xp))
+            else:
+                arrays.append(None if takes_none else xp.zeros(shape, FLOAT32))
+        return self.treedef.unflatten(arrays)
+
+    def _d_inputs(self, dX: Any) -> list[Array | None]:
+        size = self.call.size
+        if not any(self.wanted[:size]):
+            return [None] * size
+        if isinstance(dX, ArgsKwargs) and not isinstance(self.call.treedef.skeleton, ArgsKwargs):
+            dX = dX.kwargs or dX.args
+        found = []
+        pairs = self.call.treedef.match(dX, "dX")
+        for (name, gradient), given, is_wanted in zip(
+            pairs, self._given, self.wanted, strict=False
+        ):
+            gradient = numpy.asarray(gradient) if isinstance(gradient, numpy.number) else gradient
+            if is_wanted and given and (not is_xp_array(gradient) or gradient.shape != given[0]):
+                raise ShimError(
+                    f"The backprop of {self.guest.model.name!r} gave "
+                    f"{getattr(gradient, 'shape', gradient)!r} as {name}, but the host needs a "
+                    f"gradient of shape {given[0]}. Return one, or stop that input's gradient."
+                )
+            found.append(gradient if is_wanted else None)
+        return found
+
+    @contextlib.contextmanager
+    def _rewound(self) -> Iterator[None]:
+        """Native layers may read their weights again. Wrapped ones rewind by themselves."""
+        current = {weight: weight.read() for weight in self._native}
+        try:
+            for weight, value in self._native.items():
+                weight.replace(value)
+            yield
+        finally:
+            for weight, value in current.items():
+                weight.replace(value)
+
+    @contextlib.contextmanager
+    def _retaining(self, again: bool) -> Iterator[None]:
+        shims = [shim for shim in self.guest.shims if not shim.retain_graph] if again else []
+        try:
+            for shim in shims:
+                shim.retain_graph = True
+            yield
+        finally:
+            for shim in shims:
+                shim.retain_graph = False

@@ -1,0 +1,321 @@
+"""Who holds a hosted model's weights, and how the Thinc model keeps showing them.
+
+The model borrows the host's memory, with no copy. Each way into the model's weights first calls
+`follow`, so that it shows the host's latest values and the host gets what the user assigned.
+"""
+
+import contextlib
+import functools
+import gc
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy
+from thinc.backends import ParamServer
+from thinc.model import Model
+
+from thinc_shims import _thinc
+from thinc_shims.arrays import (
+    ALIGNMENT,
+    Array,
+    address_of,
+    aligned_copy,
+    is_adoptable,
+    is_equal,
+    is_float,
+    is_same_memory,
+    writable_view,
+)
+from thinc_shims.devices import device_of, moved
+from thinc_shims.errors import ShimError
+from thinc_shims.shims.weights import SAVED
+from thinc_shims.tree import (
+    NativeWeight,
+    Weight,
+    WrappedWeight,
+    named_weights,
+    read_all,
+    replace_all,
+)
+
+
+class Store(Protocol):
+    """A host's variables, in the order of the weights."""
+
+    def get(self, index: int) -> Array | None:
+        """A view of the value. None while the host has moved it out of reach."""
+
+    def put(self, index: int, array: Array) -> None:
+        """Take the array, and leave the old memory unchanged."""
+
+
+def hosted_weights(model: Model) -> list[Weight]:
+    """List what a host takes over: the weights of `parameters(model)`, and the statistics."""
+    weights = named_weights(model, SAVED)
+    for weight in weights:
+        if isinstance(weight, NativeWeight) and not is_float(weight.read().dtype):
+            weight.kind = "buffer"
+    return weights
+
+
+class Ownership:
+    """Without a store, the weights rest in the model, and it borrows others pass by pass."""
+
+    def __init__(self, model: Model, host: Any, store: Store | None) -> None:
+        self.model, self.store = model, store
+        self.host, self.host_name = weakref.ref(host), type(host).__name__
+        self.weights = hosted_weights(model)
+        # The value that the host last saw in each. Another means that the user has assigned it.
+        self.shown = {weight: weight.read() for weight in self.weights}
+        # Those that are known to take an array's memory, and not a copy.
+        self._adopts: dict[Weight, bool] = {}
+        self.lock = threading.RLock()
+        self.is_released = False
+        self._is_busy = False
+        self._seen: dict[Any, Any] = {}
+        self._own: dict[int, Array] = {}
+        self._given_back: dict[int, Array] = {}
+        self._superseded: dict[int, Array] = {}
+        groups: dict[Any, list[int]] = {}
+        for index, weight in enumerate(self.weights):
+            if isinstance(weight, WrappedWeight):
+                weight.slot.host = self
+            groups.setdefault(weight.group, []).append(index)
+        self._groups = groups
+        for group, indices in groups.items():
+            if isinstance(group, Model):
+                served = HostedParamServer(_thinc.param_server(group), self, indices)
+                _thinc.set_param_server(group, served)
+            else:
+                group.follow_host = functools.partial(self.follow, indices)
+        self.follow()
+
+    def refuse_step(self) -> None:
+        if self.host() is None:
+            self.release()
+            return
+        raise ShimError(
+            f"The weights of {self.model.name!r} belong to a {self.host_name}, whose optimizer "
+            'trains them. To use finish_update, host the model with owner="thinc", or call '
+            "release() on the host."
+        )
+
+    def release(self) -> None:
+        """Leave the model with the host's values, in memory of its own."""
+        with self.lock:
+            if self.is_released:
+                return
+            self.follow()
+            self.is_released = True
+            for weight in self.weights:
+                if self.store is not None:
+                    weight.replace(aligned_copy(weight.read()))
+                if isinstance(weight, WrappedWeight):
+                    weight.slot.host = weight.group.follow_host = None
+                else:
+                    served = _thinc.param_server(weight.group)
+                    plain = ParamServer(*_thinc.tables_of(served), proxy=served.proxy)
+                    _thinc.set_param_server(weight.group, plain)
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """Inside, the model keeps the values that it has borrowed."""
+        with self.lock:
+            before, self._is_busy = self._is_busy, True
+            try:
+                yield
+            finally:
+                self._is_busy = before
+
+    def follow(self, indices: Sequence[int] | None = None, *, overrule: bool = False) -> None:
+        """Make the model show its owner's values. With `overrule`, drop what the user assigned."""
+        with self.lock:
+            if self._is_busy or self.is_released:
+                return
+            with self.busy():
+                if self.store is None:
+                    own, self._own = self._own, {}
+                    self._given_back |= own
+                    for group in self._groups.values():
+                        replace_all({self.weights[i]: own[i] for i in group if i in own})
+                    return
+                self._refresh()
+                indices = range(len(self.weights)) if indices is None else indices
+                self._borrow({i: _borrowable(self.store, i) for i in indices}, overrule=overrule)
+
+    def borrow(self, values: Sequence[Array | None], temporary: bool) -> None:
+        """Give the model these values, and its own for None. Call it while `busy`.
+
+        temporary: The memory is valid only until the host's callback returns.
+        """
+        self._refresh()
+        given = {i: self._own.get(i) if x is None else x for i, x in enumerate(values)}
+        # A graph may have read a variable for a second call before the first replaced its value.
+        superseded, self._superseded = self._superseded, {}
+        for index, old in superseded.items():
+            if self.store is not None and is_same_memory(given[index], old):
+                self._superseded[index], given[index] = old, self.store.get(index)
+        for index in self._borrow(given, temporary=temporary):
+            if not temporary:
+                self._superseded[index] = given[index]
+
+    def _borrow(
+        self, values: dict[int, Array | None], temporary: bool = False, overrule: bool = False
+    ) -> list[int]:
+        """Returns the weights that the user had assigned, whose values the host has now taken."""
+        assigned = []
+        for group in self._groups.values():
+            indices = [index for index in group if values.get(index) is not None]
+            chosen, changes, own = [self.weights[index] for index in indices], {}, {}
+            for index, weight, now in zip(indices, chosen, read_all(chosen), strict=True):
+                value = values[index]
+                if (
+                    self.store is not None
+                    and not overrule
+                    and not is_equal(now, self.shown[weight])
+                ):
+                    value = self._take_over(self.store, index, now)
+                    assigned.append(index)
+                self.shown[weight] = now
+                if (value := _fitted(weight, value, now, temporary)) is not None:
+                    changes[weight], own[index] = value, now
+            if self.store is None:
+                self._own |= {i: self._kept(i, x) for i, x in own.items() if i not in self._own}
+            replace_all(changes)
+            for weight, value in changes.items() if self.store is not None else ():
+                self.shown[weight] = value if self._adopts.get(weight) else weight.read()
+                is_adopted = weight.kind != "buffer" and is_same_memory(self.shown[weight], value)
+                self._adopts[weight] = is_adopted
+        return assigned
+
+    def _kept(self, index: int, now: Array) -> Array:
+        """A new view would own the last one, and each pass would add a link to that chain."""
+        last = self._given_back.pop(index, None)
+        return last if last is not None and is_same_memory(last, now) else writable_view(now)
+
+    def _take_over(self, store: Store, index: int, assigned: Array) -> Array:
+        path, held = self.weights[index].path, store.get(index)
+        if held is None or held.shape != assigned.shape:
+            raise ShimError(
+                f"{path!r} was assigned in the Thinc model, and the {self.host_name} that owns it "
+                "can't take the new value. Assign it through the host, or call release() first."
+            )
+        value = aligned_copy(assigned, held.dtype)
+        store.put(index, value)
+        taken = store.get(index)
+        return value if taken is None else taken
+
+    def statistics(self) -> dict[int, Array]:
+        """Copies of the statistics after a pass, for the host to keep. Call it while `busy`."""
+        found: dict[int, Array] = {}
+        for index, weight in enumerate(self.weights):
+            if weight.kind == "buffer":
+                if not found:
+                    self._refresh()
+                self.shown[weight] = weight.read()
+                found[index] = aligned_copy(self.shown[weight])
+        return found
+
+    def _refresh(self) -> None:
+        """A wrapped model may put a new variable in an old one's place, or freeze it."""
+        for group, indices in self._groups.items():
+            if isinstance(group, Model):
+                continue
+            # The tables are new objects after any change.
+            if group.refresh().kinds is self._seen.get(group):
+                continue
+            for index in indices:
+                weight: Any = self.weights[index]
+                if weight.name not in group.paths:
+                    raise ShimError(
+                        f"{weight.path!r} has left the model since it was hosted. Call release() "
+                        "before changing a model's structure, and then host it again."
+                    )
+                weight.slot = group.paths[weight.name]
+                weight.slot.host, weight.kind = self, group.kinds[weight.slot]
+            if added := [x for x in group.of_kind("trainable") if x.host is None]:
+                raise ShimError(
+                    f"{group.slots[added[0]]!r} was added to the model after it was hosted, so "
+                    "nothing would train it. Call release(), and host the model again."
+                )
+            self._seen[group] = group.kinds
+
+
+def _borrowable(store: Store, index: int) -> Array | None:
+    """Unaligned memory would be copied, and the model would miss the host's steps in place."""
+    value = store.get(index)
+    is_dense = isinstance(value, numpy.ndarray) and value.size and value.flags.c_contiguous
+    if is_dense and address_of(value) % ALIGNMENT:
+        store.put(index, aligned_copy(value))
+        return store.get(index)
+    return value
+
+
+def _fitted(weight: Weight, value: Array, now: Array, temporary: bool) -> Array | None:
+    """`value` in a form that the weight can take, or None if it has that value already."""
+    if value.shape != now.shape:
+        raise ShimError(
+            f"{weight.path!r} has shape {now.shape} in the Thinc model, but the host gave "
+            f"shape {value.shape}. Give each weight the model's shape."
+        )
+    value = writable_view(moved(value, device_of(now)))
+    # The model changes its statistics in place, so those are copied too.
+    if not temporary and weight.kind != "buffer" and value.dtype == now.dtype:
+        if is_same_memory(value, now):
+            return None
+        if is_adoptable(value):
+            return value
+    if value.dtype == now.dtype and is_equal(value, now):
+        return None
+    return aligned_copy(value, now.dtype)
+
+
+def check_free(model: Model) -> None:
+    """Refuse a model any of whose weights has a host that is still in use."""
+    for weight in hosted_weights(model):
+        if (owner := _owner_of(weight)) is None:
+            continue
+        if owner.host() is not None:
+            gc.collect()  # Keras's layers are freed no other way.
+        if owner.host() is not None:
+            raise ShimError(
+                f"{weight.path!r} already belongs to a {owner.host_name}, and a weight can't have "
+                "two owners. Use that one again, call its release(), or host model.copy()."
+            )
+        owner.release()
+
+
+def _owner_of(weight: Weight) -> Any:
+    if isinstance(weight, WrappedWeight):
+        return weight.slot.host
+    server = _thinc.param_server(weight.group)
+    return server.owner if isinstance(server, HostedParamServer) else None
+
+
+class HostedParamServer(ParamServer):
+    """Holds a native layer's weights while a host owns them."""
+
+    def __init__(self, plain: ParamServer, owner: Ownership, indices: list[int]) -> None:
+        super().__init__(*_thinc.tables_of(plain), proxy=plain.proxy)
+        self.owner, self.indices = owner, indices
+
+    def get_param(self, model_id: int, name: str) -> Array:
+        self.owner.follow(self.indices)
+        return super().get_param(model_id, name)
+
+    def set_param(self, model_id: int, name: str, value: Array) -> None:
+        self.owner.follow(self.indices)
+        super().set_param(model_id, name, value)
+        self.owner.follow(self.indices)
+
+    def has_grad(self, model_id: int, name: str) -> bool:
+        # This is all that finish_update asks of a layer that has no gradient.
+        if _thinc.is_asked_by_finish_update():
+            self.owner.refuse_step()
+        return super().has_grad(model_id, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.owner.follow(self.indices)
+        return ParamServer, _thinc.tables_of(self)

@@ -1,1 +1,0 @@
-"""Thinc models and custom gradients inside the frameworks."""

@@ -1,0 +1,181 @@
+"""Walking the nested inputs and outputs of a model.
+
+Tuples, lists, mappings, dataclasses and `ArgsKwargs` are containers. All else is a leaf.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from thinc.types import ArgsKwargs, Padded, Ragged
+
+from .errors import ShimError
+
+_leaf_types: set[type] = {Ragged, Padded}
+
+
+def is_leaf_type(kind: type) -> bool:
+    if kind not in _leaf_types:
+        if issubclass(kind, (tuple, list, Mapping)) or dataclasses.is_dataclass(kind):
+            return False
+        _leaf_types.add(kind)
+    return True
+
+
+def children(obj: Any) -> Mapping[Any, Any] | None:
+    """The items of a container by index, key or field. None for a leaf."""
+    kind = type(obj)
+    if is_leaf_type(kind):
+        return None
+    if kind is ArgsKwargs:
+        return {**dict(enumerate(obj.args)), **obj.kwargs}
+    if isinstance(obj, tuple | list):
+        return dict(enumerate(obj))
+    if isinstance(obj, Mapping):
+        return obj
+    return {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
+
+
+def with_children(obj: Any, items: dict[Any, Any]) -> Any:
+    kind = type(obj)
+    if isinstance(obj, tuple):
+        return kind(*items.values()) if hasattr(obj, "_fields") else kind(items.values())
+    if isinstance(obj, list):
+        return list(items.values())
+    if kind is dict:
+        return items
+    if isinstance(obj, Mapping) and not isinstance(obj, MutableMapping):
+        return kind(items)
+    # Constructors of these types often convert or check their arguments.
+    result = copy.copy(obj)
+    for key, value in items.items():
+        if isinstance(result, MutableMapping):
+            result[key] = value
+        else:
+            object.__setattr__(result, key, value)
+    return result
+
+
+def map_leaves(convert: Callable[[Any], Any], obj: Any) -> Any:
+    kind = type(obj)
+    if kind is ArgsKwargs:
+        args = tuple([map_leaves(convert, value) for value in obj.args])
+        return ArgsKwargs(args, {key: map_leaves(convert, x) for key, x in obj.kwargs.items()})
+    if is_leaf_type(kind):
+        return convert(obj)
+    items: Any = children(obj)
+    return with_children(obj, {key: map_leaves(convert, value) for key, value in items.items()})
+
+
+def leaves(obj: Any, wanted: Callable[[Any], bool]) -> list[Any]:
+    if type(obj) is ArgsKwargs:
+        values: Iterable[Any] = (*obj.args, *obj.kwargs.values())
+    elif (items := children(obj)) is not None:
+        values = items.values()
+    else:
+        return [obj] if wanted(obj) else []
+    found = []
+    for value in values:
+        if not is_leaf_type(type(value)):
+            found += leaves(value, wanted)
+        elif wanted(value):
+            found.append(value)
+    return found
+
+
+def named_leaves(obj: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Every leaf, with an expression such as `X[0]['ids']` for messages."""
+    items = children(obj)
+    if items is None:
+        yield name, obj
+        return
+    for key, value in items.items():
+        yield from named_leaves(value, f"{name}[{key!r}]")
+
+
+def replace(obj: Any, wanted: Callable[[Any], bool], values: Iterable[Any]) -> Any:
+    """The inverse of `leaves`: `obj` with `values` in the places of the wanted leaves."""
+    remaining = iter(values)
+    return map_leaves(lambda leaf: next(remaining) if wanted(leaf) else leaf, obj)
+
+
+def fingerprint(obj: Any, of_leaf: Callable[[Any], Hashable]) -> Hashable:
+    """A value that is equal for two objects of one structure whose leaves `of_leaf` equates."""
+    items = children(obj)
+    if items is None:
+        return of_leaf(obj)
+    return type(obj), *[(key, fingerprint(value, of_leaf)) for key, value in items.items()]
+
+
+class Placeholder:
+    """Stands where a leaf was taken out of a structure."""
+
+
+def is_placeholder(obj: Any) -> bool:
+    return obj is Placeholder
+
+
+class TreeDef:
+    """A structure without the leaves that `flatten` took out of it."""
+
+    def __init__(self, skeleton: Any) -> None:
+        self.skeleton = skeleton  # The containers and the other leaves, with placeholders.
+
+    def unflatten(self, values: Iterable[Any]) -> Any:
+        """Rebuild the structure with `values` for its leaves. Any surplus is ignored."""
+        return replace(self.skeleton, is_placeholder, values)
+
+    def paths(self, name: str) -> list[str]:
+        """Name each leaf with an expression such as `X[0]['ids']`."""
+        return [path for path, leaf in named_leaves(self.skeleton, name) if leaf is Placeholder]
+
+    def match(self, gradients: Any, name: str = "dY") -> list[tuple[str, Any]]:
+        """Pair the path of each leaf with its gradient, by the rules of the function `match`."""
+        return [(path, x) for path, _, x in match(self.skeleton, gradients, is_placeholder, name)]
+
+
+def flatten(obj: Any, wanted: Callable[[Any], bool]) -> tuple[list[Any], TreeDef]:
+    """Split `obj` into its wanted leaves, and the structure that puts them back."""
+    found = []
+
+    def take(leaf: Any) -> Any:
+        if not wanted(leaf):
+            return leaf
+        found.append(leaf)
+        return Placeholder
+
+    return found, TreeDef(map_leaves(take, obj))
+
+
+def match(
+    outputs: Any, gradients: Any, is_output: Callable[[Any], bool], name: str = "dY"
+) -> Iterator[tuple[str, Any, Any]]:
+    """Each output with its name and its gradient, which is None where none was given.
+
+    A list may stand for a tuple, and a dict with some of the keys for a mapping or dataclass.
+    """
+    items = children(outputs)
+    if items is None:
+        if is_output(outputs):
+            yield name, outputs, gradients
+        return
+    given = {} if gradients is None else children(gradients)
+    if given is None and not leaves(outputs, is_output):
+        return
+    ordered = isinstance(outputs, tuple | list)
+    if hasattr(outputs, "_fields") and isinstance(gradients, Mapping):
+        items, ordered = outputs._asdict(), False
+    if (
+        given is None
+        or any(key not in items and value is not None for key, value in given.items())
+        or (ordered and gradients is not None and len(given) != len(items))
+    ):
+        found = type(gradients).__name__ + ("" if given is None else f" with items {list(given)}")
+        raise ShimError(
+            f"{name} is a {found}, but the output is a {type(outputs).__name__} with items "
+            f"{list(items)}. Give the gradient the structure of the output, with None for "
+            "each part that has no gradient."
+        )
+    for key, value in items.items():
+        yield from match(value, given.get(key), is_output, f"{name}[{key!r}]")

@@ -1,0 +1,44 @@
+"""Updates that an optimizer function makes after `finish_update` has returned.
+
+spaCy's `rehearse` keeps the weights and changes them later. That works for Thinc's own layers,
+whose arrays are the weights.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from thinc_shims.arrays import Array, module_of
+from thinc_shims.optimizers.table import Key
+
+
+class DeferredUpdates:
+    def __init__(self) -> None:
+        # The array, a copy of it as it was last seen, and the view of it that the optimizer holds.
+        self._open: dict[Key, tuple[Array, Array, weakref.ref]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def through(self, optimizer: Callable[..., Any]) -> Callable[..., Any]:
+        """The optimizer, on arrays of its own that are watched for as long as it keeps them."""
+
+        def update(key: Key, weights: Array, gradient: Array) -> Any:
+            array = weights.copy()
+            view = array.view()
+            returned = optimizer(key, view, gradient)
+            self._open[key] = (array, array.copy(), weakref.ref(view))
+            return returned
+
+        return update
+
+    def changes(self) -> Iterator[tuple[Key, Array]]:
+        for key, (array, seen, view) in list(self._open.items()):
+            is_changed = not module_of(array).array_equal(array, seen, equal_nan=True)
+            if is_changed or view() is None:
+                del self._open[key]
+            if is_changed:
+                yield key, array
+
+    def cancel(self) -> None:
+        self._open.clear()

@@ -1,0 +1,32 @@
+"""Errors that name the layer in which they happened."""
+
+from collections.abc import Callable
+from typing import Any
+
+from thinc_shims.errors import ShimError, is_out_of_memory
+
+
+class ErrorContext:
+    """Names the layer in our errors. With `action`, makes ours of the framework's errors too.
+
+    A class, because a generator's context costs several microseconds, many times in a step.
+    """
+
+    __slots__ = ("action", "shim")
+
+    def __init__(self, shim: Any, action: Callable[[], str] | None = None) -> None:
+        self.shim, self.action = shim, action
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
+        if error is None:
+            return
+        if isinstance(error, ShimError):
+            if not str(error).startswith("Layer "):
+                error.args = (f"{self.shim.label}: {error}",)
+            return
+        if self.action is not None and isinstance(error, Exception) and not is_out_of_memory(error):
+            name = type(error).__name__
+            raise ShimError(f"{self.shim.label}: {self.action()}\n{name}: {error}") from error

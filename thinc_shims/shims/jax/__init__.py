@@ -1,1 +1,0 @@
-"""JAX functions and Flax modules."""

@@ -1,1 +1,0 @@
-"""Keras 3 models, on any of the backends of Keras."""

@@ -1,0 +1,79 @@
+"""Loss scaling, which keeps the small gradients of a float16 pass from rounding to zero."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from thinc_shims import _thinc
+from thinc_shims.arrays import FLOAT32, Array, module_of
+from thinc_shims.backend.builtin import Internals, VjpFunction
+from thinc_shims.backend.tensors import full
+from thinc_shims.errors import ShimError
+
+
+@dataclasses.dataclass
+class LossScale:
+    """Gradients are scaled inside a backward pass only: what is stored or returned never is."""
+
+    scale: float = 2.0**16
+    good_steps: int = 0
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    is_used: bool = False
+    has_overflowed: bool = False
+
+    @classmethod
+    def like(cls, scaler: Any) -> "LossScale | None":
+        """Take the settings of a `thinc.api.PyTorchGradScaler`, or of torch's `GradScaler`."""
+        if (settings := _thinc.scaler_settings(scaler)) is None:
+            return None
+        if not 0 < (scale := settings[0]) < math.inf:
+            raise ShimError(f"The initial loss scale must be a positive number, not {scale}.")
+        return cls(scale, 0, *settings[1:])
+
+    @property
+    def may_overflow(self) -> bool:
+        """Below this, a gradient that isn't finite is the model's fault and not the scale's."""
+        return self.scale > 1
+
+    def pull(
+        self,
+        internals: Internals,
+        pullback: VjpFunction,
+        outputs: Sequence[Any],
+        gradients: Sequence[Any],
+        retain_graph: bool,
+    ) -> tuple[list[Any], list[tuple[Any, Array]]]:
+        """Run a pullback on scaled gradients, and unscale what it returns."""
+        backend, scale = internals.backend, self.scale
+        internals.scale_held_gradients(scale)
+        try:
+            d_inputs, d_weights = pullback(
+                outputs, [x if x is None else x * scale for x in gradients], scale, retain_graph
+            )
+        finally:
+            internals.scale_held_gradients(1 / scale)
+        self.is_used = True
+        unscaled = {id(x): x for x in d_inputs if x is not None}
+        for key in unscaled:  # In place where that can be done: a converter may read `x.grad`.
+            unscaled[key] *= 1 / scale
+        arrays = [backend.to_array(x) for x in unscaled.values()]
+        if self.may_overflow and not all(module_of(x).isfinite(x).all() for x in arrays):
+            # The layers below have done nothing wrong, and Thinc's own would be ruined.
+            self.has_overflowed = True
+            unscaled = {key: full(backend, x.shape, 0) for key, x in unscaled.items()}
+        return [unscaled.get(id(x)) for x in d_inputs], [
+            (handle, backend.as_array(x) * FLOAT32.type(1 / scale)) for handle, x in d_weights
+        ]
+
+    def update(self, was_refused: bool) -> None:
+        if was_refused or self.has_overflowed:
+            self.scale = max(self.scale * self.backoff_factor, min(self.scale, 1.0))
+            self.good_steps = 0
+        elif self.is_used:
+            self.good_steps += 1
+            if self.good_steps >= self.growth_interval:
+                self.scale, self.good_steps = self.scale * self.growth_factor, 0
+        self.is_used = self.has_overflowed = False

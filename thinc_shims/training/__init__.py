@@ -1,1 +1,0 @@
-"""The state of a whole tree of layers."""

@@ -1,0 +1,263 @@
+"""The one walk over a tree of layers, to its shims and to its weights, native and wrapped alike."""
+
+import collections
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from thinc.model import Model
+from thinc.shims import Shim
+
+from . import _thinc
+from .arrays import FLOAT32, Array, address_of, aligned_copy, is_float, module_of, on
+from .backend.contract import Kind
+from .shims.shim import FrameworkShim, is_filled
+from .shims.slots import Slot
+from .shims.weights import PARAMETERS, Weights
+
+# Layers and shims
+
+
+def inner(model: Model) -> Model:
+    """DataParallel adds no step to paths."""
+    return getattr(model, "_stands_for", model)
+
+
+def nodes(model: Model) -> Iterator[tuple[str, Model]]:
+    """Each layer once, depth first, with the positions that lead to it, such as "0/2/".
+
+    Names would not do: `chain` makes its name of its layers' names, and loading replaces them.
+    """
+    seen = set()
+    pending = collections.deque([("", model)])
+    while pending:
+        prefix, node = pending.popleft()
+        node = inner(node)
+        if id(node) not in seen:
+            seen.add(id(node))
+            yield prefix, node
+            pending.extendleft((f"{prefix}{i}/", x) for i, x in reversed([*enumerate(node.layers)]))
+
+
+class WrappedModel(NamedTuple):
+    """One of our shims that holds a model, and where it lies."""
+
+    prefix: str
+    """What comes before the paths of its variables."""
+
+    node: Model
+    shim: FrameworkShim
+
+
+def wrapped_in(prefix: str, node: Model) -> Iterator[WrappedModel]:
+    """Yield the wrapped models of one layer, which lies at `prefix`."""
+    for index, shim in enumerate(node.shims):
+        if isinstance(shim, FrameworkShim) and is_filled(shim):
+            yield WrappedModel(f"{prefix}shim{index}/" if index else prefix, node, shim)
+
+
+def wrapped_models(model: Model) -> Iterator[WrappedModel]:
+    for prefix, node in nodes(model):
+        yield from wrapped_in(prefix, node)
+
+
+def foreign_shims(model: Model) -> Iterator[tuple[str, Model, Shim]]:
+    """Yield each shim of Thinc or of another package, with its layer and that layer's prefix."""
+    for prefix, node in nodes(model):
+        yield from ((prefix, node, x) for x in node.shims if not isinstance(x, FrameworkShim))
+
+
+def empty_slots(model: Model) -> Iterator[tuple[str, Model, FrameworkShim]]:
+    """Yield each of our shims that holds no model, with its layer and that layer's prefix."""
+    for prefix, node in nodes(model):
+        for shim in node.shims:
+            if isinstance(shim, FrameworkShim) and not is_filled(shim):
+                yield prefix, node, shim
+
+
+def is_lazy(model: Model) -> bool:
+    """Tell whether a wrapped model will make its weights when it first runs."""
+    return any(each.shim.backend.is_lazy() for each in wrapped_models(model))
+
+
+def has_params(node: Model) -> bool:
+    """Tell whether all of a layer's own parameters are set."""
+    return all(map(node.has_param, node.param_names))
+
+
+def is_built(model: Model) -> bool:
+    return not (is_lazy(model) or any(empty_slots(model))) and all(map(has_params, model.walk()))
+
+
+# Weights
+
+
+class Weight(ABC):
+    """One weight or other variable of a tree, under its path."""
+
+    path: str
+    kind: Kind
+
+    group: Any
+    """What holds it: a Thinc layer, or the `Weights` of a wrapped model."""
+
+    name: str
+    """Its name or path in the group."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> Hashable:
+        """A value that is equal wherever this variable is used."""
+
+    @abstractmethod
+    def read(self) -> Array:
+        """Return the current value, which may be a view."""
+
+    @functools.cached_property
+    def value(self) -> Array:
+        """The value as it was first read."""
+        return self.read()
+
+    @abstractmethod
+    def assign(self, array: Array) -> None:
+        """Copy `array` into the variable."""
+
+    @abstractmethod
+    def replace(self, array: Array) -> None:
+        """Hand `array` itself to the variable, and leave the old memory unchanged."""
+
+    @abstractmethod
+    def gradient(self) -> Array | None: ...
+
+    @abstractmethod
+    def set_gradient(self, array: Array | None) -> None: ...
+
+    def swap_gradient(self, array: Array | None) -> Array | None:
+        """Put `array` in the gradient's place, and return the gradient for the caller to keep."""
+        found = self.gradient()
+        if found is not None or array is not None:
+            self.set_gradient(array)
+        return found
+
+
+class NativeWeight(Weight):
+    """A parameter of one of Thinc's own layers."""
+
+    group: Model
+
+    def __init__(self, path: str, node: Model, name: str) -> None:
+        self.path, self.group, self.name, self.kind = path, node, name, "trainable"
+
+    @property
+    def identity(self) -> tuple[int, str]:
+        return self.group.id, self.name
+
+    def read(self) -> Array:
+        return self.group.get_param(self.name)
+
+    def assign(self, array: Array) -> None:
+        value = self.read()
+        if getattr(value.flags, "writeable", True):  # In place, so tied layers stay tied.
+            value[...] = on(module_of(value), array)
+        else:
+            self.replace(array.copy())
+
+    def replace(self, array: Array) -> None:
+        self.group.set_param(self.name, array)
+
+    def gradient(self) -> Array | None:
+        return self.group.maybe_get_grad(self.name)
+
+    def set_gradient(self, array: Array | None) -> None:
+        if array is None:
+            _thinc.drop_gradient(self.group, self.name)
+        else:
+            self.group.set_grad(self.name, array)
+
+
+class WrappedWeight(Weight):
+    """A variable of a wrapped model."""
+
+    group: Weights
+
+    def __init__(self, prefix: str, weights: Weights, slot: Slot) -> None:
+        self.group, self.slot = weights, slot
+        self.name, self.kind = weights.slots[slot], weights.kinds[slot]
+        self.path = prefix + self.name
+
+    @property
+    def identity(self) -> Slot:
+        return self.slot
+
+    def read(self) -> Array:
+        return self.group.read(self.slot)
+
+    def assign(self, array: Array) -> None:
+        self.group.assign(self.slot, array)
+
+    def replace(self, array: Array) -> None:
+        self.group.replace({self.slot: array})
+
+    def gradient(self) -> Array | None:
+        return self.group.gradient(self.slot)
+
+    def set_gradient(self, array: Array | None) -> None:
+        if array is not None and self.group.backend.keeps_gradients:  # In the type of the weights.
+            array = array.astype(self.read().dtype, copy=False)
+        self.group.set_gradient(self.slot, array)
+
+    def swap_gradient(self, array: Array | None) -> Array | None:
+        found, segment = super().swap_gradient(array), self.slot.segment
+        if found is not None and segment is not None and address_of(found) == address_of(segment):
+            return aligned_copy(found)  # The next sum goes to the same buffer.
+        return found
+
+
+def named_weights(model: Model, kinds: Collection[str], root: str = "") -> list[Weight]:
+    """List each native weight, and each wrapped variable of these kinds, under its first path."""
+    found: dict[Hashable, Weight] = {}
+    for prefix, node in nodes(model):
+        for name in filter(node.has_param, node.param_names):
+            found[node.id, name] = NativeWeight(root + prefix + name, node, name)
+        for where, _, shim in wrapped_in(root + prefix, node):
+            weights = shim.weights
+            for slot in weights.of_kind(*kinds):
+                found.setdefault(slot, WrappedWeight(where, weights, slot))
+    return list(found.values())
+
+
+def read_all(weights: Sequence[Any]) -> list[Array]:
+    """Read weights of one group, in one operation where the framework has one."""
+    if weights and isinstance(weights[0], WrappedWeight):
+        return weights[0].group.internals.read_all([each.slot.handle for each in weights])
+    return [each.read() for each in weights]
+
+
+def replace_all(arrays: Mapping[Any, Array]) -> None:
+    """Replace weights of one group, in one operation where the framework has one."""
+    if isinstance(first := next(iter(arrays), None), WrappedWeight):
+        first.group.replace({each.slot: array for each, array in arrays.items()})
+    else:
+        for each, array in arrays.items():
+            each.replace(array)
+
+
+def parameters(model: Model) -> dict[str, Array]:
+    """A copy of each weight, frozen ones included. A shared weight appears once."""
+    return {weight.path: _copy(weight.value) for weight in named_weights(model, PARAMETERS)}
+
+
+def gradients(model: Model) -> dict[str, Array]:
+    """A copy of each weight's gradient since the last step, and zeros where there is none."""
+    return {weight.path: _copy(_gradient(weight)) for weight in named_weights(model, PARAMETERS)}
+
+
+def _gradient(weight: Weight) -> Array:
+    gradient = weight.gradient()
+    return module_of(weight.value).zeros_like(weight.value) if gradient is None else gradient
+
+
+def _copy(array: Array) -> Array:
+    narrow = is_float(array.dtype) and array.dtype.itemsize < FLOAT32.itemsize
+    return array.astype(FLOAT32 if narrow else array.dtype, order="C")
