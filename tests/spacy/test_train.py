@@ -16,6 +16,7 @@ import thinc_shims as ts
 from tests.manual import ROOT
 from tests.ranks import launch, run
 from tests.reference import close
+from thinc_shims import rng
 from thinc_shims.spacy import batches, progress
 
 from .runs import CONFIG, pipelines, rows, train, write_corpus
@@ -94,7 +95,7 @@ def test_sigterm_and_ctrl_c_save_the_step_and_the_run_ends_as_if_whole(whole, st
 def test_a_killed_process_resumes_in_another_with_the_same_result(whole, command, tmp_path):
     arguments = command(tmp_path, "--resume", "--checkpoint-every", 4)
     runs = json.dumps([[arguments, [[0, 11, signal.SIGKILL]]]])
-    assert run([{}], "tests.cli.runs", runs)[0][0] == -signal.SIGKILL
+    assert run([{}], "tests.spacy.runs", runs)[0][0] == -signal.SIGKILL
     code, output = printed(train, *arguments)
     assert code == 0 and "after step 8" in output and rows(output) == whole[1][2:]
     assert pipelines(tmp_path) == pipelines(whole[0])
@@ -250,7 +251,7 @@ def test_other_frameworks_and_a_stock_config_resume_in_new_processes(
     common += ["--training.before_update", '{"@callbacks": "tests.interrupt.v1"}']
     whole, parts = ([*common, "-o", str(tmp_path / x)] for x in ("whole", "parts"))
     for runs in ([(parts, [[0, 2, signal.SIGTERM]]), (whole, [])], [(parts, [])]):
-        results = launch(size, "tests.cli.runs", json.dumps(runs), fresh=True)
+        results = launch(size, "tests.spacy.runs", json.dumps(runs), fresh=True)
         assert all(code == 0 and "exit code 0" in output for code, output in results), results
     assert "after step 2" in results[0][1]
     assert pipelines(tmp_path / "parts") == pipelines(tmp_path / "whole")
@@ -278,7 +279,7 @@ def job(command, tmp_path_factory):
         "config": (command(folder / "no", "--training.seed", "{rank}"), []),
         "data": (command(folder / "no", "--paths.train", folder / "{rank}.spacy"), []),
     }
-    results = launch(2, "tests.cli.runs", json.dumps(list(runs.values())))
+    results = launch(2, "tests.spacy.runs", json.dumps(list(runs.values())))
     assert all(code == 0 for code, _ in results), results
     outputs = zip(*(output.split("<end>") for _, output in results), strict=True)
     return folder, dict(zip(runs, outputs, strict=False))
@@ -295,7 +296,7 @@ def test_two_ranks_stop_together_and_resume_exactly_from_the_files_of_the_first(
 def test_each_rank_has_its_own_dropout(job):
     latest = max(job[0].glob("whole0/checkpoints/*.h5"))
     (second,) = progress.Progress.read(latest).streams
-    first = ts.training.randomness.of_process()  # Reading has restored that of rank 0.
+    first = rng.get_process_state()  # Reading has restored that of rank 0.
     assert (first["numpy"]["state"]["key"] != second["process"]["numpy"]["state"]["key"]).any()
 
 
