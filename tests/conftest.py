@@ -52,10 +52,10 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(items):
     def is_wanted(item):
         name = item.callspec.params.get("kit") if hasattr(item, "callspec") else None
-        test = item.originalname
         if item.get_closest_marker("gpu") and os.environ.get("THINC_SHIMS_TEST_DEVICE") != "gpu":
             return False
-        return name is None or test in getattr(kits.load(name), "ONLY", {test})
+        markers = name and getattr(kits.load(name), "MARKERS", None)
+        return not markers or any(map(item.get_closest_marker, markers))
 
     # The slowest files go first, so that the workers finish together.
     slow = ("test_configs.py", "test_other_backends.py", "test_pipelines.py")
@@ -66,9 +66,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def kit(request):
     kit = kits.load(request.param)
-    reason = getattr(kit, "NOT_APPLICABLE", {}).get(request.function.__name__)
-    if reason:
-        pytest.skip(reason)
+    for marker in request.node.iter_markers("needs"):
+        (capability,) = marker.args
+        if reason := getattr(kit, "LACKS", {}).get(capability):
+            pytest.skip(reason)
     return kit
 
 

@@ -40,6 +40,7 @@ def is_for_thinc(array):
     return array.dtype == "float32" and flags.owndata and flags.writeable and flags.c_contiguous
 
 
+@pytest.mark.core
 def test_any_layout_gives_the_result_of_a_plain_copy(kit):
     model = wrap(kit.custom(squashed, W=W))
     dX, dW = expected_gradients(squashed, {"W": W}, X, DY)
@@ -52,6 +53,7 @@ def test_any_layout_gives_the_result_of_a_plain_copy(kit):
         assert is_for_thinc(Y) and is_for_thinc(result)
 
 
+@pytest.mark.core
 def test_changing_arrays_in_place_leaves_the_gradient_alone(kit):
     model = wrap(kit.custom(squashed, W=W))
     given, dY = X.copy(), DY.copy()
@@ -187,6 +189,7 @@ def test_updates_too_small_for_bfloat16_add_up(kit):
     close(kit.weight(module, "W"), [[0.95]], 0.003)
 
 
+@pytest.mark.empty_batch
 def test_zero_rows_give_an_empty_result_and_change_nothing(kit):
     net, optimizer = kit.Net(), Adam(0.1)
     model = train(wrap(net), optimizer)

@@ -19,6 +19,7 @@ COPIERS = {
 
 
 @pytest.mark.parametrize("how", COPIERS)
+@pytest.mark.core
 def test_a_copy_is_equal_and_learns_alone(kit, how):
     optimizer = Adam(0.1)
     model = train(wrap(kit.Unregistered(width=5, squash=True)), optimizer)
@@ -36,6 +37,7 @@ def test_a_copy_is_equal_and_learns_alone(kit, how):
 
 @pytest.mark.parametrize("how", COPIERS)
 @pytest.mark.parametrize("sharing", SHARING)
+@pytest.mark.costly
 def test_a_copy_keeps_the_sharing_inside_its_tree(kit, how, sharing):
     model = tied_pair(kit, sharing)
     copied = train(COPIERS[how](model), Adam(0.1), 2)
@@ -77,6 +79,7 @@ def test_training_goes_on_through_a_move(kit):
     assert train(model, optimizer).to_bytes() == train(twin, twin_optimizer).to_bytes()
 
 
+@pytest.mark.costly
 def test_a_new_process_loads_unpickles_predicts_without_numba_and_forks(kit, tmp_path):
     optimizer = Adam(0.1)
     model = train(wrap(kit.Net(width=5, squash=True)), optimizer, 3)

@@ -20,6 +20,7 @@ def trained(module):
     return model
 
 
+@pytest.mark.core
 def test_bytes_load_into_a_fresh_instance_with_their_statistics(kit):
     net = kit.Unregistered()
     model = trained(net)
@@ -55,6 +56,7 @@ def test_an_empty_slot_says_how_to_register_and_how_to_fill_it(kit):
         slot.predict(X)
 
 
+@pytest.mark.core
 def test_save_load_save_gives_the_same_bytes_and_files(kit, tmp_path):
     shim = trained(kit.Net()).shims[0]
     data = shim.to_bytes()
@@ -69,6 +71,7 @@ def test_plain_h5py_reads_the_weights(kit):
         assert (file["tensors/W"][...] == W).all()
 
 
+@pytest.mark.core
 def test_a_wrong_shape_in_the_last_tensor_changes_nothing(kit):
     data = wrap(kit.custom(two_heads, V=W, W=W)).to_bytes()
     model = wrap(kit.custom(two_heads, V=-W, W=random(4, 2)))
@@ -101,6 +104,7 @@ def test_a_tensor_on_one_side_only_is_named_and_can_be_skipped(kit, saved, own):
     close(model.predict(X), X @ W)
 
 
+@pytest.mark.costly
 def test_damaged_bytes_are_refused_quickly_and_change_nothing(kit):
     data, shim = trained(kit.Net()).shims[0].to_bytes(), wrap(kit.Net()).initialize(X).shims[0]
     before, generator, start = shim.to_bytes(), numpy.random.default_rng(0), time.monotonic()

@@ -86,6 +86,7 @@ def test_wrong_sequences_are_refused(model):
         backprop(D_ITEMS[::-1])
 
 
+@pytest.mark.costly
 def test_500_shapes_cause_at_most_30_compilations(kit):
     shapes = set()
 
@@ -97,6 +98,4 @@ def test_500_shapes_cause_at_most_30_compilations(kit):
     generator, long = numpy.random.default_rng(0), random(300, 4)
     for count, longest in generator.integers(1, [100, 300], size=(500, 2)):
         assert len(model.predict([long[:longest], *[long[:1]] * (count - 1)])) == count
-    assert (
-        len(shapes) <= 30 if getattr(kit, "COMPILES", not kit.SURVIVES_FORK) else len(shapes) > 400
-    )
+    assert len(shapes) <= 30 if kit.COMPILES else len(shapes) > 400

@@ -33,6 +33,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.core
 def test_twenty_steps_match_thincs_native_layers(kit, name):
     pairs = layer_weights(4, 8, 3)
     ours, theirs = OPTIMIZERS[name](), OPTIMIZERS[name]()
@@ -72,6 +73,7 @@ def test_a_function_may_keep_the_weights_and_change_them_later(kit):
     close(model.predict(X), X @ (W - 0.1 * X.T @ DY))
 
 
+@pytest.mark.core
 def test_three_backprops_make_one_step_with_their_sum(kit):
     module = kit.custom(linear, W=W)
     model, optimizer = wrap(module), plain_sgd()
@@ -100,6 +102,7 @@ def test_weights_without_a_gradient_do_not_move(kit):
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.core
 def test_two_forwards_backprop_in_either_order(kit, order):
     model, batches = wrap(kit.custom(squashed, W=W)), [X, random(5, 4, seed=1)]
     backprops = [model.begin_update(batch)[1] for batch in batches]
@@ -130,6 +133,7 @@ def test_a_backprop_that_is_never_called_keeps_nothing(kit):
     close(gradients(model)["W"], X.T @ DY)
 
 
+@pytest.mark.core
 def test_a_late_backprop_uses_the_weights_of_its_forward(kit):
     def scaled(F, w, X):
         return F.tanh(X @ w.W * w.s) * w.s
@@ -168,6 +172,7 @@ def test_an_inference_pass_has_no_backprop(kit):
         wrap(kit.custom(linear, W=W))(X, is_train=False)[1](DY)
 
 
+@pytest.mark.core
 def test_averages_are_used_and_saved_and_the_weights_return(kit):
     module, optimizer = kit.custom(linear, W=W), Adam(0.1)
     model = train(wrap(module), optimizer, 5)
@@ -181,6 +186,7 @@ def test_averages_are_used_and_saved_and_the_weights_return(kit):
     close(wrap(kit.custom(linear, W=-W)).from_bytes(data).predict(X), X @ average)
 
 
+@pytest.mark.needs("freezing")
 def test_frozen_weights_stay_as_they_are_and_pass_the_gradient_on(kit):
     module = kit.custom(lambda F, w, X: X @ w.W + w.b, W=W, b=random(3))
     optimizer = Adam(0.1, L2=0.1)
@@ -233,6 +239,7 @@ def test_wrapped_and_native_layers_have_their_own_optimizer_state(kit):
     assert list(parameters(model)) == list(gradients(model)) == ["0/W", "1/W", "2/W", "2/b"]
 
 
+@pytest.mark.core
 def test_predict_has_no_dropout_and_changes_no_state(kit):
     net = kit.Net(rate=0.5)
     model = train(wrap(net), Adam())
@@ -243,6 +250,7 @@ def test_predict_has_no_dropout_and_changes_no_state(kit):
     assert (kit.statistics(net) != statistics).all()
 
 
+@pytest.mark.core
 def test_statistics_are_updated_once_in_a_pass_as_in_the_forward(kit):
     net = kit.Net(rate=0.5)
     model = wrap(net).initialize(X)
@@ -286,6 +294,7 @@ def test_repeated_ids_in_an_embedding_add_up(kit):
     close(model.predict(numpy.arange(4)), W - 0.1 * expected)
 
 
+@pytest.mark.core
 def test_the_next_step_starts_from_weights_that_the_user_assigned(kit):
     module, optimizer = kit.custom(linear, W=W), plain_sgd()
     model = train(wrap(module), optimizer, 2)
@@ -323,6 +332,7 @@ def has_dropout(model):
     return (model.begin_update(X)[0] != model.begin_update(X)[0]).any()
 
 
+@pytest.mark.needs("dropout rate")
 def test_set_dropout_rate_reaches_only_a_wrapper_that_opted_in(kit):
     assert has_dropout(set_dropout_rate(wrap(kit.Net(rate=0.5)), 0.0))
     assert not has_dropout(set_dropout_rate(wrap(kit.Net(rate=0.5), dropout=0.5), 0.0))

@@ -6,13 +6,13 @@ import torch
 
 from thinc_shims import register
 
-from . import CORE
 from . import torch_kit as plain
 
 SURVIVES_FORK = True
+COMPILES = False
 
 # Exporting is slow, so only the core of the suite runs.
-ONLY = CORE | {"test_zero_rows_give_an_empty_result_and_change_nothing"}
+MARKERS = ("core", "empty_batch")
 
 
 def exported(module, *example, dynamic=({0: torch.export.Dim.DYNAMIC},)):

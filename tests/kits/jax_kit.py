@@ -8,6 +8,7 @@ from flax import nnx
 from thinc_shims import register
 
 SURVIVES_FORK = False
+COMPILES = True
 
 sigmoid, tanh, total = jax.nn.sigmoid, jnp.tanh, jnp.sum
 

@@ -6,7 +6,7 @@ from keras import layers, ops
 from thinc_shims import register
 
 SURVIVES_FORK = keras.backend.backend() == "torch"
-COMPILES = not SURVIVES_FORK
+COMPILES = keras.backend.backend() != "torch"
 
 sigmoid, tanh, total = ops.sigmoid, ops.tanh, ops.sum
 

@@ -7,6 +7,7 @@ from paddle import nn
 from thinc_shims import register
 
 SURVIVES_FORK = True
+COMPILES = False
 
 sigmoid, tanh, total = nn.functional.sigmoid, paddle.tanh, paddle.sum
 

@@ -6,13 +6,13 @@ import tensorflow as tf
 
 from thinc_shims import register
 
-from . import CORE
 from . import tf_module_kit as plain
 
 SURVIVES_FORK = False
+COMPILES = True
 
 # Saving is slow, so only the core of the suite runs.
-ONLY = CORE
+MARKERS = ("core",)
 
 weight, assign, statistics = plain.weight, plain.assign, plain.statistics
 

@@ -5,14 +5,11 @@ import tensorflow as tf
 from thinc_shims import register
 
 SURVIVES_FORK = False
+COMPILES = True
 
-NOT_APPLICABLE = {
-    "test_frozen_weights_stay_as_they_are_and_pass_the_gradient_on": (
-        "a tf.Variable is trainable or not from its creation"
-    ),
-    "test_set_dropout_rate_reaches_only_a_wrapper_that_opted_in": (
-        "tf.nn.dropout keeps no rate that could be set"
-    ),
+LACKS = {
+    "freezing": "a tf.Variable is trainable or not from its creation",
+    "dropout rate": "tf.nn.dropout keeps no rate that could be set",
 }
 
 sigmoid, tanh, total, take = tf.sigmoid, tf.tanh, tf.reduce_sum, tf.gather

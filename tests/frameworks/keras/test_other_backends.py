@@ -25,8 +25,9 @@ CODE = """
     numpy.save(sys.argv[1] + "/outputs", [model.predict(X), train(model, Adam(0.1)).predict(X)])
     model.to_disk(sys.argv[1] + "/back")
     suites = ["tests/conformance", "tests/frameworks/keras/test_backend.py"]
-    core = ["-k", "not (new_process or 500 or damaged or sharing_inside or deep_compiled)"]
-    sys.exit(pytest.main([*suites, *core, "--frameworks", "keras", "-qp", "no:cacheprovider"]))
+    quick = ["-m", "not (slow or install or costly)"]
+    quick += ["--deselect", suites[1] + "::test_a_copy_of_a_deep_compiled_model"]
+    sys.exit(pytest.main([*suites, *quick, "--frameworks", "keras", "-qp", "no:cacheprovider"]))
 """
 
 
