@@ -1,15 +1,42 @@
+import inspect
+import re
+
 import keras
 import pytest
+import thinc.api
 
+import thinc_shims
 from tests.kits import torch_kit
-from tests.manual import run_code
-from tests.reference import close, random
+from tests.manual import ROOT, run_code
+from tests.reference import close, layer_weights, random, train
 from thinc_shims import parameters, wrap, wrap_sequences
 
 
-@pytest.mark.parametrize("page", ["wrapping", "saving", "sequences", "migrating", "gpu"])
+@pytest.mark.parametrize("page", ["wrapping", "saving", "sequences", "gpu"])
 def test_the_code_in_a_page_runs(page):
-    assert run_code(f"docs/{page}.md").__dict__.keys() & {"model", "PyTorchWrapper"}
+    assert hasattr(run_code(f"docs/{page}.md"), "model")
+
+
+def test_changing_the_import_keeps_what_thincs_wrapper_saved_and_learns():
+    page, X = run_code("docs/migrating.md"), random(8, 4)
+    theirs = thinc.api.PyTorchWrapper(torch_kit.dense(layer_weights(4, 6, 3)))
+    ours = page.PyTorchWrapper(torch_kit.dense(layer_weights(4, 6, 3, seed=1)))
+    assert not isinstance(ours.shims[0], thinc.api.PyTorchShim)
+    close(ours.from_bytes(theirs.to_bytes()).predict(X), theirs.predict(X))
+    close(*(train(model, thinc.api.Adam(0.1), 3).predict(X) for model in (ours, theirs)))
+    net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    close(page.TensorFlowWrapper(net).predict(X), net(X))
+
+
+def test_each_name_in_the_page_on_migrating_takes_the_arguments_of_thincs():
+    text = (ROOT / "docs/migrating.md").read_text("utf-8")
+    listed = re.search(r"The same goes for (.*?)\. Thinc itself", text, re.DOTALL)[1]
+    names = ["PyTorchWrapper", "TensorFlowWrapper", *re.findall(r"`(\w+)`", listed)]
+    assert len(names) > 10
+    for name in names:
+        home = next(x for x in (thinc.api, thinc.layers, thinc.shims) if hasattr(x, name))
+        ours, theirs = (inspect.signature(getattr(x, name)).parameters for x in (thinc_shims, home))
+        assert list(ours)[: len(theirs)] == list(theirs), name
 
 
 def test_the_readmes_model_learns_the_digits_that_it_never_saw():

@@ -10,6 +10,7 @@ from thinc.api import (
     Adam,
     Dropout,
     Linear,
+    PyTorchGradScaler,
     PyTorchWrapper,
     RAdam,
     chain,
@@ -199,13 +200,24 @@ def test_each_optimizer_goes_back_to_before_its_first_step(optimizer, file):
 
 def test_the_loss_scale_comes_back(file):
     def scaled():
-        return ts.PyTorchWrapper_v2(kits.load("torch").Net(), mixed_precision=True)
+        scaler = PyTorchGradScaler(True, init_scale=1024, growth_interval=3)
+        return ts.PyTorchWrapper_v2(kits.load("torch").Net(), grad_scaler=scaler)
+
+    def step(model, gradient=1.0):
+        """Take a step, and return the gradient as it reached the module."""
+        seen, last = [], model.shims[0].module.last
+        with last.register_full_backward_hook(lambda _, dX, dY: seen.append(dY[0].max().item())):
+            Y, backprop = model.begin_update(DATA)
+            backprop(Y * 0 + gradient)
+        model.finish_update(Adam())
+        return seen[0]
 
     model, other = scaled(), scaled()
-    model.shims[0]._loss_scale.scale, model.shims[0]._loss_scale.good_steps = 512.0, 7
+    step(model, float("inf"))
+    assert [step(model), step(model)] == [512, 512]
     ts.Checkpoint(model=model).save(file)
     ts.Checkpoint(model=other).restore(file)
-    assert (other.shims[0]._loss_scale.scale, other.shims[0]._loss_scale.good_steps) == (512, 7)
+    assert [step(other), step(other)] == [512, 1024]
 
 
 def test_thincs_own_wrapper_resumes_with_its_moments(file):

@@ -18,19 +18,33 @@ from thinc_shims.optimizers.step import Update, step
 SHAPES = [(1500, 1001), (5,), (700, 300), (1,)]
 
 
-def stepped(count):
+def stepped(count, share=threads.share):
     optimizer, weights = Adam(0.01, L2=0.1), [random(*shape) for shape in SHAPES]
     slopes = [random(*shape, seed=1) for shape in SHAPES]
     for _ in range(3):
         updates = [Update((0, str(i)), W, slopes[i], W) for i, W in enumerate(weights)]
-        step(optimizer, updates, threads.Pool(lambda: count))
+        step(optimizer, updates, threads.Pool(lambda: count, share))
     return numpy.concatenate([x.ravel() for x in (*weights, *optimizer.averages.values())])
 
 
 def test_any_number_of_threads_gives_the_same_bits_and_thincs_result():
+    def together(work, count):
+        """Hold each thread back until all have come, so that the caller can't do it all alone."""
+        barrier, names = threading.Barrier(count), set()
+
+        def join():
+            names.add(threading.current_thread().name)
+            barrier.wait(60)
+            work()
+
+        threads.share(join, count)
+        helpers.append(sum(name.startswith("thinc-shims") for name in names))
+
     alone = stepped(1)
-    assert all((stepped(count) == alone).all() for count in (2, 5))
-    assert any(thread.name.startswith("thinc-shims") for thread in threading.enumerate())
+    for count in (2, 5):
+        helpers = []
+        assert (stepped(count, together) == alone).all() and (stepped(count) == alone).all()
+        assert max(helpers) == count - 1
     optimizer, expected = Adam(0.01, L2=0.1), random(*SHAPES[0])
     for _ in range(3):
         optimizer((0, "W"), expected, random(*SHAPES[0], seed=1))
