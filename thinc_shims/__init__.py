@@ -68,7 +68,7 @@ if TYPE_CHECKING:
     from .tree import gradients as gradients
     from .tree import parameters as parameters
 
-# Resolved on first use, because importing Thinc imports torch.
+# These are resolved on first use, because importing Thinc imports torch.
 _EXPORTS = {
     "backend.contract": "Backend",
     "checkpoint.checkpoint": "Checkpoint",

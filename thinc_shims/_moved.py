@@ -1,4 +1,4 @@
-"""Where the classes and functions lie today that the pickles of earlier releases name.
+"""The present homes of the classes and functions that the pickles of earlier releases name.
 
 A pickle holds the module and the name of each. When you move or rename one that a model, an
 optimizer, a host or a pending backprop refers to, add its old place here.
@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# By its old module, the new one, and the names that changed or went to yet another module.
+# This maps each old module to its new one, and to the names that changed or went elsewhere.
 MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "exporting.signature": ("signatures.describe", {}),
     "exporting.signatures.description": ("signatures.signature", {}),
@@ -114,7 +114,10 @@ def find(module: str, name: str) -> Any:
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Imports each old module, and the old packages above it, as a stand-in that calls `find`."""
+    """An importer that gives each old module, and each package above it, a stand-in.
+
+    The stand-in's `__getattr__` calls `find`.
+    """
 
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if not any(f"{_PREFIX}{old}.".startswith(f"{fullname}.") for old in MOVED):

@@ -44,27 +44,28 @@ def in_native_order(dtype: numpy.dtype) -> numpy.dtype:
 
 
 def on(xp: Any, array: Array) -> Array:
-    """`array` on the device of the array module `xp`."""
+    """Return `array` on the device of the array module `xp`."""
     if isinstance(array, xp.ndarray):
         return array
     return array.get() if xp is numpy else xp.asarray(array)
 
 
 def is_plain(array: Array) -> bool:
-    """Whether the kernels can take it."""
+    """Tell whether an array is C-contiguous float32, which is what the kernels take."""
     return array.dtype == FLOAT32 and array.flags.c_contiguous
 
 
 def address_of(array: Array) -> int:
     if not isinstance(array, numpy.ndarray):
         return array.data.ptr
-    try:  # Three times as quick as the public way, but only for a writable, contiguous array.
+    try:  # This is three times as quick, but needs a writable, contiguous array.
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return array.ctypes.data
 
 
 def span_of(array: Array) -> Span | None:
+    """Return where a C-contiguous float32 array lies, and None for any other."""
     return (address_of(array), array.shape, device_of(array)) if is_plain(array) else None
 
 
@@ -77,7 +78,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: numpy.dtype, device: Device = N
 
 
 def aligned_copy(array: Array, dtype: numpy.dtype | None = None) -> Array:
-    """A copy that any framework can adopt: aligned, C-contiguous, writable, in native order."""
+    """Make a copy that any framework can adopt: aligned, C-contiguous, writable, native order."""
     dtype = in_native_order(array.dtype) if dtype is None else dtype
     if not isinstance(array, numpy.ndarray):
         return array.astype(dtype, order="C")
@@ -87,18 +88,19 @@ def aligned_copy(array: Array, dtype: numpy.dtype | None = None) -> Array:
 
 
 def is_adoptable(array: Array) -> bool:
+    """Tell whether any framework can take over the array's memory without a copy."""
     if not isinstance(array, numpy.ndarray):
         return bool(array.flags.c_contiguous)
     return array.flags.carray and address_of(array) % ALIGNMENT == 0
 
 
 def for_thinc(array: Array, xp: Any) -> Array:
-    """A copy that Thinc's layers can take: owned, writable, C-contiguous, floats in 32 bits."""
+    """Make a copy that Thinc's layers can take: owned, writable, C-contiguous, 32-bit floats."""
     return on(xp, array.astype(FLOAT32 if is_float(array.dtype) else array.dtype, order="C"))
 
 
 def exact_range(dtype: numpy.dtype) -> tuple[int, int]:
-    """The interval in which `dtype` holds every integer."""
+    """Return the interval in which `dtype` holds every integer."""
     if is_float(dtype):
         limit = 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
         return -limit, limit
@@ -120,7 +122,7 @@ def check_integers(array: Array, dtype: numpy.dtype, name: str) -> None:
 
 
 def overlapping(arrays: Sequence[Array]) -> set[int]:
-    """The positions of the arrays that share memory with another of them."""
+    """Return the positions of the arrays that share memory with another of them."""
     found: set[int] = set()
     reaching: list[tuple[int, int]] = []
     for start, end, index in sorted((*_bounds(x), i) for i, x in enumerate(arrays) if x.size):
@@ -143,7 +145,7 @@ _STRIDE = ALIGNMENT // FLOAT32.itemsize
 
 
 def segments(sizes: Sequence[int], xp: Any = numpy) -> list[Array]:
-    """One-dimensional views of a new buffer of zeros, each starting on its own cache line."""
+    """Make one-dimensional views of a new buffer of zeros, each starting on its own cache line."""
     starts = [0, *itertools.accumulate(size + -size % _STRIDE for size in sizes)]
     buffer = xp.zeros(starts[-1] + _STRIDE, FLOAT32)
     if xp is numpy:
@@ -161,6 +163,7 @@ def is_same_memory(first: Array, second: Array) -> bool:
 
 
 def is_equal(first: Array, second: Array) -> bool:
+    """Tell whether two arrays hold the same bytes."""
     if is_same_memory(first, second):
         return True
     xp = module_of(first)
@@ -180,7 +183,10 @@ class _Writable:
 
 
 def writable_view(array: Array) -> Array:
-    """A view without the read-only flag, which DLPack and Thinc's kernels refuse even to read."""
+    """Return a view without the read-only flag.
+
+    DLPack and Thinc's kernels refuse even to read an array that has it.
+    """
     if not isinstance(array, numpy.ndarray) or array.flags.writeable:
         return array
     return numpy.asarray(_Writable(array)).view(array.dtype)

@@ -15,6 +15,7 @@ HAS_CUPY = importlib.util.find_spec("cupy") is not None
 
 
 def cupy() -> Any:
+    """Import CuPy, or raise an error that says how to install it."""
     if not HAS_CUPY:
         raise MissingFrameworkError(
             'A GPU needs CuPy, which is not installed. Run: pip install "thinc-shims[cuda13x]", '
@@ -32,11 +33,15 @@ def current_gpu() -> int:
 
 
 def selected(device: Device) -> contextlib.AbstractContextManager[Any]:
-    """CuPy allocates and launches on the current GPU, wherever the operands are."""
+    """Make a device the current one inside a block.
+
+    CuPy allocates and launches on the current GPU, wherever the operands are.
+    """
     return contextlib.nullcontext() if device is None else cupy().cuda.Device(device)
 
 
 def moved(array: Any, device: Device) -> Any:
+    """Return the array on `device`, with no copy if it is there already."""
     if device_of(array) == device:
         return array
     if device is None:

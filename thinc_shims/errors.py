@@ -8,15 +8,15 @@ _MAX_LISTED = 10
 
 
 class ShimError(ValueError):
-    """A wrapped model was given something that it can't use."""
+    """The error for a wrapped model that was given something that it can't use."""
 
 
 class LoadError(ShimError):
-    """Saved data is damaged, unsafe, or doesn't fit the model."""
+    """The error for saved data that is damaged, unsafe, or doesn't fit the model."""
 
 
 class MissingFrameworkError(ShimError, ImportError):
-    """A framework that the call needs is not installed."""
+    """The error for a call that needs a framework that is not installed."""
 
 
 def check_version(what: str, version: int, newest: int) -> None:

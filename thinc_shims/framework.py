@@ -31,7 +31,7 @@ ClassName = tuple[str, str]  # A top-level package, and the name of a class insi
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Framework:
-    """Describes what belongs to a framework in this process, and not to any one model.
+    """The descriptor of what belongs to a framework in this process, and not to any one model.
 
     A part is None where its file is absent. The feature that uses a part declares its type.
     """

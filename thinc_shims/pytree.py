@@ -24,7 +24,7 @@ def is_leaf_type(kind: type) -> bool:
 
 
 def children(obj: Any) -> Mapping[Any, Any] | None:
-    """The items of a container by index, key or field. None for a leaf."""
+    """Return the items of a container by index, key or field, or None for a leaf."""
     kind = type(obj)
     if is_leaf_type(kind):
         return None
@@ -38,6 +38,7 @@ def children(obj: Any) -> Mapping[Any, Any] | None:
 
 
 def with_children(obj: Any, items: dict[Any, Any]) -> Any:
+    """Make a container like `obj` that holds `items`."""
     kind = type(obj)
     if isinstance(obj, tuple):
         return kind(*items.values()) if hasattr(obj, "_fields") else kind(items.values())
@@ -85,7 +86,7 @@ def leaves(obj: Any, wanted: Callable[[Any], bool]) -> list[Any]:
 
 
 def named_leaves(obj: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Every leaf, with an expression such as `X[0]['ids']` for messages."""
+    """Yield every leaf, with an expression such as `X[0]['ids']` for messages."""
     items = children(obj)
     if items is None:
         yield name, obj
@@ -95,13 +96,13 @@ def named_leaves(obj: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def replace(obj: Any, wanted: Callable[[Any], bool], values: Iterable[Any]) -> Any:
-    """The inverse of `leaves`: `obj` with `values` in the places of the wanted leaves."""
+    """Return `obj` with `values` in the places of the wanted leaves, as the inverse of `leaves`."""
     remaining = iter(values)
     return map_leaves(lambda leaf: next(remaining) if wanted(leaf) else leaf, obj)
 
 
 def fingerprint(obj: Any, of_leaf: Callable[[Any], Hashable]) -> Hashable:
-    """A value that is equal for two objects of one structure whose leaves `of_leaf` equates."""
+    """Make a value that is equal for objects of one structure whose leaves `of_leaf` equates."""
     items = children(obj)
     if items is None:
         return of_leaf(obj)
@@ -109,7 +110,7 @@ def fingerprint(obj: Any, of_leaf: Callable[[Any], Hashable]) -> Hashable:
 
 
 class Placeholder:
-    """Stands where a leaf was taken out of a structure."""
+    """The mark that stands where a leaf was taken out of a structure."""
 
 
 def is_placeholder(obj: Any) -> bool:
@@ -151,7 +152,7 @@ def flatten(obj: Any, wanted: Callable[[Any], bool]) -> tuple[list[Any], TreeDef
 def match(
     outputs: Any, gradients: Any, is_output: Callable[[Any], bool], name: str = "dY"
 ) -> Iterator[tuple[str, Any, Any]]:
-    """Each output with its name and its gradient, which is None where none was given.
+    """Yield each output with its name and its gradient, which is None where none was given.
 
     A list may stand for a tuple, and a dict with some of the keys for a mapping or dataclass.
     """

@@ -34,7 +34,7 @@ class Seeds:
     """The source from which models that hold their own random state are seeded again."""
 
     generator: numpy.random.Generator | None = None
-    """Replaced by each `fix_random_seed`. A shim draws from it when it next trains."""
+    """The generator that `fix_random_seed` replaces. A shim draws from it when it next trains."""
 
     @staticmethod
     def fresh() -> numpy.random.Generator:
@@ -89,14 +89,14 @@ def set_process_state(state: State) -> None:
     for name, each in global_rngs().items():
         if name in state:
             each.set_state(state[name])
-    # After the frameworks, which draw from these when they make their own generators.
+    # These come after the frameworks, which draw from them when they make their own generators.
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     numpy.random.set_state(state["numpy"])
     if state["seeds"] is None:
         Seeds.generator = None
     else:
-        # In place, or every other model in the process would be seeded again.
+        # It is set in place. Otherwise every other model in the process would be seeded again.
         Seeds.generator = Seeds.generator or numpy.random.default_rng()
         Seeds.generator.bit_generator.state = state["seeds"]
     if "cupy" in state and (cupy := sys.modules.get("cupy")) and cupy.cuda.is_available():
@@ -137,9 +137,9 @@ def preserved_process() -> Iterator[None]:
 
 
 class FlatRng(NamedTuple):
-    """Reads and sets a global Mersenne Twister as float64s.
+    """The functions that read and set a global Mersenne Twister as float64s.
 
-    They are its words, its position, and a spare normal or infinity.
+    The values are its words, its position, and a cached normal variate or infinity.
     """
 
     get: Callable[[], numpy.ndarray]
@@ -147,25 +147,25 @@ class FlatRng(NamedTuple):
 
 
 def _get_python() -> numpy.ndarray:
-    _, words, spare = random.getstate()
-    return numpy.array([*words, numpy.inf if spare is None else spare])
+    _, words, gauss = random.getstate()
+    return numpy.array([*words, numpy.inf if gauss is None else gauss])
 
 
 def _put_python(state: numpy.ndarray) -> None:
-    spare = None if state[-1] == numpy.inf else float(state[-1])
-    random.setstate((random.Random.VERSION, tuple(state[:-1].astype("int64").tolist()), spare))
+    gauss = None if state[-1] == numpy.inf else float(state[-1])
+    random.setstate((random.Random.VERSION, tuple(state[:-1].astype("int64").tolist()), gauss))
 
 
 def _get_numpy() -> numpy.ndarray:
     state: Any = numpy.random.get_state()
-    _, words, position, has_spare, spare = state
-    return numpy.append(words, [position, spare if has_spare else numpy.inf])
+    _, words, position, has_gauss, gauss = state
+    return numpy.append(words, [position, gauss if has_gauss else numpy.inf])
 
 
 def _put_numpy(state: numpy.ndarray) -> None:
-    has_spare, spare = (0, 0.0) if state[-1] == numpy.inf else (1, float(state[-1]))
+    has_gauss, gauss = (0, 0.0) if state[-1] == numpy.inf else (1, float(state[-1]))
     numpy.random.set_state(
-        ("MT19937", state[:-2].astype("uint32"), int(state[-2]), has_spare, spare)
+        ("MT19937", state[:-2].astype("uint32"), int(state[-2]), has_gauss, gauss)
     )
 
 

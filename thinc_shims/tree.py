@@ -20,12 +20,12 @@ from .shims.weights import PARAMETERS, Weights
 
 
 def inner(model: Model) -> Model:
-    """DataParallel adds no step to paths."""
+    """Return the model inside a DataParallel, which adds no step to paths, or else `model`."""
     return getattr(model, "_stands_for", model)
 
 
 def nodes(model: Model) -> Iterator[tuple[str, Model]]:
-    """Each layer once, depth first, with the positions that lead to it, such as "0/2/".
+    """Yield each layer once, depth first, with the positions that lead to it, such as "0/2/".
 
     Names would not do: `chain` makes its name of its layers' names, and loading replaces them.
     """
@@ -44,7 +44,7 @@ class WrappedModel(NamedTuple):
     """One of our shims that holds a model, and where it lies."""
 
     prefix: str
-    """What comes before the paths of its variables."""
+    """The text that comes before the paths of its variables."""
 
     node: Model
     shim: FrameworkShim
@@ -100,7 +100,7 @@ class Weight(ABC):
     kind: Kind
 
     group: Any
-    """What holds it: a Thinc layer, or the `Weights` of a wrapped model."""
+    """Its holder: a Thinc layer, or the `Weights` of a wrapped model."""
 
     name: str
     """Its name or path in the group."""
@@ -158,7 +158,7 @@ class NativeWeight(Weight):
 
     def assign(self, array: Array) -> None:
         value = self.read()
-        if getattr(value.flags, "writeable", True):  # In place, so tied layers stay tied.
+        if getattr(value.flags, "writeable", True):  # Writing in place keeps tied layers tied.
             value[...] = on(module_of(value), array)
         else:
             self.replace(array.copy())
@@ -203,7 +203,7 @@ class WrappedWeight(Weight):
         return self.group.gradient(self.slot)
 
     def set_gradient(self, array: Array | None) -> None:
-        if array is not None and self.group.backend.keeps_gradients:  # In the type of the weights.
+        if array is not None and self.group.backend.keeps_gradients:  # It needs the weights' type.
             array = array.astype(self.read().dtype, copy=False)
         self.group.set_gradient(self.slot, array)
 
@@ -244,12 +244,12 @@ def replace_all(arrays: Mapping[Any, Array]) -> None:
 
 
 def parameters(model: Model) -> dict[str, Array]:
-    """A copy of each weight, frozen ones included. A shared weight appears once."""
+    """Return a copy of each weight, frozen ones included. A shared weight appears once."""
     return {weight.path: _copy(weight.value) for weight in named_weights(model, PARAMETERS)}
 
 
 def gradients(model: Model) -> dict[str, Array]:
-    """A copy of each weight's gradient since the last step, and zeros where there is none."""
+    """Return a copy of each weight's gradient since the last step, or zeros where there is none."""
     return {weight.path: _copy(_gradient(weight)) for weight in named_weights(model, PARAMETERS)}
 
 
@@ -259,5 +259,5 @@ def _gradient(weight: Weight) -> Array:
 
 
 def _copy(array: Array) -> Array:
-    narrow = is_float(array.dtype) and array.dtype.itemsize < FLOAT32.itemsize
-    return array.astype(FLOAT32 if narrow else array.dtype, order="C")
+    is_half = is_float(array.dtype) and array.dtype.itemsize < FLOAT32.itemsize
+    return array.astype(FLOAT32 if is_half else array.dtype, order="C")

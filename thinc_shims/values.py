@@ -17,7 +17,10 @@ _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozen
 
 
 def encode(value: Any, name: str, other: Callable[[Any], dict | None] = lambda _: None) -> Any:
-    """`other` gives a tagged dict for each further kind of value that the caller can store."""
+    """Turn a plain value into JSON data. `name` stands for it in errors.
+
+    `other` gives a tagged dict for each further kind of value that the caller can store.
+    """
 
     def visit(item: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
@@ -53,7 +56,7 @@ def encode(value: Any, name: str, other: Callable[[Any], dict | None] = lambda _
 
 
 def _as_dtype(item: Any) -> numpy.dtype | None:
-    """The numeric type that a dtype, `numpy.float32` or `jax.numpy.float32` stands for."""
+    """Return the numeric type that a dtype, `numpy.float32` or `jax.numpy.float32` stands for."""
     if isinstance(item, type):
         is_concrete = item in numpy.sctypeDict.values()
         item = numpy.dtype(item) if is_concrete else getattr(item, "dtype", None)
@@ -63,6 +66,7 @@ def _as_dtype(item: Any) -> numpy.dtype | None:
 
 
 def decode(data: Any, other: Callable[[dict], Any] | None = None) -> Any:
+    """Undo `encode`. `other` makes the values whose tags are the caller's own."""
     if isinstance(data, list):
         return [decode(element, other) for element in data]
     if not isinstance(data, dict):

@@ -25,7 +25,7 @@ The gradients come scaled already. The scale is for any loss that the model adds
 
 
 class Mode(NamedTuple):
-    """How to run a model on one batch."""
+    """The way to run a model on one batch."""
 
     training: bool
     """Whether dropout is on, and statistics are updated."""
@@ -45,7 +45,7 @@ _TRAINING, _INFERENCE = Mode(True), Mode(False)
 
 
 class Internals(ABC):
-    """Declares the private half. The defaults are written on the public half."""
+    """The private half of the contract, with defaults that are written on the public half."""
 
     copies_inputs: ClassVar[bool] = False
     """Whether the passes work on copies of their inputs and gradients, and never on those given."""

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class ChangeDetector:
-    """Follows the dicts, or the lists, that some objects hold under two or more names.
+    """A watch on the dicts, or the lists, that some objects hold under two or more names.
 
     Users may change a model at any time, and walking it for each batch costs more than a small
     model takes to run. This compares by identity, in loops that run in C.
@@ -29,7 +29,7 @@ class ChangeDetector:
 
 
 class Uncopied:
-    """What is known about one model, which a copy of the model must find out for itself."""
+    """The base for facts about one model, which a copy of the model must find out for itself."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()

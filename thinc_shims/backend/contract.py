@@ -25,7 +25,7 @@ _INT64 = numpy.dtype("int64")
 
 
 class Backend(ABC):
-    """Connects the shim to one model of one framework.
+    """The link between the shim and one model of one framework.
 
     A framework supplies the abstract methods. The others suit a float32 model on the CPU that
     has all its variables from the start. A *handle* is any object that stands for one variable:
@@ -46,22 +46,22 @@ class Backend(ABC):
     @classmethod
     @abstractmethod
     def accepts(cls, module: Any) -> bool:
-        """Whether `module` is a model that this backend runs."""
+        """Tell whether `module` is a model that this backend runs."""
 
     @abstractmethod
     def is_tensor(self, obj: Any) -> bool: ...
 
     @abstractmethod
     def to_tensor(self, array: Array) -> Any:
-        """The array is C-contiguous, aligned and the tensor's to keep."""
+        """Make a tensor of an array that is C-contiguous, aligned and the tensor's to keep."""
 
     @abstractmethod
     def to_array(self, tensor: Any) -> Array:
-        """May be a view of the tensor."""
+        """Return a tensor's value as an array, which may be a view of it."""
 
     @abstractmethod
     def variables(self) -> Iterable[Variable]:
-        """The path, handle and kind of each variable, a tied one under each of its paths.
+        """List the path, handle and kind of each variable, a tied one under each of its paths.
 
         Paths are equal between instances. A "buffer" is saved but not trained; "transient" and
         "rng" state is neither.
@@ -69,7 +69,7 @@ class Backend(ABC):
 
     @abstractmethod
     def read(self, handle: Any) -> Array:
-        """The value of a variable. May be a view."""
+        """Return the value of a variable, which may be a view."""
 
     @abstractmethod
     def write(self, handle: Any, array: Array) -> None:
@@ -112,17 +112,22 @@ class Backend(ABC):
     """Whether the framework sums gradients on its variables, in place of returning them."""
 
     def held_gradient(self, handle: Any) -> Array | None:
+        """Return the gradient that the framework has summed on a variable, or None."""
         raise NotImplementedError
 
     def hold_gradient(self, handle: Any, array: Array | None) -> None:
+        """Replace the gradient that the framework holds on a variable. None removes it."""
         raise NotImplementedError
 
     def as_array(self, gradient: Any) -> Array:
-        """A pullback may give a variable's gradient as a tensor or as an array."""
+        """Return a variable's gradient as an array.
+
+        A pullback may give it as a tensor or as an array.
+        """
         return gradient if is_xp_array(gradient) else self.to_array(gradient)
 
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
-        """The type in which the model takes an array of type `dtype`."""
+        """Return the type in which the model takes an array of type `dtype`."""
         if is_float(dtype):
             return FLOAT32
         # Embeddings take int32 and int64 alone. uint8 stays, because models know images by it.
@@ -133,13 +138,13 @@ class Backend(ABC):
         return tensor
 
     def backward_arguments(self, request: ArgsKwargs) -> tuple[list[Any], list[Any]]:
-        """Tensors and their gradients, from a converter that names them itself."""
+        """Return the tensors and their gradients, from a converter that names them itself."""
         raise ShimError("convert_outputs must give a gradient with the structure of the output.")
 
     # Training
 
     def changed(self, handles: Collection[Any]) -> None:  # noqa: B027
-        """Called when the optimizer or `use_params` has given these variables new values."""
+        """Take note that the optimizer or `use_params` has given these variables new values."""
 
     def set_dropout(self, rate: float) -> None:
         raise ShimError(f"The {self.name} backend can't set a dropout rate.")
@@ -149,7 +154,7 @@ class Backend(ABC):
         """Seed the framework's global random state. `fix_random_seed` calls this."""
 
     def reseed(self, generator: numpy.random.Generator) -> None:  # noqa: B027
-        """Restart any random streams that the model itself holds."""
+        """Reseed any RNGs that the model itself holds."""
 
     # Devices and processes
 
@@ -171,63 +176,69 @@ class Backend(ABC):
             raise ShimError(f"The {self.name} backend doesn't run on a GPU.")
 
     def survive_fork(self) -> bool:
-        """Prepare a process that was forked after the framework ran. False if it would hang."""
+        """Prepare a process that was forked after the framework ran.
+
+        Return False if it would hang.
+        """
         return True
 
     # Building and saving
 
     def is_lazy(self) -> bool:
-        """Whether variables are still to be made by `build`."""
+        """Tell whether variables are still to be made by `build`."""
         return False
 
     def build(self, inputs: ArgsKwargs) -> None:
+        """Make the variables of a lazy model."""
         self.predict(inputs)
 
     def needs_example(self) -> bool:
-        """Whether a new instance can only be built from example inputs."""
+        """Tell whether a new instance can only be built from example inputs."""
         return self.is_lazy()
 
     def example(self) -> ArgsKwargs | None:
-        """Arrays that the model itself says it can be built on."""
+        """Return arrays that the model itself says it can be built on."""
         return None
 
     def allocate(self, saved: Mapping[str, Any]) -> None:  # noqa: B027
         """Make lazy variables from the `shape` and `dtype` that are saved under their paths."""
 
     def tie(self, path: str, handle: Any) -> bool:
-        """Put another variable of the model at `path`. False if that can't be done."""
+        """Put another variable of the model at `path`. Return False if that can't be done."""
         return False
 
     def freeze(self, handle: Any) -> None:  # noqa: B027
         """Make a variable of a rebuilt model frozen, as it was when it was saved."""
 
     def extra_state(self) -> dict[str, Any] | None:
-        """Plain data and tensors, by path, that are saved beside the variables."""
+        """Return the plain data and tensors, by path, that are saved beside the variables."""
         return None
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
+        """Restore what `extra_state` gave."""
         raise NotImplementedError
 
     def loaded(self) -> None:  # noqa: B027
-        """Called when saved values have been put into the variables."""
+        """Take note that saved values have been put into the variables."""
 
     def recipe(self) -> dict[str, Any] | None:
-        """What `register` recorded when the model was made."""
+        """Return what `register` recorded when the model was made."""
         return recipe_of(self.module)
 
     def architecture(self) -> dict[str, Any] | None:
-        """JSON data (or bytes) under a "kind", from which `rebuild` makes the model again."""
+        """Return JSON data (or bytes) under a "kind", from which `rebuild` makes the model."""
         return None
 
     @classmethod
     def rebuild(cls, architecture: dict[str, Any]) -> Any:
+        """Make a model from what `architecture` gave."""
         raise LoadError(f"The {cls.name} backend can't rebuild {architecture['kind']!r} models.")
 
     runs_saved_code: ClassVar[bool] = False
     """Whether the architecture is a program, which is stored and run only on request."""
 
     def packages(self) -> set[str]:
-        """The top-level packages that must be installed to run the model."""
+        """Name the top-level packages that must be installed to run the model."""
         return {cls.__module__.partition(".")[0] for cls in type(self.module).__mro__} | {self.name}
 
     def summary(self) -> str:

@@ -9,10 +9,10 @@ from thinc_shims.devices import device_of
 
 from .contract import Backend, Kind, Variable
 
-# By path, because a model may put a new tensor in a buffer's place.
+# A snapshot is keyed by path, because a model may put a new tensor in a buffer's place.
 Snapshot = dict[str, Array]
 
-# Says whether to keep a variable, from its backend, its handle and its kind.
+# A selector says whether to keep a variable, from its backend, its handle and its kind.
 Selector = Callable[[Backend, Any, Kind], bool]
 
 # Statistics are small. Larger buffers are tables and masks, too costly to copy for every batch.
@@ -20,6 +20,7 @@ _MAX_STATISTIC = 65536
 
 
 def is_statistic(backend: Backend, handle: Any, kind: Kind) -> bool:
+    """Select the small buffers, which a training pass may update."""
     return kind == "buffer" and backend.read(handle).size <= _MAX_STATISTIC
 
 

@@ -70,11 +70,13 @@ def backend_in_place(module: Any) -> Backend:
 
 
 def framework_of(backend: type[Backend]) -> Framework:
+    """Return the descriptor of a backend's framework, which is a default for an outside one."""
     is_builtin = issubclass(backend, BuiltinBackend)
     return get_framework(backend.name) if is_builtin else default_framework(backend)
 
 
 def internals_of(backend: Backend) -> Internals:
+    """Return the private half of a backend, which is an `Adapter` for an outside one."""
     return backend if isinstance(backend, BuiltinBackend) else Adapter(backend)
 
 

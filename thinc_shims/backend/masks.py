@@ -10,7 +10,9 @@ POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR
 
 
 def call_masked(function: Callable[..., Any], signature_of: Any, padded: Any, mask: Any) -> Any:
-    """Call `function` as the signature of `signature_of`, its `forward` for one, asks.
+    """Call `function` with the mask where the signature of `signature_of` asks for it.
+
+    `signature_of` may be the model's `forward`, for example.
 
     The mask goes to a parameter named `mask`, or else comes second. A model that takes one
     argument works on each position alone, and gets none.

@@ -46,7 +46,7 @@ def preserved(layers: Iterable[Any]) -> Iterator[None]:
 
 
 def to_train(layers: Sequence[Any], has_statistics: Callable[[Any], bool]) -> list[Any]:
-    """The layers that a training pass must switch on.
+    """List the layers that a training pass must switch on.
 
     A mix of modes is the user's choice. A model wholly in eval mode is how pretrained ones
     arrive, and it should train with its dropout; its normalisation statistics stay as they are.

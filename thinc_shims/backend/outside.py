@@ -21,7 +21,7 @@ from .tensors import copied_tensors
 
 
 class Adapter(Internals):
-    """Gives an outside backend the private half of the contract, using only the public half."""
+    """The private half of the contract for an outside backend, using only the public half."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend

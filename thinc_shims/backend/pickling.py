@@ -14,35 +14,38 @@ _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
 class PickleRules:
-    """How to take a framework's objects apart."""
+    """The rules for taking a framework's objects apart."""
 
     def is_variable(self, obj: Any) -> bool:
-        """Variables are packed on their own, so that models that share one still do after."""
+        """Tell whether `obj` is a variable.
+
+        Variables are pickled on their own, so that models that share one still do afterwards.
+        """
         return False
 
     def split(self, obj: Any) -> tuple[Callable[..., Any], tuple, dict[str, Any]] | None:
-        """A function and arguments that make an empty `obj`, and its attributes."""
+        """Return a function and arguments that make an empty `obj`, and its attributes."""
         return None
 
     def reduce(self, obj: Any) -> Any:
-        """What `obj.__reduce__()` should have returned, or None if that is right as it is."""
+        """Return what `obj.__reduce__()` should have returned, or None if that is right."""
         return None
 
     def repair(self, obj: Any) -> None:
-        """Called for each object that was split, once all have their attributes back."""
+        """Repair an object that was split, once all such objects have their attributes back."""
 
 
 _in_progress: WeakValueDictionary[int, "Picklable"] = WeakValueDictionary()
 
 
 class Picklable:
-    """Stands in for an object in a `__getstate__`, and is copied or unpickled as that object."""
+    """A stand-in for an object in a `__getstate__`, which is copied or unpickled as that object."""
 
     obj: Any
     rules: PickleRules
 
     def __new__(cls, obj: Any, rules: PickleRules) -> "Picklable":
-        # One for each object, kept alive by the memo of the pickler or copier that meets it.
+        # Each object has one, kept alive by the memo of the pickler or copier that meets it.
         packed = _in_progress.get(id(obj))
         if packed is None:
             packed = _in_progress[id(obj)] = super().__new__(cls)
@@ -71,7 +74,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def run(self) -> tuple[bytes, list[Any]]:
         self.dump(self.root)
-        # One by one, because recursing through a deep graph of layers overflows the stack.
+        # They go one by one, because recursing through a deep graph of layers overflows the stack.
         while self.unfilled:
             self.dump(self.unfilled.pop())
         self.dump(None)
@@ -101,6 +104,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpickle(data: bytes, outside: list[Any], rules: PickleRules) -> Any:
+    """Rebuild the object that a `Picklable` stood for."""
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.outside = outside
     root = unpickler.load()

@@ -45,7 +45,10 @@ class Runtime:
             yield "which Thinc can't use without CuPy"
 
     def survive_fork(self, backend: Any) -> bool:
-        """Prepare a process that was forked after the framework ran. False if it would hang."""
+        """Prepare a process that was forked after the framework ran.
+
+        Return False if it would hang.
+        """
         return False
 
     def check_fork(self, backend: Backend) -> None:

@@ -1,4 +1,4 @@
-"""Arrays into a framework, and descriptions of what went in."""
+"""Turning arrays into a framework's tensors, and describing those inputs."""
 
 from typing import Any
 
@@ -32,6 +32,7 @@ def to_tensor(backend: Backend, array: Array, dtype: numpy.dtype | None, borrow:
 
 
 def input_tensor(backend: Backend, array: Array, name: str, borrow: bool = False) -> Any:
+    """Check one input array, and make a tensor of it in the type that the model takes."""
     if array.dtype.kind not in "biuc" and not is_float(array.dtype):
         raise ShimError(
             f"{name} has dtype {array.dtype}, but a model takes floats, integers or booleans. "
@@ -47,6 +48,7 @@ def input_tensor(backend: Backend, array: Array, name: str, borrow: bool = False
 def input_tensors(
     backend: Backend, arrays: Any, is_train: bool = False, borrow: bool = False
 ) -> Any:
+    """Replace each array in a structure with an input tensor, which in training is watched."""
     if type(arrays) is numpy.ndarray:
         tensor = input_tensor(backend, arrays, "X", borrow)
         return backend.watch(tensor) if is_train else tensor
@@ -69,13 +71,13 @@ def full(backend: Backend, shape: Any, value: int, dtype: numpy.dtype = FLOAT32)
 
 
 def describe_tensors(backend: Backend, obj: Any) -> str:
-    """The tensors in `obj`, for a message."""
+    """Describe the tensors in `obj`, for a message."""
     arrays = map(backend.to_array, pytree.leaves(obj, backend.is_tensor))
     return ", ".join(f"{array.dtype} {array.shape}" for array in arrays) or "no tensors"
 
 
 def input_spec(backend: Backend, inputs: ArgsKwargs) -> Any:
-    """The types and shapes of the inputs as JSON data. None if they hold other objects."""
+    """Return the inputs' types and shapes as JSON data, or None if they hold other objects."""
 
     def of_tensor(value: Any) -> dict | None:
         if not backend.is_tensor(value) and not is_xp_array(value):
@@ -91,6 +93,7 @@ def input_spec(backend: Backend, inputs: ArgsKwargs) -> Any:
 
 
 def example_inputs(backend: Backend, spec: Any) -> ArgsKwargs:
+    """Make inputs of zeros from what `input_spec` gave."""
     budget = MAX_EXAMPLE_SIZE
 
     def tensor(item: dict) -> Any:

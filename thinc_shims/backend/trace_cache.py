@@ -21,7 +21,10 @@ _CONSTANTS = (type(None), bool, int, float, str, bytes, enum.Enum, numpy.generic
 def cache_key(
     backend: Backend, inputs: ArgsKwargs, of_tensor: Callable[[Any], Hashable]
 ) -> Hashable | None:
-    """Equal for inputs that one program serves. None if they hold an object that may change."""
+    """Make a key that is equal for inputs that one program serves.
+
+    The result is None if they hold an object that may change.
+    """
     is_constant = True
 
     def of_leaf(leaf: Any) -> Any:
@@ -36,7 +39,7 @@ def cache_key(
 
 
 class BoundedCache(Generic[Value]):
-    """Holds the last `size` values that were put in."""
+    """A cache of the last `size` values that were put in."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -53,7 +56,7 @@ class BoundedCache(Generic[Value]):
 
 
 class IdentityKey:
-    """Compares an object by identity, and keeps it alive so that its id isn't used again."""
+    """A key that compares an object by identity, and keeps it alive so its id isn't used again."""
 
     def __init__(self, obj: Any) -> None:
         self.obj = obj
@@ -66,7 +69,7 @@ class IdentityKey:
 
 
 class EagerWarning:
-    """Says once that a model runs eagerly."""
+    """The warning, given once, that a model runs eagerly."""
 
     def __init__(self) -> None:
         self._is_given = False

@@ -24,11 +24,11 @@ class Restored:
     path: str
     matched: tuple[str, ...] = dataclasses.field(repr=False)
     missing: tuple[str, ...]
-    """Here, but not in the file."""
+    """The paths that are here, but not in the file."""
     unused: tuple[str, ...]
-    """In the file, but not here."""
+    """The paths that are in the file, but not here."""
     deferred: tuple[str, ...]
-    """To be checked and applied when their model is built."""
+    """The paths that will be checked and applied when their model is built."""
 
 
 class Checkpoint:
@@ -44,7 +44,7 @@ class Checkpoint:
     def __setattr__(self, name: str, obj: Any) -> None:
         if hasattr(type(self), name):
             raise ShimError(f"A Checkpoint has {name!r} itself. Give the object another name.")
-        # Refuses now what couldn't be saved later, and starts to count the steps of schedules.
+        # The walk refuses now what couldn't be saved later, and starts to count schedules' steps.
         for _ in graph.parts({name: obj}):
             pass
         vars(self)[name] = obj
@@ -64,7 +64,7 @@ class Checkpoint:
             plan = _plan(vars(self), path, strict)
             plan.apply()
         except Exception:
-            rng.set_process_state(state)  # Trying to build a model draws from them.
+            rng.set_process_state(state)  # Trying to build a model draws random numbers.
             raise
         for note in plan.notes:
             warnings.warn(note, stacklevel=2)
@@ -73,7 +73,10 @@ class Checkpoint:
 
 
 def prepare(checkpoint: Checkpoint, copy: bool) -> Callable[[PathLike], None]:
-    """Gather the state, and give the function that writes it. With `copy`, training may go on."""
+    """Gather the state, and return the function that writes it.
+
+    With `copy`, training may go on before it is written.
+    """
     writer = graph.save(vars(checkpoint), copy)
     return lambda path: container.dump(
         _expanded(path), KIND, writer.meta(), writer.tensors, writer.aliases

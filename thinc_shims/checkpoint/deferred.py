@@ -12,7 +12,10 @@ from thinc_shims.shims.shim import FrameworkShim, is_initializing
 
 
 def keep_through_initialize(node: Model) -> None:
-    """Thinc's `initialize` makes new weights whether a layer has any or not."""
+    """Make a layer keep its restored weights through the next `initialize`.
+
+    Thinc's `initialize` makes new weights whether a layer has any or not.
+    """
     node.init = functools.partial(_initialize, _own_init(node))
 
 
@@ -27,7 +30,7 @@ def _initialize(init: Callable, model: Model, X: Any = None, Y: Any = None) -> A
     hooks = [(node, node.init) for node in model.walk()]
     params = [(node, name) for node in model.walk() for name in node.param_names]
     kept = {(node, name): node.get_param(name) for node, name in params if node.has_param(name)}
-    # What is drawn for weights that are thrown away must not move the restored streams on.
+    # What is drawn for weights that are thrown away must not advance the restored RNGs.
     state = rng.get_process_state() if len(kept) == len(params) else None
     for node, _ in hooks:
         node.init = _own_init(node)
@@ -51,7 +54,7 @@ def _initialize(init: Callable, model: Model, X: Any = None, Y: Any = None) -> A
 
 
 class DeferredRestore:
-    """Stands in for the forward pass of a wrapped model that only a real input can build."""
+    """A stand-in for the forward pass of a wrapped model that only a real input can build."""
 
     def __init__(self, node: Model, shim: FrameworkShim, action: Callable[[], None]) -> None:
         self.cancel(node)
@@ -85,6 +88,7 @@ class DeferredRestore:
         return self.forward(model, X, is_train=is_train)
 
     def finish(self, node: Model) -> None:
+        """Apply the restore and remove this hook, if the model has been built."""
         if self._shim in node.shims and not self._shim.backend.is_lazy():
             self._action()
             self.cancel(node)

@@ -1,4 +1,4 @@
-"""The way through an object graph, to save it or to plan its restore."""
+"""The walk over an object graph, to save it or to plan its restore."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -61,7 +61,7 @@ def _is_shareable(part: Part) -> bool:
 
 
 def parts(objects: dict[str, Any]) -> Iterator[tuple[Part, str | None]]:
-    """Each object, depth first. One that was met before comes with the path that it had then."""
+    """Yield each object, depth first, with the path that it had if it was met before."""
     first: dict[int, Part] = {}
     pending = [("", child) for child in reversed([*Branch(objects, "").children()])]
     while pending:
@@ -74,6 +74,7 @@ def parts(objects: dict[str, Any]) -> Iterator[tuple[Part, str | None]]:
 
 
 def save(objects: dict[str, Any], copy: bool) -> Writer:
+    """Gather the state of all objects and of the process's RNGs."""
     writer = Writer(copy)
     for part, first in sorted(parts(objects), key=lambda pair: pair[0].is_late):
         if first is None:
@@ -86,6 +87,7 @@ def save(objects: dict[str, Any], copy: bool) -> Writer:
 
 
 def plan_restore(objects: dict[str, Any], saved: Reader, strict: bool) -> RestorePlan:
+    """Match the objects with their saved records, and plan the changes without making any."""
     plan = RestorePlan(saved, strict)
     seen: dict[int, Part] = {}
     users: dict[str, Part] = {}
@@ -102,7 +104,7 @@ def plan_restore(objects: dict[str, Any], saved: Reader, strict: bool) -> Restor
         if _is_shareable(part) and id(part.obj) in seen:
             continue
         if record is None:
-            # Not `seen` yet: the checkpoint may have it under another of its paths.
+            # It isn't `seen` yet, since the checkpoint may have it under another of its paths.
             if (
                 absent.setdefault(id(part.obj) if _is_shareable(part) else id(part), part)
                 is not part

@@ -30,7 +30,7 @@ class Layer(Part):
         for index, shim in enumerate(node.shims):
             path = f"{self.path}/shim{index}"
             if isinstance(shim, FrameworkShim):
-                # The paths that `parameters` gives.
+                # These are the paths that `parameters` gives.
                 part: Part = WrappedShim(shim, path, path if index else self.path, node)
             else:
                 part = ForeignShim(shim, path)
@@ -117,12 +117,12 @@ class Layer(Part):
             plan.attempt(f"{self.path}/{name}", assign, serialized[name], old)
 
     def _set_attr(self, name: str, item: Any) -> None:
-        # Not in place: layers share attributes with each other, and with their defaults.
+        # It isn't changed in place: layers share attributes with each other and their defaults.
         attrs = self.obj.attrs
         own: Any = attrs.get(name)
         is_container = isinstance(own, dict | list | set) and isinstance(item, dict | list | set)
         if is_container and type(own) is not type(item):
-            item = filled(own.copy(), item)  # Keeps a subclass, such as a defaultdict.
+            item = filled(own.copy(), item)  # This keeps a subclass, such as a defaultdict.
         elif is_xp_array(own) and is_xp_array(item):
             item = on(module_of(own), item)
         attrs[name] = item
@@ -132,7 +132,10 @@ class Layer(Part):
         node.attrs[name] = deserialize_attr(node.attrs[name], data, name, node)
 
     def _set(self, name: str, array: Array, gradient: Any, target: Target) -> None:
-        """`gradient` is an array, None for zeros, or False where there was none."""
+        """Set a parameter and its gradient.
+
+        `gradient` is an array, None for zeros, or False where there was none.
+        """
         node = self.obj
         own = node.maybe_get_param(name)
         xp = node.ops.xp if own is None else module_of(own)

@@ -35,7 +35,7 @@ class _File(NamedTuple):
 
 
 class CheckpointManager:
-    """Saves a `Checkpoint` again and again. Only one manager may write to a folder at a time.
+    """A folder of saves of one `Checkpoint`. Only one manager may write to a folder at a time.
 
     keep: How many of the last files stay, besides the best. None keeps all.
     mode: Whether the best score is the "max" or the "min".
@@ -64,7 +64,7 @@ class CheckpointManager:
         self._damaged: set[Path] = set()
         self._writing: list[Future[None]] = []
         if background:
-            atexit.register(_finish, self._writing)  # Shows an error that nobody waited for.
+            atexit.register(_finish, self._writing)  # This shows an error that nobody waited for.
 
     @property
     def paths(self) -> list[Path]:
@@ -78,7 +78,7 @@ class CheckpointManager:
 
     @property
     def best(self) -> Path | None:
-        """The file with the best score, and the earliest of equals. None if none has a score."""
+        """The file with the best score, and the earliest of equals. It is None without scores."""
         self.wait()
         return self._best(self._files())
 
@@ -105,7 +105,7 @@ class CheckpointManager:
         _finish(self._writing)
 
     def restore(self, *, strict: bool = True, fallback: bool = False) -> Restored | None:
-        """Restore the latest file. None if there is none yet.
+        """Restore the latest file, or return None if there is none yet.
 
         If it is damaged, the error names the last good one. `fallback=True` warns and takes that.
         """

@@ -40,7 +40,7 @@ class OptimizerState(Part):
             yield Child(f"schedules/{name}", schedules[name])
 
     def _attributes(self) -> tuple[dict[str, dict], dict[str, Any]]:
-        """The tables by optimizer key, and the settings. A subclass may add to both."""
+        """Return the tables by optimizer key, and the settings. A subclass may add to both."""
         optimizer = self.obj
         slots = [x for cls in type(optimizer).__mro__ for x in vars(cls).get("__slots__", ())]
         tables, settings = {}, {}
@@ -74,7 +74,7 @@ class OptimizerState(Part):
                     )
                 if key in writer.weights:
                     continue
-                if not _is_key(key):  # The user's own, which is the same in any process.
+                if not _is_key(key):  # A key of the user's own is the same in any process.
                     others.append([table, None, key, item])
                 elif type(key[0]) is int and key[0] in writer.owners:
                     others.append([table, writer.owners[key[0]], key[1], item])
@@ -139,7 +139,7 @@ class OptimizerState(Part):
 
 
 def _is_key(key: Any) -> bool:
-    """Whether it is built on the id of a layer or a shim, which no other process knows."""
+    """Tell whether a key is built on the id of a layer or shim, which no other process knows."""
     return isinstance(key, tuple) and len(key) == 2 and isinstance(key[0], int)
 
 

@@ -45,7 +45,7 @@ def _model(component: Any) -> Model | None:
 
 
 class Component(Part):
-    """Its labels, settings and rules, as it writes them itself."""
+    """A component's labels, settings and rules, as it writes them itself."""
 
     type = "component"
 

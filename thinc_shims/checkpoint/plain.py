@@ -24,6 +24,7 @@ _MUTABLE = (dict, list, set, collections.deque)
 
 
 def is_plain(value: Any, depth: int = 0) -> bool:
+    """Tell whether a value is data that a checkpoint can store as a whole."""
     if type(value) in _ATOMS:
         return True
     if is_xp_array(value):
@@ -39,6 +40,7 @@ def is_plain(value: Any, depth: int = 0) -> bool:
 
 
 def is_branch(obj: Any) -> bool:
+    """Tell whether `obj` is a container that a checkpoint looks into."""
     is_record = dataclasses.is_dataclass(obj) and not isinstance(obj, type)
     return is_record or isinstance(obj, MutableMapping | list | tuple | types.SimpleNamespace)
 
@@ -80,6 +82,7 @@ class PlainValue(Part):
 
 
 def has_identity(value: Any) -> bool:
+    """Tell whether a value can be changed in place, so that two references to it matter."""
     return isinstance(value, _MUTABLE) or is_xp_array(value)
 
 
@@ -91,7 +94,10 @@ def _can_fill(own: Any, saved: Any) -> bool:
 
 
 def filled(own: Any, saved: Any, taken: set[int] | None = None) -> Any:
-    """`own` with the contents of `saved`, so that all references to it see them. Else `saved`."""
+    """Put the contents of `saved` into `own`, so that all references to it see them.
+
+    The result is `own`, or `saved` where `own` can't take them.
+    """
     taken = set() if taken is None else taken
     # One object in two places, as in `[[]] * 2`, can't hold what each of them was saved with.
     if id(own) in taken or not _can_fill(own, saved):

@@ -21,6 +21,7 @@ class Target:
         self._waiting: list[Callable[[Any, Any], None]] = []
 
     def found(self, key: Any, xp: Any) -> None:
+        """Record the weight's key and array module, and run the actions that waited for them."""
         self._place = key, xp
         while self._waiting:
             self._waiting.pop()(key, xp)
@@ -34,6 +35,8 @@ class Target:
 
 
 class RestorePlan:
+    """The changes that a restore will make, and the paths that it will report."""
+
     def __init__(self, saved: Reader, strict: bool) -> None:
         self.saved = saved
         self.strict = strict
@@ -42,17 +45,17 @@ class RestorePlan:
         self.unused: list[str] = []
         self.deferred: list[str] = []
         self.notes: list[str] = []
-        self.targets: dict[str, list[Target]] = {}  # By the weight's name in the file.
+        self.targets: dict[str, list[Target]] = {}  # The key is the weight's name in the file.
         self.owners: dict[str, int] = {}  # The id of each shim that isn't ours, by saved path.
         self._claims: dict[int, tuple[str, str, Any]] = {}
-        # The steps, in the order in which they are taken:
-        self.searches: list[Action] = []  # Only move iterators on.
-        self._attempts: list[tuple[str, Action, Action]] = []  # May fail, and can be undone.
-        self.changes: list[Action] = []  # Can't fail.
-        self.closing: list[Action] = []  # Need the final random state.
+        # The steps are taken in this order:
+        self.searches: list[Action] = []  # These only advance iterators.
+        self._attempts: list[tuple[str, Action, Action]] = []  # These may fail, and be undone.
+        self.changes: list[Action] = []  # These can't fail.
+        self.closing: list[Action] = []  # These need the final random state.
 
     def compare(self, prefix: str, own: Iterable[str], saved: Iterable[str]) -> list[str]:
-        """Report names under `prefix`, and give those that both sides have."""
+        """Report names under `prefix`, and return those that both sides have."""
         own, saved = dict.fromkeys(own), dict.fromkeys(saved)
         both = [name for name in own if name in saved]
         self.matched += [f"{prefix}/{name}" for name in both]
@@ -77,7 +80,7 @@ class RestorePlan:
         self.changes.append(functools.partial(function, *args))
 
     def attempt(self, path: str, assign: Callable[[Any], object], new: Any, old: Any) -> None:
-        """For code that isn't ours, and may refuse `new`."""
+        """Plan a change that is made by code that isn't ours, and that may refuse `new`."""
         self._attempts.append((path, lambda: assign(new), lambda: assign(old)))
 
     def apply(self) -> None:
@@ -97,6 +100,7 @@ class RestorePlan:
 
 
 def refusal(path: str, problem: str) -> LoadError:
+    """Make the error for a path that can't be restored."""
     problem = problem.removesuffix(UNCHANGED).strip().removesuffix(".")
     return LoadError(f"Can't restore {path!r}: {problem}. {UNCHANGED}")
 
@@ -112,7 +116,7 @@ def check_shape(path: str, saved: tuple[int, ...], own: tuple[int, ...]) -> None
 class Child(NamedTuple):
     name: str
     obj: Any
-    assign: Callable[[Any], object] | None = None  # Puts another value in its place.
+    assign: Callable[[Any], object] | None = None  # It puts another value in its place.
 
 
 class Part:
@@ -137,5 +141,5 @@ class Part:
         """Compare with the record that was saved at `source`, and plan the changes. Make none."""
 
     def own_names(self) -> list[str]:
-        """The paths to report if the checkpoint has no record of this object."""
+        """List the paths to report if the checkpoint has no record of this object."""
         return [self.path]

@@ -23,7 +23,7 @@ def join(path: str, name: str) -> str:
 
 
 def label(key: Hashable) -> str:
-    """A dict's key as one step of a path. No two keys get the same one."""
+    """Turn a dict's key into one step of a path. No two keys get the same one."""
     text = key if isinstance(key, str) else repr(key)
     for char in "%/#[":
         text = text.replace(char, f"%{ord(char):02X}")
@@ -31,8 +31,10 @@ def label(key: Hashable) -> str:
 
 
 class Writer:
+    """The records and tensors of a checkpoint that is being saved."""
+
     def __init__(self, copy: bool) -> None:
-        """Without `copy`, the tensors are views, which are good until training goes on."""
+        """Start empty. Without `copy` the tensors are views, valid until training goes on."""
         self.objects: dict[str, Record] = {}
         self.links: dict[str, str] = {}
         self.tensors: dict[str, numpy.ndarray] = {}
@@ -60,7 +62,7 @@ class Writer:
         return name
 
     def value(self, path: str, value: Any) -> Any:
-        """Plain data as JSON, with its arrays and bytes as tensors."""
+        """Encode plain data as JSON, with its arrays and bytes as tensors."""
         names = (f"{path}#{number}" for number in range(2**62))
 
         def attach(item: Any) -> Record | None:
@@ -78,6 +80,8 @@ class Writer:
 
 
 class Reader:
+    """The records and tensors of an open checkpoint file."""
+
     def __init__(self, opened: Container) -> None:
         check_version("The checkpoint", opened.meta["version"], VERSION)
         self.objects: dict[str, Record] = opened.meta["objects"]
@@ -86,10 +90,11 @@ class Reader:
         self._opened = opened
 
     def info(self, name: str) -> Any:
-        """A tensor's shape and dtype."""
+        """Return a tensor's shape and dtype."""
         return self._opened.tensors[self.first(name)]
 
     def first(self, name: str) -> str:
+        """Return the name under which a tensor, or an alias of it, is stored."""
         return self._opened.aliases.get(name, name)
 
     def value(self, data: Any) -> Any:

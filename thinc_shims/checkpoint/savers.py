@@ -64,6 +64,7 @@ def _savers() -> Iterator[tuple[str, Any]]:
 
 
 def with_saver(obj: Any, path: str) -> "Custom | None":
+    """Return the part for an object that some saver accepts, or None."""
     for name, saver in _savers():
         if lacking := [x for x in ("accepts", "get_state", "set_state") if not hasattr(saver, x)]:
             raise ShimError(
@@ -77,6 +78,8 @@ def with_saver(obj: Any, path: str) -> "Custom | None":
 
 
 class Custom(Part):
+    """An object whose state a saver reads and sets."""
+
     type = "custom"
 
     def __init__(self, obj: Any, path: str, name: str, saver: Any) -> None:

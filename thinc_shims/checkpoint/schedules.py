@@ -35,7 +35,7 @@ class _Hidden(Exception):
 
 
 def position(iterator: Iterator[Any]) -> str | None:
-    """A digest of the iterator's variables. None if some of them can't be read."""
+    """Return a digest of the iterator's variables, or None if some of them can't be read."""
     try:
         return xxhash.xxh3_64_hexdigest(repr(_describe(iterator, 0)).encode())
     except _Hidden:
@@ -89,7 +89,7 @@ _passed: WeakKeyDictionary[Any, set[str | None]] = WeakKeyDictionary()
 
 
 class ScheduleRecorder:
-    """Takes a schedule's place in an optimizer, and keeps its values so that it can go back.
+    """A stand-in for an optimizer's schedule, which keeps its values so that it can go back.
 
     `values[0]` is what the optimizer held when the recorder was put in, at the position `start`.
     """
@@ -112,11 +112,12 @@ class ScheduleRecorder:
         return self.values[self.index]
 
     def reach(self, index: int) -> bool:
+        """Draw values up to `index`, and tell whether the source had that many."""
         self.values.extend(itertools.islice(self.source, max(0, index + 1 - len(self.values))))
         return index < len(self.values)
 
     def find(self, place: str | None, value: Any, limit: int) -> int | None:
-        """The index at which the source gives `value` and has the position `place`."""
+        """Find the index at which the source gives `value` and has the position `place`."""
         while place and place not in self._found and len(self.values) <= limit:
             has_more = self.reach(len(self.values))
             if self.values[-1] == value and position(self.source) == place:

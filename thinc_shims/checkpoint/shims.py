@@ -26,7 +26,7 @@ class WrappedShim(Part):
 
     def __init__(self, shim: FrameworkShim, path: str, prefix: str, node: Model | None) -> None:
         super().__init__(shim, path)
-        self.prefix = prefix  # Of the paths of its weights.
+        self.prefix = prefix  # It comes before the paths of the weights.
         self.node = node
 
     def own_names(self) -> list[str]:
@@ -81,7 +81,7 @@ class WrappedShim(Part):
 
 
 class _Restoring:
-    """Holds all that was saved of one wrapped model, so that it can outlast the open file."""
+    """All that was saved of one wrapped model, held so that it can outlast the open file."""
 
     def __init__(
         self, part: WrappedShim, saved: SavedShim, record: Record, plan: RestorePlan
@@ -125,7 +125,10 @@ class _Restoring:
         plan.closing.append(self._mark_seeded)
 
     def _note_settings(self, weights: Weights, sources: Mapping[Slot, str]) -> None:
-        """Freezing and modes are the script's to set. A script that resumes may skip that step."""
+        """Note any freezing or modes that differ from the saved ones.
+
+        These are the script's to set, and a script that resumes may skip that step.
+        """
         if not self.plan.strict:
             return
         for slot, path in sources.items():

@@ -11,5 +11,5 @@ def positive(text: str) -> int:
 
 
 def path(text: str) -> Path:
-    """The shell leaves the tilde in `--output=~/run` alone."""
+    """Parse a path, and expand the tilde that the shell leaves in `--output=~/run`."""
     return Path(text).expanduser()

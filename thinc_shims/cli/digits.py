@@ -72,14 +72,17 @@ def run(epochs: int, seed: int, folder: Path | None = None) -> int:
 
 
 def _export_paths(folder: Path) -> list[Path]:
-    """Before training, so that a missing package or a bad folder costs no time."""
+    """Check the packages and the folder, and return the paths to export to.
+
+    This runs before training, so that a missing package or a bad folder costs no time.
+    """
     for package in ("onnx", "onnxruntime", "onnxscript", "tf2onnx"):
         require(package)
     return [target_of(folder / "saved_model", True), target_of(folder / "digits.onnx", False)]
 
 
 def _export(model: Model, path: Path, example: numpy.ndarray, images: numpy.ndarray) -> bool:
-    """Whether the artifact, run by its own runtime, predicts the digits that the model does."""
+    """Export the model, and tell whether the artifact's own runtime predicts the same digits."""
     inputs = {export(model, path, example).user_inputs[0]: images}
     if path.is_file():
         (scores,) = require("onnxruntime").InferenceSession(path).run(None, inputs)

@@ -18,7 +18,7 @@ from thinc_shims.framework import FRAMEWORK_NAMES
 
 Row = dict[str, Any]
 
-# By the extra that installs it: the package that shows that it is there.
+# This maps each extra to the package that shows that it is installed.
 _PARTS = {
     "thinc": "thinc",
     **{name: name for name in FRAMEWORK_NAMES},
@@ -28,7 +28,7 @@ _PARTS = {
 }
 _TIMEOUT = 180
 
-# With our own path, since `python -m` would add the working folder.
+# The probe gets our own path, since `python -m` would add the working folder.
 _PROBE = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from thinc_shims.cli.probe import main; main(sys.argv[1])"
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     plugins = sorted(metadata.entry_points(group="thinc_shims_backends").names)
-    # Each in its own process, because a broken framework may crash or hang on import.
+    # Each runs in its own process, because a broken framework may crash or hang on import.
     with ThreadPoolExecutor(2) as pool:
         rows = [*pool.map(_part, _PARTS), *pool.map(_plugin, plugins)]
     report = {
@@ -85,7 +85,10 @@ def _probe(name: str) -> Row:
 
 
 def _unmet(extra: str) -> Iterator[str]:
-    """A package that is absent may be there under another name, as tensorflow-cpu is."""
+    """Yield a problem for each installed package whose version doesn't suit the extra.
+
+    A package that is absent may be there under another name, as tensorflow-cpu is.
+    """
     for wanted in map(Requirement, metadata.requires("thinc-shims") or ()):
         if wanted.marker.evaluate({"extra": extra}) if wanted.marker else extra == "thinc":
             for found in metadata.distributions(name=wanted.name):

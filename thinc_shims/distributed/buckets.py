@@ -10,13 +10,13 @@ from thinc_shims.arrays import FLOAT32, Array, aligned_empty, module_of, on
 from thinc_shims.devices import device_of
 from thinc_shims.tree import Weight
 
-# Several, so that one travels while the next is filled, but none so small that latency counts.
+# With several, one travels while the next is filled. None is so small that latency counts.
 _BUCKETS = 8
 MIN_BUCKET_SIZE = 2**20
 
 
 def buckets(tensors: Sequence[Weight]) -> Iterator[list[int]]:
-    """The tensors' positions, in groups that are on one device and about fill a message."""
+    """Yield the tensors' positions, in groups that are on one device and about fill a message."""
     full = max(MIN_BUCKET_SIZE, sum(tensor.value.size for tensor in tensors) / _BUCKETS)
     for on_cpu in (True, False):
         bucket, size = [], 0
@@ -45,7 +45,7 @@ def broadcast(group: Any, tensors: Sequence[Weight], source: int) -> None:
         start = 0
         for tensor in chosen if group.rank != source else ():
             old = tensor.value
-            part = message[start : start + old.nbytes].copy()  # Aligned for its type.
+            part = message[start : start + old.nbytes].copy()  # The copy is aligned for its type.
             tensor.assign(part.view(old.dtype).reshape(old.shape))
             start += old.nbytes
 
@@ -67,7 +67,7 @@ class GradientBuckets:
     def add_up(
         self, group: Any, gradients: Sequence[Array | None], wanted: Sequence[bool], scale: float
     ) -> dict[int, Array]:
-        """By position, `scale` times the sum over the ranks of each wanted gradient."""
+        """Return, by position, `scale` times the sum over the ranks of each wanted gradient."""
         totals = {}
 
         def filled() -> Iterator[Array]:

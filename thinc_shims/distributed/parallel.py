@@ -20,7 +20,7 @@ _MAX_TIMEOUT = 7 * 24 * 3600
 
 
 class DataParallel(Model):
-    """`model`, with its gradients averaged over the ranks of a `torchrun` job at each update.
+    """A model whose gradients are averaged over the ranks of a `torchrun` job at each update.
 
     timeout: The seconds that a rank waits for the others before it raises an error.
     """
@@ -92,9 +92,10 @@ def _init(model: DataParallel, X: Any = None, Y: Any = None) -> None:
 
 
 class _Exchange(Shim):
-    """Thinc calls no `finish_update` of an inner layer, but that of its shims, from the top down.
+    """The shim that averages the gradients before the layers below it step.
 
-    So as a shim this runs before the layers below it step, wherever the DataParallel is.
+    Thinc calls no `finish_update` of an inner layer, but that of its shims, from the top down.
+    So as a shim this runs first, wherever the DataParallel is.
     """
 
     def __init__(self, model: Model, timeout: float) -> None:
@@ -103,7 +104,7 @@ class _Exchange(Shim):
         self._replicas: Replicas | None = None
 
     def is_due(self) -> bool:
-        """Whether there are ranks that have yet to get the weights."""
+        """Tell whether there are ranks that have yet to get the weights."""
         return self._replicas is None and join(self.timeout) is not None
 
     def start(self, final: bool = False) -> None:
@@ -132,7 +133,7 @@ class _Exchange(Shim):
 
 
 def join(timeout: float) -> Any:
-    """The group of all ranks, or None for a process that no launcher started."""
+    """Return the group of all ranks, or None for a process that no launcher started."""
     if not isinstance(timeout, numbers.Real) or not 1 <= timeout <= _MAX_TIMEOUT:
         raise ShimError(f"The timeout must be from 1 to {_MAX_TIMEOUT} seconds, not {timeout!r}.")
     size = os.environ.get("WORLD_SIZE", "")

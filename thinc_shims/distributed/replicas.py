@@ -31,8 +31,10 @@ _SAMPLES = 16
 
 
 class Replicas:
+    """One rank's copy of some models, which it keeps equal to those of the other ranks."""
+
     def __init__(self, group: Any, models: Mapping[str, Model], scale: float) -> None:
-        """`scale` multiplies the sum of the ranks' gradients."""
+        """Follow `models`. `scale` multiplies the sum of the ranks' gradients."""
         self.group, self.models, self.scale = group, models, scale
         self._layout: list[tuple[Any, ...]] = []
         self._digest = 0
@@ -73,7 +75,7 @@ class Replicas:
         _skip_if_non_finite([x for i in totals if isinstance(x := trainable[i], NativeWeight)])
 
     def _list(self) -> tuple[list[Weight], bool]:
-        """The tensors, and whether any was added, resized, moved or frozen since the last time."""
+        """List the tensors, and tell whether any is newly added, resized, moved or frozen."""
         tensors = _all_weights(self.models)
         layout = [
             (x.path, x.kind, x.value.dtype, x.value.shape, isinstance(x.value, numpy.ndarray))
@@ -145,7 +147,7 @@ class Replicas:
                 xp = module_of(tensor.value)
                 row[:] = on(numpy, tensor.value.take(on(xp, places))).real
         rows = self.group.gather(samples)
-        # Not exactly, because unlike processors may round the optimizer's step differently.
+        # They needn't be equal, because unlike processors may round the step differently.
         apart = ~numpy.isclose(rows, rows[0], rtol=1e-4, atol=1e-5, equal_nan=True).all(2)
         for rank, index in numpy.argwhere(apart)[:1]:
             raise ShimError(
@@ -155,7 +157,7 @@ class Replicas:
 
 
 def _all_weights(models: Mapping[str, Model]) -> list[Weight]:
-    """Each weight and buffer once, under the prefix of the first model that has it."""
+    """List each weight and buffer once, under the prefix of the first model that has it."""
     found: dict[Any, Weight] = {}
     for prefix, model in models.items():
         for _, node, shim in foreign_shims(model):
@@ -174,7 +176,10 @@ def _digest(data: bytes) -> int:
 
 
 def _skip_if_non_finite(natives: Sequence[NativeWeight]) -> None:
-    """Shims refuse such a step themselves. Native layers would take one rank's NaN to all."""
+    """Drop the gradients of all native layers if any of them is non-finite.
+
+    Shims refuse such a step themselves. Native layers would take one rank's NaN to all.
+    """
     gradients: list[Array] = [tensor.gradient() for tensor in natives]
     finite = [module_of(gradient).isfinite(gradient).all() for gradient in gradients]
     if all(finite):

@@ -33,7 +33,7 @@ class Group:
             )
 
     def gather(self, array: numpy.ndarray) -> numpy.ndarray:
-        """Each rank's array, as a row. They must have one shape."""
+        """Return each rank's array as a row. They must have one shape."""
         rows = numpy.empty((self.size, *array.shape), array.dtype)
         with self._talking():
             dist.all_gather([*map(torch.from_numpy, rows)], torch.tensor(array), self._group)
@@ -64,7 +64,10 @@ class Group:
                 work.wait()
 
     def close(self) -> None:
-        """Gloo's threads can abort a process that ends while they are alive."""
+        """Destroy the group.
+
+        Gloo's threads can abort a process that ends while they are alive.
+        """
         with contextlib.suppress(ValueError):  # The script has destroyed all groups itself.
             dist.destroy_process_group(self._group)
         del self._group
@@ -83,7 +86,7 @@ class Group:
 
 
 def join(timeout: float, launched: bool) -> Group | None:
-    """The ranks of the process group, which is started if a launcher has described one."""
+    """Return the ranks of the process group, and start it if a launcher has described one."""
     if not dist.is_available():
         if launched:
             raise ShimError("This build of torch has no torch.distributed. Install one that has.")

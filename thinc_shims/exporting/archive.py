@@ -22,7 +22,7 @@ from .samples import resolved
 FORMATS = ("saved_model", "onnx")
 TOLERANCE = 1e-4
 
-# What a loaded SavedModel has for its own use.
+# A loaded SavedModel has these names for its own use.
 _RESERVED = {"signatures", "variables", "trainable_variables", "non_trainable_variables"} | {
     "graph_debug_info",
     "tensorflow_version",
@@ -66,7 +66,10 @@ class ExportArchive:
         self._requests: dict[str, _Request] = {}
 
     def track_and_add_endpoint(self, name: str, model: Any, input_signature: Any) -> None:
-        """`input_signature` is an example, a `signature`, or specs such as `tf.TensorSpec`."""
+        """Add a model as the endpoint `name`.
+
+        `input_signature` is an example, a `signature`, or specs such as `tf.TensorSpec`.
+        """
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
             raise ShimError(
                 f"{name!r} can't name an endpoint. Use a letter, then letters, digits or "
@@ -89,7 +92,10 @@ class ExportArchive:
 def _write(
     writer: Any, requests: Mapping[str, "_Request"], target: Path, tolerance: float
 ) -> list[Signature]:
-    """Image sizes are dynamic where the exporters manage it, unless the user has chosen."""
+    """Write the endpoints, and return their signatures.
+
+    Image sizes are dynamic where the exporters manage it, unless the user has chosen.
+    """
     make = _load("endpoint").Endpoint
 
     def attempt(signatures: list[Signature]) -> list[Signature]:

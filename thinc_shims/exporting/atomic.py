@@ -12,7 +12,10 @@ _SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "asse
 
 
 def target_of(path: str | os.PathLike[str], is_folder: bool) -> Path:
-    """Refuses, before any work is done, a place where something else would be destroyed."""
+    """Resolve the path of an export.
+
+    A place where something else would be destroyed is refused before any work is done.
+    """
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ShimError(f"The path must name a file or folder, but is {path!r}.")
     target = Path(os.path.realpath(os.path.expanduser(path)))

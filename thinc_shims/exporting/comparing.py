@@ -18,10 +18,10 @@ Arrays = Sequence[numpy.ndarray]
 # Outputs that cancel to about zero are left with the rounding errors of larger terms.
 _LEAST_SCALE = 0.01
 
-# Values in the inputs of a check beyond what an exporter assumed.
+# This limits the number of input values in a check beyond what an exporter assumed.
 _MAX_EDGE = 2**22
 
-# Enough to take ordinary values beyond 88, whose exponential float32 can't hold.
+# This factor takes ordinary values beyond 88, whose exponential float32 can't hold.
 _LARGE = 200
 
 
@@ -31,7 +31,10 @@ def compare(
     expected: Sequence[Arrays],
     tolerance: float,
 ) -> None:
-    """`tolerance` is relative to the largest value that an output has in any trial."""
+    """Raise an error unless `run` gives the expected outputs in each trial.
+
+    `tolerance` is relative to the largest value that an output has in any trial.
+    """
     scales = [max(_LEAST_SCALE, *map(_largest, each)) for each in zip(*expected, strict=True)]
     for inputs, wanted in zip(trials, expected, strict=True):
         shapes = ", ".join(str(array.shape) for array in inputs)
@@ -57,7 +60,7 @@ def check_call(
     tolerance: float,
     edges: Sequence[tuple[str, int]] = (),
 ) -> None:
-    """Each model is checked alone too, so that later layers can't hide an error in it."""
+    """Check the export of one wrapped model alone, so that later layers can't hide an error."""
     trials = _samples(call.inputs, call.outputs)
     for name, size in edges:
         shapes = [
@@ -71,7 +74,7 @@ def check_call(
                 trials.insert(0, (inputs, [outputs[index] for index in call.returned]))
 
     def real(inputs: Arrays, outputs: Arrays) -> Arrays:
-        """What a model gives at padding is dropped, and differs between torch's own code paths."""
+        """Drop the outputs at padding, which differ between torch's own code paths."""
         return [x[inputs[1]] if call.is_padded and x.ndim > 2 else x for x in outputs]
 
     given, expected = [inputs for inputs, _ in trials], [real(*trial) for trial in trials]
@@ -85,7 +88,10 @@ def _check_range(
     real: Callable[[Arrays, Arrays], Arrays],
     run: Callable[[Arrays], Arrays],
 ) -> None:
-    """Some exporters write a formula that overflows where the framework's own kernel doesn't."""
+    """Warn if the export overflows on large inputs, and the live model doesn't.
+
+    Some exporters write a formula that overflows where the framework's own kernel doesn't.
+    """
     # Whole numbers may be ids or a mask.
     scalable = [is_float(x.dtype) and bool((x != x.round()).any()) for x in example]
     for factor in (_LARGE, -_LARGE) if any(scalable) else ():

@@ -36,7 +36,7 @@ class Endpoint:
         X = Example(model, X, False).like
 
         def live(arrays: Arrays) -> Arrays:
-            # Copies, because Thinc's layers may work in place.
+            # The model gets copies, because Thinc's layers may work in place.
             own = [on(model.ops.xp, array.copy()) for array in arrays]
             Y = model.predict(nesting.unflatten(signature.input_structure, own, like=X))
             return [numpy.array(on(numpy, x)) for x in flatten_outputs(signature, Y, own)]
@@ -58,7 +58,10 @@ class Endpoint:
 
 
 def _check_built(model: Model, signature: Signature) -> None:
-    """Running it would build it, and the export would hold random weights."""
+    """Refuse a model that lacks a weight of the signature.
+
+    Running it would build it, and the export would hold random weights.
+    """
     held = {weight.path for weight in named_weights(model, PARAMETERS)}
     if missing := [path for path in signature.parameters if path not in held]:
         raise ShimError(
@@ -96,7 +99,7 @@ def _symbolic(structure: Any, tensors: list[Tensor]) -> Any:
 
 
 def _outputs(structure: Any, result: Any) -> Iterator[tuple[int, Tensor]]:
-    """The position of each output in the signature, with the tensor that the rules gave for it."""
+    """Yield each output's position in the signature, and the tensor that the rules gave for it."""
     if isinstance(structure, nesting.Leaf) and isinstance(result, Tensor):
         yield structure.index, result
     elif isinstance(structure, nesting.Sequences) and isinstance(result, MaskedTensor):
@@ -116,7 +119,7 @@ def _outputs(structure: Any, result: Any) -> Iterator[tuple[int, Tensor]]:
 
 
 def arguments_of(structure: Any) -> list[Any]:
-    """The positional arguments of a SavedModel's endpoint, with an index for each input."""
+    """List the positional arguments of a SavedModel's endpoint, with an index for each input."""
     if isinstance(structure, ArgsKwargs):
         structure = (*structure.args, *[structure.kwargs][: len(structure.kwargs)])
     nested = positions_in(structure)
@@ -124,7 +127,7 @@ def arguments_of(structure: Any) -> list[Any]:
 
 
 def positions_in(structure: Any) -> Any:
-    """Each array's index, in tuples, lists and dicts, which load without the user's classes."""
+    """Nest each array's index in tuples, lists and dicts, which load without the user's classes."""
     if isinstance(structure, nesting.Leaf | nesting.Sequences):
         found = nesting.positions(structure)
         return found[0] if len(found) == 1 else tuple(found)

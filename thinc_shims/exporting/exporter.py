@@ -23,7 +23,10 @@ class Exporter(NamedTuple):
     to_onnx: Callable[[ModelCall], Fragment]
 
     to_tensorflow: Callable[[ModelCall, Any], Callable[..., Sequence[Any]]] | None = None
-    """Takes the table of `tf.Variable`s too. Without it, the way leads through ONNX."""
+    """Its own way to TensorFlow, which takes the table of `tf.Variable`s too.
+
+    Without it, the way leads through ONNX.
+    """
 
     loggers: tuple[str, ...] = ()
     """The loggers to silence while it runs."""
@@ -40,6 +43,7 @@ def exporter_of(call: ModelCall) -> Exporter:
 
 
 def fragment_of(step: Step) -> Fragment:
+    """Return a step as an ONNX graph, from the framework's exporter if it calls a model."""
     if isinstance(step, Operator):
         return step.fragment
     assert isinstance(step, ModelCall)
@@ -54,7 +58,10 @@ def fragment_of(step: Step) -> Fragment:
 
 @contextlib.contextmanager
 def quiet(*loggers: str) -> Iterator[None]:
-    """Exporters warn about their own insides. Whether the result is right is checked afterwards."""
+    """Silence all warnings, and these loggers, inside the block.
+
+    Exporters warn about their own insides. Whether the result is right is checked afterwards.
+    """
     levels = {
         logger: logger.level for logger in map(logging.getLogger, (*_SHARED_LOGGERS, *loggers))
     }
@@ -70,7 +77,10 @@ def quiet(*loggers: str) -> Iterator[None]:
 
 
 class Unsupported(Exception):
-    """A rule can't translate this use of its operator. The message completes "with ..."."""
+    """The error for a use of an operator that its rule can't translate.
+
+    The message completes "with ...".
+    """
 
 
 def check_attribute(name: str, value: Any, *allowed: Any) -> None:

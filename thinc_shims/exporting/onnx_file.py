@@ -19,11 +19,12 @@ from .steps import Fragment, ModelCall, Step
 
 SIGNATURE_KEY = "thinc_shims.signature"
 
-# Protocol buffers can't be larger.
+# A protocol buffer can't be larger than this.
 MAX_BYTES = 2**31 - 1
 
 
 def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None:
+    """Join the steps of the one endpoint into a graph, check it, and write it."""
     (endpoint,) = endpoints
     plan = endpoint.plan
     _check_size(plan.steps)
@@ -66,7 +67,7 @@ def _check_size(steps: list[Step]) -> None:
 
 
 def _drop_unused(graph: onnx.GraphProto) -> None:
-    """onnxruntime warns about each of them."""
+    """Remove the initializers that nothing uses, since onnxruntime warns about each of them."""
     graphs = list(graphs_in(graph))
     used = {name for each in graphs for node in each.node for name in node.input}
     used |= {value.name for each in graphs for value in each.output}
@@ -100,7 +101,7 @@ def _splice(
         for node in each.node:
             node.name = node.name and prefix + node.name
             node.input[:], node.output[:] = map(renamed, node.input), map(renamed, node.output)
-            node.ClearField("metadata_props")  # Stack traces, with the paths of this machine.
+            node.ClearField("metadata_props")  # These are stack traces with local paths.
             node.ClearField("doc_string")
         # onnxruntime takes dimensions of one name to be equal, whichever exporter named them.
         each.ClearField("value_info")

@@ -13,6 +13,7 @@ from .steps import IR_VERSION, OPSET, Tensor
 
 
 def declare(tensor: Tensor, name: str | None = None) -> onnx.ValueInfoProto:
+    """Describe a tensor as an input or output of an ONNX graph."""
     kind = helper.np_dtype_to_tensor_dtype(tensor.dtype)
     return helper.make_tensor_value_info(name or tensor.name, kind, tensor.shape)
 
@@ -25,7 +26,7 @@ def model_of(graph: onnx.GraphProto) -> onnx.ModelProto:
 
 
 def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """The graph, and the bodies of its loops and branches."""
+    """Yield the graph, and the bodies of its loops and branches."""
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
@@ -34,7 +35,10 @@ def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 
 def check_operators(model: onnx.ModelProto) -> None:
-    """Exporters pass on an operator that they can't convert, under its own name."""
+    """Refuse operators that ONNX doesn't have.
+
+    Exporters pass on an operator that they can't convert, under its own name.
+    """
     nodes = (node for graph in graphs_in(model.graph) for node in graph.node)
     unknown = {x.op_type for x in nodes if x.domain or not onnx.defs.has(x.op_type, OPSET)}
     if unknown:

@@ -37,6 +37,7 @@ Rule = Callable[["Graph", Model, Any], Any]
 
 @contextlib.contextmanager
 def export_context(where: str) -> Iterator[None]:
+    """Turn the errors of the block into an `ExportError` that names `where`."""
     try:
         yield
     except (ExportError, MissingFrameworkError, MemoryError):
@@ -56,7 +57,7 @@ def _reason(error: BaseException) -> str:
 
 
 class Graph:
-    """What a rule builds with: `op`, `param`, `call` and `module`."""
+    """The graph that a rule builds, with `op`, `param`, `call` and `module`."""
 
     def __init__(self, root: Model, find_rule: Callable[[Model], Rule], module: Rule) -> None:
         self.steps: list[Step] = []
@@ -96,12 +97,12 @@ class Graph:
         return made[0] if outputs == 1 else tuple(made)
 
     def param(self, layer: Model, name: str) -> GraphWeight:
-        """A parameter of a Thinc layer, which a SavedModel keeps as a variable."""
+        """Return a parameter of a Thinc layer, which a SavedModel keeps as a variable."""
         value = on(numpy, layer.get_param(name))
         return GraphWeight((layer.id, name), self.prefix(layer) + name, value, True)
 
     def call(self, layer: Model, X: Any) -> Any:
-        """The output of another layer, by that layer's rule."""
+        """Return the output of another layer, by that layer's rule."""
         self._layers.append(layer)
         try:
             with export_context(self.where):
@@ -110,7 +111,7 @@ class Graph:
             self._layers.pop()
 
     def module(self, layer: Model, X: Any) -> Any:
-        """The output of a wrapped layer's model, as it would be without custom converters."""
+        """Return the output of a wrapped layer's model, as without custom converters."""
         return self._module(self, layer, X)
 
     # For the package
@@ -124,7 +125,10 @@ class Graph:
         return f"layer {layer.name!r}{inside}" + (f" at path {path!r}" if path else "")
 
     def prefix(self, layer: Model) -> str:
-        """A layer that is not in the tree, such as one in `attrs`, goes by its id."""
+        """Return what comes before the paths of a layer's weights.
+
+        A layer that is not in the tree, such as one in `attrs`, goes by its id.
+        """
         return self._prefixes.get(id(layer), f"{layer.name}{layer.id}/")
 
     def input(self, name: str, shape: Shape, samples: list[numpy.ndarray]) -> Tensor:
@@ -138,7 +142,7 @@ class Graph:
         return [[tensor.samples[trial] for tensor in tensors] for trial in range(self._trials)]
 
     def tensors(self, trials: Sequence[Sequence[numpy.ndarray]]) -> list[Tensor]:
-        """A new tensor for each output, from the outputs of each trial."""
+        """Make a new tensor for each output, from the outputs of each trial."""
         if len({tuple(array.ndim for array in trial) for trial in trials}) > 1:
             raise ShimError(
                 "The number of its outputs, or of their axes, changes with the input's shape. "
@@ -176,7 +180,7 @@ class ExportPlan(NamedTuple):
     outputs: list[Tensor]
 
     def pruned(self) -> "ExportPlan":
-        """Without what no output depends on, such as BERT's pooler, which may not export."""
+        """Drop what no output depends on, such as BERT's pooler, which may not export."""
         needed, steps = set(self.outputs), []
         for step in reversed(self.steps):
             if used := [index for index, x in enumerate(step.outputs) if x in needed]:

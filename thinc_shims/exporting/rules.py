@@ -24,7 +24,7 @@ _LAYER_NORM_EPSILON = 1e-8
 def find_rule(layer: Model) -> Rule:
     if layer.name in names(export_rules):
         return export_rules.get(layer.name)
-    # By the forward function, because any layer may be given any name.
+    # Built-in rules go by the forward function, because any layer may be given any name.
     if (forward := _thinc.forward_of(layer)) in RULES:
         return RULES[forward]
     raise ShimError(
@@ -107,7 +107,7 @@ def _embed(graph: Graph, layer: Model, X: Tensor) -> Tensor:
 
 
 def _getitem(graph: Graph, layer: Model, X: Tensor) -> Tensor:
-    """What `Embed(column=...)` puts in front of its table."""
+    """Index the input, as the layer that `Embed(column=...)` puts in front of its table does."""
     index = layer.attrs["index"]
     parts = index if isinstance(index, tuple) else (index,)
     if not all(isinstance(part, int | slice) for part in parts):

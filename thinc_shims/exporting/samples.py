@@ -15,12 +15,15 @@ from thinc_shims.signatures.example import Example, is_sequences
 from thinc_shims.signatures.signature import Signature, resize_inputs
 from thinc_shims.signatures.specs import Dimension
 
-# For open axes: long enough for convolutions, and within most tables of positions.
+# Open axes get sizes that are long enough for convolutions, and within most tables of positions.
 _ROWS, _STEPS = 2, 16
 
 
 def resolved(model: Model, given: Any) -> tuple[Any, Signature | None]:
-    """`given` is an example, a signature, or specs that have a shape and a dtype."""
+    """Return an example input, and any signature that `given` implies.
+
+    `given` is an example, a signature, or specs that have a shape and a dtype.
+    """
     if isinstance(given, Signature):
         sizes = {dimension.name: dimension.example for dimension in given.dimensions}
         arrays = [
@@ -53,7 +56,7 @@ def resolved(model: Model, given: Any) -> tuple[Any, Signature | None]:
 
 
 def _is_spec(obj: Any) -> bool:
-    """`tf.TensorSpec` and `keras.InputSpec`."""
+    """Recognize a `tf.TensorSpec` or a `keras.InputSpec`."""
     return type(obj).__name__.endswith("Spec") and hasattr(obj, "shape") and hasattr(obj, "dtype")
 
 
@@ -74,7 +77,7 @@ def _array(model: Model, shape: Sequence[Any], dtype: str, name: str) -> Any:
     elif is_float(numpy.dtype(dtype)):
         array = random.uniform(size=shape)
     else:
-        array = random.integers(2, size=shape)  # The ids that every table has.
+        array = random.integers(2, size=shape)  # Every table has these ids.
     return on(model.ops.xp, numpy.asarray(array, dtype))
 
 
@@ -92,7 +95,11 @@ class Sample(NamedTuple):
 def sample_runs(
     signature: Signature, example: Arrays, live: Callable[[Arrays], Arrays]
 ) -> list[Sample]:
-    """First one to trace with, then the example, then each dimension at its least size."""
+    """Run the live model on inputs of several shapes.
+
+    The first sample is the one to trace with. The example follows, and then each dimension at its
+    least size.
+    """
     random = numpy.random.default_rng(0)
 
     def attempt(sizes: Mapping[str, int]) -> Sample | None:
@@ -103,7 +110,7 @@ def sample_runs(
             raise
         except Exception:
             return None  # What the live model refuses needn't be exported.
-        # Nor need a size below a window's, for which some frameworks give no values, or NaN.
+        # The same holds below a window's size, where some frameworks give no values, or NaN.
         pairs = zip(outputs, given.outputs, strict=True)
         return (
             Sample(inputs, outputs) if all(_is_sound(x) >= _is_sound(y) for x, y in pairs) else None
@@ -137,7 +144,10 @@ def _is_sound(array: numpy.ndarray) -> bool:
 
 
 def _other_sizes(dimension: Dimension) -> Iterator[int]:
-    """Far from the example, which a stride could hide, and odd where that is even."""
+    """Yield sizes to try: far from the example, and odd where that is even.
+
+    A stride could hide a small change.
+    """
     size = dimension.example
     larger, smaller = 2 * size + 1 + size % 2, size // 2 + (size // 2 + size + 1) % 2
     first = (smaller, larger) if size > _LONG else (larger, smaller)
@@ -147,7 +157,10 @@ def _other_sizes(dimension: Dimension) -> Iterator[int]:
 
 
 def varied(signature: Signature, arrays: Arrays, random: numpy.random.Generator) -> Arrays:
-    """Repeated rows, zeros and masks without padding would let a wrong graph pass."""
+    """Vary the values of the inputs.
+
+    Repeated rows, zeros and masks without padding would let a wrong graph pass.
+    """
     has_sequences = bool(nesting.find_nodes(signature.input_structure, nesting.Sequences))
     result = []
     for spec, array in zip(signature.user_input_specs, arrays, strict=True):

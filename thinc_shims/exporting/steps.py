@@ -55,7 +55,7 @@ def is_tensor(obj: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GraphWeight:
-    key: Hashable  # Equal wherever one variable is used.
+    key: Hashable  # It is equal wherever one variable is used.
     path: str
     value: numpy.ndarray
     trainable: bool
@@ -90,7 +90,7 @@ class ModelCall(Step):
 
     shim: FrameworkShim
     prefix: str
-    treedef: TreeDef  # Of the arguments.
+    treedef: TreeDef  # It is the structure of the arguments.
     returned: list[int]  # Which of the model's output tensors the plan uses.
     is_padded: bool = False  # Whether the inputs are (padded, mask).
 
@@ -111,7 +111,7 @@ class ModelCall(Step):
         return self.results(outputs, self.shim.backend.is_tensor)
 
     def predict(self, arrays: Sequence[numpy.ndarray]) -> tuple[Any, list[numpy.ndarray]]:
-        """The live model's outputs, and all their arrays."""
+        """Return the live model's outputs, and all their arrays."""
         backend = self.shim.backend
         tensors = input_tensors(backend, list(arrays))
         outputs = self.shim.predict(self.arguments(tensors))
@@ -119,7 +119,10 @@ class ModelCall(Step):
         return outputs, [numpy.array(on(numpy, backend.to_array(each))) for each in found]
 
     def example(self) -> list[numpy.ndarray]:
-        """The inputs to trace with. Tracers fix sizes of 1, and confuse sizes that are equal."""
+        """Return the inputs to trace with.
+
+        They aren't the user's, since tracers fix sizes of 1, and confuse sizes that are equal.
+        """
         return [tensor.samples[0] for tensor in self.inputs]
 
     def weight(self, slot: Slot) -> GraphWeight:

@@ -20,6 +20,7 @@ from .steps import MaskedTensor, ModelCall, Tensor, is_tensor
 
 
 def wrapped(graph: Graph, layer: Model, X: Any) -> Any:
+    """Export a `wrap` layer, which must have the default converters."""
     for name in ("convert_inputs", "convert_outputs"):
         if layer.attrs[name] is not getattr(converters, name):
             raise ShimError(
@@ -31,6 +32,7 @@ def wrapped(graph: Graph, layer: Model, X: Any) -> Any:
 
 
 def module(graph: Graph, layer: Model, X: Any, is_padded: bool = False) -> Any:
+    """Add a call of a layer's wrapped model to the graph, and return its outputs."""
     shim = shim_of(layer)
     backend = shim.backend
     if pytree.leaves(X, lambda x: isinstance(x, MaskedTensor)):
@@ -54,6 +56,7 @@ def cast(graph: Graph, X: Tensor, dtype: numpy.dtype) -> Tensor:
 
 
 def sequences(graph: Graph, layer: Model, X: Any) -> Any:
+    """Export a `wrap_sequences` layer."""
     X = as_sequences(X)
     # As in the live layer, an empty item runs with one step, and its output is zeros.
     steps = graph.op("Gather", graph.op("Shape", X.mask), 1)
@@ -73,7 +76,7 @@ def as_sequences(X: Any) -> MaskedTensor:
 
 
 def zeroed(graph: Graph, X: Tensor, mask: Tensor) -> Tensor:
-    """`X` with zeros where the mask, which has its first axes, is False."""
+    """Return `X` with zeros where the mask, which has its first axes, is False."""
     if extra := list(range(len(mask.shape), len(X.shape))):
         mask = graph.op("Unsqueeze", mask, extra)
     if X.dtype.kind == "b":

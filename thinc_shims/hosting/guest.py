@@ -49,7 +49,7 @@ NOT_BATCHABLE = (
 
 
 class HostCall(NamedTuple):
-    """All of a host's call but its arrays."""
+    """The description of a host's call, without its arrays."""
 
     treedef: TreeDef
     size: int  # The number of inputs. The host's weights come after them.
@@ -74,7 +74,9 @@ class HostCall(NamedTuple):
 
 
 class Guest:
-    """The host's weights are `weights`, or with owner="thinc" one anchor that is never read.
+    """A Thinc model inside a host.
+
+    The host's weights are `weights`, or with owner="thinc" one anchor that is never read.
 
     A host runs only the part of a backward pass that leads to something it trains. The anchor
     gives it a reason to run ours.
@@ -201,6 +203,7 @@ class Guest:
 
 
 def constraint_of(weight: Weight) -> Any:
+    """Return the function that a weight goes through after each step, or None."""
     if not isinstance(weight, WrappedWeight):
         return None
     return weight.group.internals.constraint(weight.slot.handle)
@@ -243,12 +246,15 @@ def refuse_sequences(obj: Any, verb: str) -> None:
 
 
 def flatten_outputs(Y: Any) -> tuple[list[Array], TreeDef]:
+    """Split a model's outputs into arrays and their structure."""
     refuse_sequences(Y, "returns")
     Y = pytree.map_leaves(lambda x: numpy.asarray(x) if isinstance(x, numpy.number) else x, Y)
     return pytree.flatten(Y, is_xp_array)
 
 
 class GuestPass:
+    """One forward pass of a guest, and its backward pass if that is wanted."""
+
     def __init__(
         self,
         guest: Guest,
@@ -260,7 +266,7 @@ class GuestPass:
     ) -> None:
         self.guest, self.call, self.backprop, self.wanted = guest, call, backprop, wanted
         outputs, self.treedef = flatten_outputs(Y)
-        # Copies, because a backprop may read the output and the host may change it in place.
+        # These are copies, because a backprop may read the output and the host may change it.
         self.outputs = [aligned_copy(x, FLOAT32 if is_float(x.dtype) else None) for x in outputs]
         self.statistics: dict[int, Array] = {}
         self._shapes = [(x.shape, x.dtype) for x in self.outputs]
@@ -272,7 +278,7 @@ class GuestPass:
         return outputs
 
     def zeros(self, index: int) -> Array:
-        """For a host that must have a gradient for an array which has none."""
+        """Make a gradient of zeros, for a host that must have one for an array that has none."""
         shape, dtype = self._given[index] or ((), FLOAT32)
         return numpy.zeros(shape, dtype)
 
@@ -281,7 +287,7 @@ class GuestPass:
         return promised.conform(self.take_outputs(), self.treedef, self.guest.model.name)
 
     def backward(self, gradients: Sequence[Array | None], again: bool = False) -> list[Any]:
-        """For each of the forward's arrays None, or a gradient that is the host's to keep.
+        """Return, for each of the forward's arrays, None or a gradient for the host to keep.
 
         again: The host may call this once more.
         """
@@ -350,7 +356,10 @@ class GuestPass:
 
     @contextlib.contextmanager
     def _rewound(self) -> Iterator[None]:
-        """Native layers may read their weights again. Wrapped ones rewind by themselves."""
+        """Give the native layers the weights of the forward pass, which they may read again.
+
+        Wrapped layers rewind by themselves.
+        """
         current = {weight: weight.read() for weight in self._native}
         try:
             for weight, value in self._native.items():

@@ -29,6 +29,8 @@ class HostedCall(Protocol):
 
 
 class Host:
+    """The mixin that gives a framework's host `thinc_model` and `release`."""
+
     _guest: Guest
 
     def _store(self) -> Store | None:
@@ -48,7 +50,7 @@ class Host:
 
 
 def free_name(host: Any, weight: Weight) -> str:
-    """For the weight's tensor in a torch or Paddle host, whose names can't hold a dot."""
+    """Name the weight's tensor in a torch or Paddle host, whose names can't hold a dot."""
     name = weight.path.replace(".", "/")
     while hasattr(host, name):
         name += "_"

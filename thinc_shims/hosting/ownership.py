@@ -45,7 +45,7 @@ class Store(Protocol):
     """A host's variables, in the order of the weights."""
 
     def get(self, index: int) -> Array | None:
-        """A view of the value. None while the host has moved it out of reach."""
+        """Return a view of the value, or None while the host has moved it out of reach."""
 
     def put(self, index: int, array: Array) -> None:
         """Take the array, and leave the old memory unchanged."""
@@ -61,15 +61,18 @@ def hosted_weights(model: Model) -> list[Weight]:
 
 
 class Ownership:
-    """Without a store, the weights rest in the model, and it borrows others pass by pass."""
+    """A host's claim on the weights of a Thinc model.
+
+    Without a store, the weights rest in the model, and it borrows others pass by pass.
+    """
 
     def __init__(self, model: Model, host: Any, store: Store | None) -> None:
         self.model, self.store = model, store
         self.host, self.host_name = weakref.ref(host), type(host).__name__
         self.weights = hosted_weights(model)
-        # The value that the host last saw in each. Another means that the user has assigned it.
+        # These are the values that the host last saw. Another means that the user has assigned it.
         self.shown = {weight: weight.read() for weight in self.weights}
-        # Those that are known to take an array's memory, and not a copy.
+        # This tells which weights are known to take an array's memory, and not a copy.
         self._adopts: dict[Weight, bool] = {}
         self.lock = threading.RLock()
         self.is_released = False
@@ -121,7 +124,7 @@ class Ownership:
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        """Inside, the model keeps the values that it has borrowed."""
+        """Make the model keep, inside the block, the values that it has borrowed."""
         with self.lock:
             before, self._is_busy = self._is_busy, True
             try:
@@ -164,7 +167,10 @@ class Ownership:
     def _borrow(
         self, values: dict[int, Array | None], temporary: bool = False, overrule: bool = False
     ) -> list[int]:
-        """Returns the weights that the user had assigned, whose values the host has now taken."""
+        """Give the model these values, and return the weights that the user had assigned.
+
+        The host has then taken the values of those.
+        """
         assigned = []
         for group in self._groups.values():
             indices = [index for index in group if values.get(index) is not None]
@@ -191,7 +197,10 @@ class Ownership:
         return assigned
 
     def _kept(self, index: int, now: Array) -> Array:
-        """A new view would own the last one, and each pass would add a link to that chain."""
+        """Return the array in which to keep a weight's own value, reusing the last if it can.
+
+        A new view would own the last one, and each pass would add a link to that chain.
+        """
         last = self._given_back.pop(index, None)
         return last if last is not None and is_same_memory(last, now) else writable_view(now)
 
@@ -208,7 +217,7 @@ class Ownership:
         return value if taken is None else taken
 
     def statistics(self) -> dict[int, Array]:
-        """Copies of the statistics after a pass, for the host to keep. Call it while `busy`."""
+        """Copy the statistics after a pass, for the host to keep. Call it while `busy`."""
         found: dict[int, Array] = {}
         for index, weight in enumerate(self.weights):
             if weight.kind == "buffer":
@@ -219,7 +228,7 @@ class Ownership:
         return found
 
     def _refresh(self) -> None:
-        """A wrapped model may put a new variable in an old one's place, or freeze it."""
+        """Follow the wrapped models, which may replace a variable or freeze it."""
         for group, indices in self._groups.items():
             if isinstance(group, Model):
                 continue
@@ -244,7 +253,10 @@ class Ownership:
 
 
 def _borrowable(store: Store, index: int) -> Array | None:
-    """Unaligned memory would be copied, and the model would miss the host's steps in place."""
+    """Return the host's value of a weight, after aligning it in the host if need be.
+
+    Unaligned memory would be copied, and the model would miss the host's steps in place.
+    """
     value = store.get(index)
     is_dense = isinstance(value, numpy.ndarray) and value.size and value.flags.c_contiguous
     if is_dense and address_of(value) % ALIGNMENT:
@@ -254,7 +266,7 @@ def _borrowable(store: Store, index: int) -> Array | None:
 
 
 def _fitted(weight: Weight, value: Array, now: Array, temporary: bool) -> Array | None:
-    """`value` in a form that the weight can take, or None if it has that value already."""
+    """Return `value` in a form that the weight can take, or None if it has that value already."""
     if value.shape != now.shape:
         raise ShimError(
             f"{weight.path!r} has shape {now.shape} in the Thinc model, but the host gave "
@@ -295,7 +307,7 @@ def _owner_of(weight: Weight) -> Any:
 
 
 class HostedParamServer(ParamServer):
-    """Holds a native layer's weights while a host owns them."""
+    """The server of a native layer's weights while a host owns them."""
 
     def __init__(self, plain: ParamServer, owner: Ownership, indices: list[int]) -> None:
         super().__init__(*_thinc.tables_of(plain), proxy=plain.proxy)

@@ -11,8 +11,8 @@ from thinc_shims.errors import ShimError
 
 from .guest import GuestPass
 
-# For hosts that don't say when they drop a key: how many passes may wait at once, and through
-# how many later rounds of forward and backward passes.
+# For hosts that don't say when they drop a key, these limit how many passes may wait at once,
+# and through how many later rounds of forward and backward passes.
 MAX_WAITING = 4096
 MAX_ROUNDS = 8
 

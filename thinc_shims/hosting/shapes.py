@@ -18,7 +18,7 @@ class ArraySpec(NamedTuple):
     dtype: numpy.dtype
 
 
-# Runs the model on flat inputs, and gives its flat outputs with their structure.
+# A `Run` takes the model's flat inputs, and gives its flat outputs with their structure.
 Run = Callable[[list[Array]], tuple[list[Array], TreeDef]]
 
 
@@ -43,13 +43,18 @@ class OutputSpecs(NamedTuple):
 
 
 class OutputShapes:
+    """The shapes of a guest's outputs, as they were declared or else found by trial."""
+
     def __init__(self, declared: Any) -> None:
         self.declared = declared
         if declared is not None and not callable(declared):
             _parse(declared, [])
 
     def of(self, inputs: Sequence[ArraySpec], run: Run) -> OutputSpecs:
-        """A size is None where it follows a size of the inputs that is None."""
+        """Return the specs of the outputs for these inputs.
+
+        A size is None where it follows a size of the inputs that is None.
+        """
         if self.declared is not None:
             shapes = [spec.shape for spec in inputs]
             given = self.declared(*shapes) if callable(self.declared) else self.declared
@@ -67,7 +72,7 @@ class OutputShapes:
 
 def _infer(inputs: Sequence[ArraySpec], run: Run) -> OutputSpecs:
     is_open = any(None in spec.shape for spec in inputs)
-    # Rows and lengths. The lengths are enough for a few strided layers, and far enough apart.
+    # Each pair is rows and a length. The lengths suit a few strided layers, and are far apart.
     trials = [run(_ones(inputs, *sizes)) for sizes in [(2, 32), (3, 67)][: 1 + is_open]]
     (first, treedef), (last, _) = trials[0], trials[-1]
     specs = []
@@ -78,7 +83,7 @@ def _infer(inputs: Sequence[ArraySpec], run: Run) -> OutputSpecs:
 
 
 def _ones(inputs: Sequence[ArraySpec], rows: int, length: int) -> list[Array]:
-    # Not zeros, because a mask or a length of zero can leave a model nothing to work on.
+    # Zeros won't do, because a mask or a length of zero can leave a model nothing to work on.
     return [
         numpy.ones(
             [(length if i else rows) if n is None else n for i, n in enumerate(shape)], dtype
@@ -88,7 +93,7 @@ def _ones(inputs: Sequence[ArraySpec], rows: int, length: int) -> list[Array]:
 
 
 def _parse(declared: Any, specs: list[ArraySpec]) -> Any:
-    """The structure of `declared`. Its shapes are added to `specs`."""
+    """Return the structure of `declared`, and add its shapes to `specs`."""
     if hasattr(declared, "shape") and hasattr(declared, "dtype"):
         dtype = getattr(declared.dtype, "as_numpy_dtype", declared.dtype)
         specs.append(ArraySpec(tuple(declared.shape), numpy.dtype(dtype)))

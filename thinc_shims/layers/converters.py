@@ -30,6 +30,7 @@ def _may_borrow(model: Model, backend: Backend, converter: Callable) -> bool:
 
 
 def to_arrays(model: Model, obj: Any) -> Any:
+    """Replace each tensor in `obj` with a copy that Thinc's layers can take."""
     backend, xp = backend_of(model), model.ops.xp
 
     def convert(leaf: Any) -> Any:
@@ -41,13 +42,14 @@ def to_arrays(model: Model, obj: Any) -> Any:
 
 
 def to_gradients(model: Model, obj: Any) -> Any:
+    """Replace each array in the gradient of the outputs with a tensor."""
     backend = backend_of(model)
     borrow = _may_borrow(model, backend, convert_outputs)
     if type(obj) is numpy.ndarray and obj.dtype is FLOAT32:
         return to_tensor(backend, obj, FLOAT32, borrow)
 
     def convert(leaf: Any) -> Any:
-        if isinstance(leaf, float | numpy.number):  # What arithmetic on a 0-d output gives.
+        if isinstance(leaf, float | numpy.number):  # Arithmetic on a 0-d output gives these.
             leaf = numpy.asarray(leaf)
         if not is_xp_array(leaf):
             return leaf
@@ -59,7 +61,10 @@ def to_gradients(model: Model, obj: Any) -> Any:
 
 
 def convert_inputs(model: Model, X: Any, is_train: bool) -> tuple[ArgsKwargs, Callable]:
-    """A tuple or list is the positional arguments, a mapping the keyword arguments."""
+    """Turn `X` into the model's arguments, and return them with the way back to `dX`.
+
+    A tuple or list is the positional arguments, and a mapping the keyword arguments.
+    """
     if isinstance(X, (Ragged, Padded)):
         raise ShimError(
             f"X is a {type(X).__name__}, which a framework's model can't take. "
@@ -80,10 +85,11 @@ def convert_inputs(model: Model, X: Any, is_train: bool) -> tuple[ArgsKwargs, Ca
 
 
 def convert_outputs(model: Model, outputs: Any, is_train: bool) -> tuple[Any, Callable]:
+    """Turn the model's outputs into arrays, and return them with the way back for `dY`."""
     if backend_of(model).outputs_with_inputs:
         _, outputs = outputs
     return to_arrays(model, outputs), lambda dY: to_gradients(model, dY)
 
 
-if not TYPE_CHECKING:  # For the pickles of earlier releases.
+if not TYPE_CHECKING:  # The pickles of earlier releases name things that have left.
     __getattr__ = functools.partial(_moved.find, __name__)

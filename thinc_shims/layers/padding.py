@@ -11,11 +11,12 @@ from thinc_shims import _moved
 from thinc_shims.arrays import Array, module_of, on
 from thinc_shims.errors import ShimError
 
-# The smallest buckets. With sizes that double, 128 items of 512 steps need 30 shapes at most.
+# These are the smallest buckets. As sizes double, 128 items of 512 steps need 30 shapes at most.
 MIN_ROWS, MIN_LENGTH = 8, 16
 
 
 def items_of(batch: Any, name: str) -> list[Array]:
+    """Split a list, `Ragged` or `Padded` into one array for each item."""
     if isinstance(batch, Ragged):
         if batch.lengths.sum() != len(batch.data) or (batch.lengths < 0).any():
             raise ShimError(
@@ -36,7 +37,7 @@ def items_of(batch: Any, name: str) -> list[Array]:
 
 
 def _columns(batch: Padded) -> list[int]:
-    """Where each item lies. The indices of a slice of a Padded have gaps."""
+    """List the column of each item. The indices of a slice of a Padded have gaps."""
     return numpy.argsort(on(numpy, batch.indices)).tolist()
 
 
@@ -50,7 +51,7 @@ def _bucket(size: int, least: int) -> int:
 
 
 class Padding:
-    """Where the items of one batch lie in the padded array. Empty items have no row there."""
+    """The places of one batch's items in the padded array. Empty items have no row there."""
 
     def __init__(
         self,
@@ -73,7 +74,7 @@ class Padding:
         self.xp = module_of(items[0])
         steps = numpy.arange(min(length, limit or length))
         self.real = on(self.xp, steps < used[:, None])
-        # A spare row gets one step, because attention and means over no steps give NaN.
+        # A padding row gets one step, because attention and means over no steps give NaN.
         self.mask = on(self.xp, steps < numpy.maximum(used, 1)[:, None])
 
     def pad(self, items: list[Array], name: str, features: tuple[int, ...] | None = None) -> Array:
@@ -111,16 +112,17 @@ class Padding:
         return Padded(data, old.size_at_t, old.lengths, old.indices)
 
     def to_items(self, rows: Array) -> Array:
-        """One row for each item, of zeros for an empty one."""
+        """Return one row for each item, of zeros for an empty one."""
         result = self.xp.zeros((len(self.lengths), *rows.shape[1:]), rows.dtype)
         result[self.filled] = rows[: len(self.filled)]
         return result
 
     def to_rows(self, values: Array) -> Array:
+        """Undo `to_items`, with zeros in the rows that are padding."""
         result = self.xp.zeros((len(self.real), *values.shape[1:]), values.dtype)
         result[: len(self.filled)] = values[self.filled]
         return result
 
 
-if not TYPE_CHECKING:  # For the pickles of earlier releases.
+if not TYPE_CHECKING:  # The pickles of earlier releases name things that have left.
     __getattr__ = functools.partial(_moved.find, __name__)

@@ -49,7 +49,7 @@ def wrap_sequences(
         grad_scaler=grad_scaler,
         jit_compile=jit_compile,
     )
-    # An option of this instance, which loading must not replace with the saved one's.
+    # This is an option of the instance, which loading must not replace with the saved one's.
     layer.attrs["max_length"] = Unserializable(wrapper.checked_size("max_length", max_length))
     layer.replace_callbacks(forward, init=init)
     return layer
@@ -68,7 +68,7 @@ def _check_padding(model: Model, item: Array) -> None:
     shim = wrapper.shim_of(model)
     if shim.module is None or not len(item):
         return
-    # Just long enough to fall into another bucket.
+    # The second item is just long enough to fall into another bucket.
     steps = min(MIN_LENGTH + 1, model.attrs["max_length"].obj or MIN_LENGTH + 1)
     short, long = item[:3], item[model.ops.xp.arange(steps) % len(item)]
     try:
@@ -99,7 +99,7 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
         if not any(map(len, items)) and model.has_dim("nI"):
             items = [model.ops.alloc2f(0, model.get_dim("nI"))] * len(items)
         bucket_steps = backend.compiles_shapes
-        # Spare rows would count in a BatchNorm's statistics, even in one that takes the mask.
+        # Padding rows would count in a BatchNorm's statistics, even in one that takes the mask.
         bucket_rows = bucket_steps and not (
             is_train and (backend.is_lazy() or shim.weights.statistics)
         )
@@ -132,7 +132,7 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
 
 
 def _forward_nothing(model: Model, X: Any) -> tuple[Any, Callable]:
-    """A batch of no items gives one, or no rows where the model is known to pool."""
+    """Map a batch of no items to another, or to no rows where the model is known to pool."""
     if model.has_dim("nI"):
         probe, _ = forward(model, [model.ops.alloc2f(0, model.get_dim("nI"))], False)
         features = probe.shape[1:] if is_xp_array(probe) else probe[0].shape[1:]

@@ -79,6 +79,7 @@ def layer(
     dropout: float | None = None,
     model_class: type[Model] = Model,
 ) -> Model[Any, Any]:
+    """Make the Thinc layer around a shim. A converter that is None is the default one."""
     shim.layer_name = name
     attrs: dict[str, Any] = {
         "convert_inputs": convert_inputs or converters.convert_inputs,
@@ -119,7 +120,10 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
 
 
 def init(model: Model, X: Any = None, Y: Any = None) -> None:
-    """Y is not used: `chain` hands its final output to every layer whose width is unset."""
+    """Build the model on `X`, and infer `nI` and `nO`.
+
+    Y is not used: `chain` hands its final output to every layer whose width is unset.
+    """
     shim = shim_of(model)
     if shim.module is None:
         return
@@ -162,7 +166,7 @@ def _rate(rate: Any) -> float:
 
 
 def _example(model: Model) -> Any:
-    """An input for `initialize()` without data, where the model or `nI` tells what it takes."""
+    """Make an input for `initialize()` without data, where the model or `nI` tells its shape."""
     backend = shim_of(model).backend
     if model.attrs["convert_inputs"] is not converters.convert_inputs:
         return None
@@ -174,7 +178,7 @@ def _example(model: Model) -> Any:
 
 
 def _on_longer(model: Model, X: Any) -> Any:
-    """The output for an input whose last axis is twice as long, or None if the model refuses it."""
+    """Predict on an input whose last axis is twice as long. Return None if that is refused."""
     try:
         return model.predict(module_of(X).concatenate([X[:2], X[:2]], axis=-1))
     except ShimError:
@@ -182,7 +186,7 @@ def _on_longer(model: Model, X: Any) -> Any:
 
 
 def _array(batch: Any) -> Any:
-    """The first array in a batch."""
+    """Return the first array in a batch."""
     found = pytree.leaves(batch, lambda x: is_xp_array(x) or isinstance(x, Ragged | Padded))
     return next((x if is_xp_array(x) else x.data for x in found), None)
 
@@ -202,5 +206,5 @@ def _check_dim(model: Model, name: str, width: int, what: str) -> None:
         )
 
 
-if not TYPE_CHECKING:  # For the pickles of earlier releases.
+if not TYPE_CHECKING:  # The pickles of earlier releases name things that have left.
     __getattr__ = functools.partial(_moved.find, __name__)

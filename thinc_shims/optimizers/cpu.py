@@ -17,12 +17,12 @@ class Passes:
         self._table, self._pool = table, pool
         self._firsts = kernels.first_blocks(table, kernels.BLOCK)
         self._blocks = int(self._firsts[-1])
-        # Not the count of blocks, of which each tiny tensor has one.
+        # The count of blocks would mislead, since each tiny tensor has one.
         useful = self._blocks > len(table) and table[:, 0].sum() // kernels.BLOCK
         self._threads = min(useful // _BLOCKS_FOR_A_THREAD, pool.limit()) if useful else 1
 
     def squares(self, penalty: float) -> list[float]:
-        """The squared norm of each gradient."""
+        """Return the squared norm of each gradient."""
         sums = numpy.empty(self._blocks)
         self._run(kernels.squares, penalty, sums)
         if self._blocks > len(self._table):

@@ -13,13 +13,13 @@ import numpy
 from .kernels import first_blocks
 from .table import Shared
 
-# As in kernels.cu.
+# These must be as in kernels.cu.
 _BLOCK, _THREADS = 4096, 256
 
 
 @functools.cache
 def _kernel(name: str, _device: int) -> Any:
-    """CuPy keeps the compiled code on disk."""
+    """Compile a kernel. CuPy keeps the compiled code on disk."""
     return cupy.RawKernel(resources.files(__package__).joinpath("kernels.cu").read_text(), name)
 
 
@@ -31,7 +31,7 @@ class Passes:
         self._tensors = (*_uploaded(table, self._firsts), numpy.int32(len(table)))
 
     def squares(self, penalty: float) -> list[float]:
-        """The squared norm of each gradient."""
+        """Return the squared norm of each gradient."""
         sums = cupy.empty(self._blocks, numpy.float64)
         self._launch("squares", numpy.float32(penalty), sums)
         return numpy.add.reduceat(sums.get(), self._firsts[:-1]).tolist()
@@ -44,6 +44,6 @@ class Passes:
 
 
 def _uploaded(first: numpy.ndarray, second: numpy.ndarray) -> tuple[Any, Any]:
-    """In one transfer. The first is of int64, so the second starts aligned."""
+    """Upload two arrays in one transfer. The first is of int64, so the second starts aligned."""
     both = cupy.asarray(numpy.frombuffer(first.tobytes() + second.tobytes(), numpy.uint8))
     return both, both[first.nbytes :]

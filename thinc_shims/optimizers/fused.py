@@ -29,7 +29,7 @@ def fused_step(
     pool: threads.Pool = threads.POOL,
     rate_scale: float = 1.0,
 ) -> list[Key]:
-    """If some gradients aren't finite, change nothing and give their keys."""
+    """Step all tensors. If some gradients aren't finite, change nothing and return their keys."""
     table = numpy.array(tensors.rows, numpy.int64)
     if tensors.device is None:
         return _step(optimizer, tensors, cpu.Passes(table, pool), rate_scale)
@@ -73,7 +73,7 @@ def _step(optimizer: Optimizer, tensors: Tensors, passes: Any, rate_scale: float
 
 
 def _rule(optimizer: Optimizer, count: int, rate_scale: float) -> tuple[int, float, float]:
-    """The direction, the step size and the weight in the average for a tensor's nth update."""
+    """Return the direction, step size and weight in the average for a tensor's nth update."""
     beta1, beta2, rate = optimizer.b1, optimizer.b2, optimizer.learn_rate
     averaging = 1 - min((1 + count) / (10 + count), _MAX_AVERAGE_DECAY)
     if optimizer.use_radam:

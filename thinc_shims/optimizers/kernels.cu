@@ -9,7 +9,7 @@ struct Tensor { long long size; const float* weights; const float* gradient; flo
 struct State { float* mom1; float* mom2; float* average; };
 struct Setting { float rule, rate, share, scale; };
 
-// The tensor that this block belongs to.
+// Find the tensor that this block belongs to.
 __device__ int find(const long long* firsts, int count) {
     int low = 0, high = count;
     while (high - low > 1) {
@@ -19,7 +19,7 @@ __device__ int find(const long long* firsts, int count) {
     return low;
 }
 
-// In float64, and in a fixed order without atomics, so that a run can be repeated bit for bit.
+// The sums are in float64, in a fixed order without atomics, so that a run repeats bit for bit.
 extern "C" __global__ void squares(
     const Tensor* table, const long long* firsts, int count, float penalty, double* sums
 ) {

@@ -28,7 +28,7 @@ from .table import (
     WEIGHTS,
 )
 
-# Small enough that the averages find a block's new weights still in the cache.
+# A block is small enough that the averages find its new weights still in the cache.
 BLOCK = 32768
 
 # The moments of a weight without gradients decay into denormals and stay there, where a CPU is ten
@@ -64,7 +64,7 @@ def _pointer(_context: Any, address: Any) -> Any:
 
 @intrinsic
 def _claim(_context: Any, counter: Any) -> Any:
-    """Add one to `counter[0]` atomically, and give what it was."""
+    """Add one to `counter[0]` atomically, and return what it was."""
 
     def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         place = context.make_array(counter)(context, builder, arguments[0]).data
@@ -80,13 +80,13 @@ def _block(address: int, start: int, size: int) -> Any:
 
 @_compiled(types.Array(_f32, 1, "C", readonly=True), nogil=False)
 def address(array: Any) -> int:
-    """NumPy takes five times as long to tell it."""
+    """Return an array's address, which NumPy takes five times as long to tell."""
     return array.ctypes.data
 
 
 @_compiled(_table, types.int64, nogil=False)
 def first_blocks(table: Any, block: int) -> Any:
-    """The number of each tensor's first block, and then the count of all."""
+    """Return the number of each tensor's first block, and then the count of all."""
     firsts = numpy.zeros(len(table) + 1, numpy.int64)
     for index in range(len(table)):
         firsts[index + 1] = firsts[index] + (table[index, SIZE] + block - 1) // block
@@ -96,7 +96,10 @@ def first_blocks(table: Any, block: int) -> Any:
 # Reassociation lets the sum be vectorised. The other fastmath flags would hide a NaN.
 @_compiled(_integers, _table, _integers, _f32, _sums, fastmath={"reassoc"})
 def squares(counter: Any, table: Any, firsts: Any, penalty: float, sums: Any) -> None:
-    """For each block in float64, where the sum is finite exactly if all of the gradient is."""
+    """Sum the squares of the gradient in each block.
+
+    The sum is in float64, where it is finite exactly if all of the gradient is.
+    """
     index = 0
     while True:
         number = _claim(counter)
@@ -134,9 +137,9 @@ def _descend(
     adaptive = rule == ADAPTIVE
     for i in range(weights.size):
         weight = weights[i]
-        slope = scale * (gradient[i] + penalty * weight)
-        first = beta1 * mom1[i] + (one - beta1) * slope
-        second = beta2 * mom2[i] + (one - beta2) * slope * slope
+        grad = scale * (gradient[i] + penalty * weight)
+        first = beta1 * mom1[i] + (one - beta1) * grad
+        second = beta2 * mom2[i] + (one - beta2) * grad * grad
         first = zero if abs(first) < _TINY else first
         second = zero if second < _TINY else second
         moved = weight - rate * (first / (numpy.sqrt(second) + eps if adaptive else one))

@@ -21,7 +21,10 @@ _checked: dict[int, tuple[int, devices.Device, int, Any]] = {}
 
 
 def addresses(state: dict[Key, Array] | None, tensors: Tensors, flat: bool) -> list[int]:
-    """One kind of state for each tensor, made or moved if need be. Zeros if there is no `state`."""
+    """Return the address of one kind of state for each tensor, making or moving it if need be.
+
+    The addresses are zeros if there is no `state`.
+    """
     if state is None:
         return [0] * len(tensors.keys)
     device, found = tensors.device, []
@@ -35,7 +38,7 @@ def addresses(state: dict[Key, Array] | None, tensors: Tensors, flat: bool) -> l
 
 
 def _prepare(state: dict[Key, Array], tensors: Tensors, flat: bool) -> None:
-    """What is missing, or is not as the kernels need it, goes into one new buffer."""
+    """Put the state that is missing, or is not as the kernels need it, into one new buffer."""
     wanted = {}
     for key, shape, row in zip(tensors.keys, tensors.shapes, tensors.rows, strict=True):
         array = state.get(key)

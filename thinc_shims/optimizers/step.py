@@ -31,13 +31,13 @@ def is_fused(optimizer: Any) -> bool:
 
 
 def step_tensors(optimizer: Any, tensors: Tensors, pool: threads.Pool) -> list[Key]:
-    """The fused step, on tensors that are known by their addresses."""
+    """Take the fused step on tensors that are known by their addresses."""
     return _fused().fused_step(optimizer, tensors, pool)
 
 
 @functools.cache
 def _fused() -> Any:
-    from . import fused  # Imports numba, which inference does without.
+    from . import fused  # This imports numba, which inference does without.
 
     return fused
 
@@ -47,7 +47,7 @@ def step(
     updates: Sequence[Update],
     pool: threads.Pool = threads.POOL,
 ) -> list[Key]:
-    """Fill each `result`. If some gradients aren't finite, change nothing and give their keys."""
+    """Fill each `result`. If some gradients aren't finite, change nothing and return their keys."""
     places = {devices.device_of(update.weights) for update in updates}
     if is_fused(optimizer) and len(places) == 1:
         return step_tensors(optimizer, _fused().tensors_of(updates, places.pop()), pool)
@@ -61,7 +61,7 @@ def step(
 
 
 def _are_finite(arrays: Sequence[Array]) -> list[bool]:
-    """All checks are launched before the first answer is waited for."""
+    """Check each array, launching all checks before waiting for the first answer."""
     answers = []
     for array in arrays:
         with devices.selected(devices.device_of(array)):

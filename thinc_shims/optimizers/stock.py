@@ -19,7 +19,7 @@ class FusedOptimizer(Optimizer):
     ) -> tuple[Array, Array]:
         if not _can_fuse(weights, gradient):
             return super().__call__(key, weights, gradient, lr_scale=lr_scale)
-        from .fused import fused_step  # Imports numba, which inference does without.
+        from .fused import fused_step  # This imports numba, which inference does without.
 
         place = address_of(weights)
         row = (weights.size, place, address_of(gradient), place)
@@ -57,7 +57,7 @@ def Adam(
     L2_is_weight_decay: bool = True,
     use_averages: bool = True,
 ) -> Optimizer:
-    """`thinc.api.Adam`, in one compiled pass over each tensor."""
+    """Make a `thinc.api.Adam` that steps in one compiled pass over each tensor."""
     return FusedOptimizer(**locals())
 
 
@@ -72,7 +72,7 @@ def RAdam(
     grad_clip: FloatOrSeq = 1.0,
     use_averages: bool = True,
 ) -> Optimizer:
-    """`thinc.api.RAdam`, in one compiled pass over each tensor."""
+    """Make a `thinc.api.RAdam` that steps in one compiled pass over each tensor."""
     return FusedOptimizer(**locals(), use_radam=True)
 
 
@@ -84,5 +84,5 @@ def SGD(
     L2_is_weight_decay: bool = True,
     use_averages: bool = True,
 ) -> Optimizer:
-    """`thinc.api.SGD`, in one compiled pass over each tensor."""
+    """Make a `thinc.api.SGD` that steps in one compiled pass over each tensor."""
     return FusedOptimizer(**locals(), beta1=0.0, beta2=0.0)

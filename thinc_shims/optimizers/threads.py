@@ -22,7 +22,7 @@ if hasattr(os, "register_at_fork"):  # A child has none of its parent's threads.
 
 
 def limit() -> int:
-    """The cores that this process may use, or fewer if the environment says so."""
+    """Count the cores that this process may use, or fewer if the environment says so."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # OpenMP takes a list, with a number for each level of nesting.
     asked = [os.environ.get(x, "").split(",")[0] for x in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS")]
@@ -41,7 +41,7 @@ def share(work: Callable[[], None], count: int) -> None:
 
 
 class Pool(NamedTuple):
-    """A framework may have a limit, or threads, of its own."""
+    """The threads that a step may use. A framework may have a limit, or threads, of its own."""
 
     limit: Callable[[], int] = limit
     share: Callable[[Callable[[], None], int], None] = share

@@ -4,7 +4,7 @@ from typing import Any
 
 
 class ContextState:
-    """What the methods of a context were told."""
+    """The record of what the methods of a context were told."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -14,7 +14,7 @@ class ContextState:
 
 
 class Context:
-    """Carries values from `forward` to `backward`. All other attributes are the user's."""
+    """The carrier of values from `forward` to `backward`. All other attributes are the user's."""
 
     def __init__(self, state: ContextState) -> None:
         self._pylayer_notes = state
@@ -27,19 +27,19 @@ class Context:
         self._pylayer_notes.saved = tensors
 
     def saved_tensor(self) -> tuple | None:
-        """The arguments of `save_for_backward`. None if it wasn't called."""
+        """Return the arguments of `save_for_backward`, or None if it wasn't called."""
         return self._pylayer_notes.saved
 
     def mark_non_differentiable(self, *outputs: Any) -> None:
-        """No gradient flows through these outputs. `backward` still takes one for each."""
+        """Let no gradient flow through these outputs. `backward` still takes one for each."""
         self._pylayer_notes.constants = (*self._pylayer_notes.constants, *outputs)
 
     def mark_not_inplace(self, *inputs: Any) -> None:
-        """These inputs come back as new tensors if they are returned.
+        """Have these inputs come back as new tensors if they are returned.
 
         Every input does, as nothing else is possible where tensors are immutable.
         """
 
     def set_materialize_grads(self, value: bool) -> None:
-        """Whether `backward` gets zeros or None for an output that has no gradient."""
+        """Choose whether `backward` gets zeros or None for an output that has no gradient."""
         self._pylayer_notes.materialize = bool(value)

@@ -12,6 +12,7 @@ from .ops import TensorOps, TensorSpec
 
 
 def check_signature(op: Any, count: int) -> None:
+    """Refuse a `backward` that doesn't take `ctx` and `count` gradients."""
     signature = inspect.signature(op.backward)
     try:
         signature.bind(None, *[None] * count)
@@ -30,7 +31,7 @@ def checked(
     inputs: Sequence[TensorSpec],
     result: Any,
 ) -> list:
-    """One gradient or None for each tensor of `arguments`."""
+    """Check what `backward` returned, and list a gradient or None for each input tensor."""
     method = f"{op.__name__}.backward"
     gradients = []
     for (name, gradient), spec in zip(_paired(method, arguments, result), inputs, strict=True):

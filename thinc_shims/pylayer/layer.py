@@ -19,7 +19,7 @@ from .ops import TensorSpec
 
 class ArrayAutograd(Autograd):
     def is_tensor(self, obj: Any) -> bool:
-        return is_xp_array(obj) or isinstance(obj, numpy.number | numpy.bool_)  # As `X.sum()` is.
+        return is_xp_array(obj) or isinstance(obj, numpy.number | numpy.bool_)  # Like `X.sum()`.
 
     def is_argument(self, obj: Any) -> bool:
         return is_xp_array(obj)

@@ -43,7 +43,10 @@ class Arguments:
 
 
 class Node:
-    """What `backward` needs, but for the kept tensors, which are the framework's to hold."""
+    """The record of one call for `backward`, without the kept tensors.
+
+    Those are the framework's to hold.
+    """
 
     def __init__(self, op: Any, ops: TensorOps, ctx_state: ContextState) -> None:
         self.op = op
@@ -59,7 +62,7 @@ class Node:
         self.sources: list[int | None] = []
 
     def backward(self, kept: Sequence, d_outputs: Sequence) -> list:
-        """The gradient of each input, or None, from that of each output, or None."""
+        """Return each input's gradient or None, from each output's gradient or None."""
         op, ops = self.op, self.ops
         given = []
         for gradient, spec in zip(d_outputs, self.outputs, strict=True):
@@ -78,27 +81,28 @@ class Node:
         return gradients.checked(op, ops, self.arguments, self.inputs, result)
 
     def spread(self, d_differentiable: Sequence) -> list:
-        """One gradient for each output, from one for each differentiable output."""
+        """List a gradient for each output, from one for each differentiable output."""
         remaining = iter(d_differentiable)
         return [next(remaining) if flag else None for flag in self.differentiable]
 
     def select(self, outputs: Sequence) -> list:
+        """Keep the items that stand for differentiable outputs."""
         return [x for x, flag in zip(outputs, self.differentiable, strict=True) if flag]
 
     def merge(self, attached: Sequence, outputs: Sequence) -> list:
-        """`outputs`, with `attached` for the differentiable ones."""
+        """Return `outputs`, with `attached` in place of the differentiable ones."""
         pairs = zip(self.spread(attached), outputs, strict=True)
         return [old if new is None else new for new, old in pairs]
 
     def hidden(self, kept: Sequence) -> list:
-        """The kept tensors that depend on the inputs in a way that only `forward` knows."""
+        """List the kept tensors that depend on the inputs in a way that only `forward` knows."""
         pairs = zip(kept, self.sources, strict=True)
         return [x for x, source in pairs if source is None and self.ops.is_float(x)]
 
     def tracked(
         self, kept: Sequence, inputs: Sequence, outputs: Sequence, hidden: Sequence
     ) -> list:
-        """`kept` as tensors that a second derivative can follow."""
+        """Return `kept` as tensors that a second derivative can follow."""
         known, remaining = [*inputs, *outputs], iter(hidden)
         result = []
         for tensor, source in zip(kept, self.sources, strict=True):
@@ -117,20 +121,20 @@ class Node:
 
 
 class Autograd(TensorOps):
-    """Joins a PyLayer to one framework's automatic differentiation.
+    """The link between a PyLayer and one framework's automatic differentiation.
 
     `forward` runs on tensors cut off from the gradient, and `attach` joins its outputs up. So it
     runs once, as ordinary code, and whatever it tells its context is known before the framework's
     custom gradient is set up. The frameworks' own contexts each lack something when traced.
     """
 
-    def attach(self, call: "Node", inputs: Sequence, outputs: Sequence, kept: Sequence) -> Sequence:
-        """`outputs`, with `node.backward` as the way from their gradients to those of `inputs`."""
+    def attach(self, node: Node, inputs: Sequence, outputs: Sequence, kept: Sequence) -> Sequence:
+        """Return `outputs`, with `node.backward` leading from their gradients to the inputs'."""
         raise NotImplementedError
 
 
 class PyLayerSupport:
-    """What a framework's descriptor has for PyLayers."""
+    """The part of a framework's descriptor that serves PyLayers."""
 
     def __init__(self, autograd: Autograd | None = None) -> None:
         self._autograd = autograd
@@ -148,7 +152,7 @@ class PyLayerSupport:
 def run_forward(
     op: Any, ops: TensorOps, arguments: Arguments
 ) -> tuple[Node, Any, list, list, list]:
-    """The record of the node, its result, and its input, output and kept tensors."""
+    """Run `forward`, and return the node, the result, and the input, output and kept tensors."""
     name, is_argument, is_tensor = op.__name__, ops.is_argument, ops.is_tensor
     holders = _holding(arguments.values, is_argument)
     given, treedef = pytree.flatten(holders, is_argument)
@@ -200,7 +204,10 @@ def run_forward(
 
 
 def _holding(values: dict[str, Any], wanted: Callable[[Any], bool]) -> dict[str, Any]:
-    """Only these are rebuilt, so that the user's other lists and dicts stay the same objects."""
+    """Keep the values that hold a wanted leaf.
+
+    Only these are rebuilt, so that the user's other lists and dicts stay the same objects.
+    """
     return {name: value for name, value in values.items() if pytree.leaves(value, wanted)}
 
 
@@ -212,19 +219,26 @@ def _position(tensor: Any, tensors: Sequence) -> int | None:
 
 
 class UsedOutputs:
-    """Each output passes through a step of its own, which is skipped if the output is unused."""
+    """A record of which outputs got a gradient.
+
+    Each output passes through a step of its own, which is skipped if the output is unused.
+    """
 
     def __init__(self, node: Node) -> None:
         self.wanted = not node.materialize and sum(node.differentiable) > 1
         self.seen: set[int] = set()
 
     def watch(self, values: Sequence, hook: Callable[[Any, Callable[[], None]], Any]) -> list:
-        """`hook(tensor, notify)` gives the tensor, and calls `notify` as its gradient is made."""
+        """Pass each output through a step that notes when it gets a gradient.
+
+        `hook(tensor, notify)` gives the tensor, and calls `notify` as its gradient is made.
+        """
         if not self.wanted:
             return list(values)
         return [hook(x, partial(self.seen.add, i)) for i, x in enumerate(values)]
 
     def real(self, gradients: Sequence) -> list:
+        """Put None in place of the gradients of the outputs that were not used."""
         seen = set(self.seen)
         self.seen.clear()
         return [x if index in seen or not seen else None for index, x in enumerate(gradients)]

@@ -20,7 +20,7 @@ from .node import Arguments, PyLayerSupport, run_forward
 
 Function = TypeVar("Function", bound=Callable)
 
-# The name of a framework, by the package and the name of a base class.
+# These map the package and the name of a base class to the name of a framework.
 _TENSORS = {kind: each.name for each in all_frameworks() for kind in each.tensor_types}
 _VARIABLES = {kind: each.name for each in all_frameworks() for kind in each.variable_types}
 
@@ -95,7 +95,9 @@ def _load(framework: str) -> None:
 
 
 class PyLayer:
-    """Subclass this with static methods `forward(ctx, ...)` and `backward(ctx, ...)`.
+    """A function with its own gradient.
+
+    Subclass this with static methods `forward(ctx, ...)` and `backward(ctx, ...)`.
 
     `backward` takes one gradient for each tensor that `forward` returned, and returns one for
     each tensor that `forward` was given. Both get the tensors of the caller's framework.
@@ -122,5 +124,5 @@ class PyLayer:
 
     @classmethod
     def as_layer(cls, /, **options: Any) -> Model:
-        """A Thinc layer on NumPy or CuPy arrays. `options` go to every call of `forward`."""
+        """Make a Thinc layer on NumPy or CuPy arrays. `options` go to every call of `forward`."""
         return Model(cls.__name__, functools.partial(layer.forward, cls, options))

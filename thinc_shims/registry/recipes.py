@@ -22,7 +22,7 @@ _ATTRIBUTE = "_thinc_shims_recipe"
 
 
 class RecipeCodec:
-    """Stores those arguments of a framework's models that are not plain data.
+    """The codec for those arguments of a framework's models that are not plain data.
 
     Every codec is asked about every model, so none may import its framework.
     """
@@ -66,7 +66,7 @@ def register(name: str) -> Callable[[Maker], Maker]:
 
 
 def unwrapped(model: Any) -> Any:
-    """The model inside a wrapper, which is the only form that a plain JAX function has."""
+    """Return the model inside a wrapper, which is the only form that a plain JAX function has."""
     is_wrapper = isinstance(model, Model) and len(model.shims) == 1 and not model.layers
     return getattr(model.shims[0], "module", model) if is_wrapper else model
 
@@ -82,7 +82,7 @@ def recording(name: str, maker: Any) -> Any:
 
     def describe(args: tuple, kwargs: dict, model: Any = None) -> str:
         bound = inspect.Signature(parameters).bind(*args, **kwargs)
-        bound.apply_defaults()  # So that a later change to one doesn't alter a saved model.
+        bound.apply_defaults()  # A later change to a default must not alter a saved model.
         for codec in _codecs():
             bound.arguments = codec.own_arguments(model, bound.arguments)
         return json.dumps({"name": name, "module": maker.__module__, **_arguments(name, bound)})
@@ -136,7 +136,7 @@ def _arguments(name: str, bound: inspect.BoundArguments) -> dict[str, Any]:
     kinds = {parameter.kind for parameter in bound.signature.parameters.values()}
     if inspect.Parameter.VAR_POSITIONAL in kinds or inspect.Parameter.POSITIONAL_ONLY in kinds:
         return {"args": list(bound.args), "kwargs": bound.kwargs}
-    # By name, so that the recipe outlives a change in the order of the parameters.
+    # They are stored by name, so that the recipe outlives a change in the order of the parameters.
     return {
         "args": [],
         "kwargs": dict(zip(bound.arguments, bound.args, strict=False)) | bound.kwargs,
@@ -168,6 +168,7 @@ def inherit_recipe(holder: Any, model: Any) -> None:
 
 
 def rebuild(recipe: dict[str, Any]) -> Any:
+    """Make a model from its recipe."""
     name = recipe["name"]
     maker = find_model(name, recipe.get("module"))
     args = values.decode(recipe["args"], _decode_other)

@@ -19,7 +19,7 @@ _AS_IT_IS = contextlib.nullcontext()
 
 
 class Backprop:
-    """Checks the gradient of the outputs, adds the weights' gradients and returns the inputs'."""
+    """A callback that checks `dY`, adds up the weights' gradients and returns the inputs'."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class Backprop:
         self.weights = weights
         self.inputs = inputs
         self.outputs = outputs
-        self.pullback = pullback  # None for an empty batch.
+        self.pullback = pullback  # It is None for an empty batch.
         self.scale = scale
         self.moves = weights.moves
         self.tape: Tape | None = Tape(weights.slots)

@@ -12,7 +12,7 @@ from thinc_shims.backend.tensors import full
 
 
 def try_copy(backend: Backend) -> Backend | None:
-    """A copy on which to try a build first. None for a model that can't be copied."""
+    """Copy a backend for a trial build, or return None if its model can't be copied."""
     try:
         return copy.deepcopy(backend)
     except Exception:
@@ -20,6 +20,7 @@ def try_copy(backend: Backend) -> Backend | None:
 
 
 def build(backend: Backend, inputs: ArgsKwargs) -> None:
+    """Build a lazy model, first on a copy if it can be copied."""
     if backend.is_lazy():
         # A build that fails midway leaves the first layers sized for the wrong input.
         if (other := try_copy(backend)) is not None:
@@ -36,7 +37,7 @@ def has_empty(backend: Backend, inputs: ArgsKwargs) -> bool:
 
 
 def empty_outputs(backend: Backend, inputs: ArgsKwargs) -> Any | None:
-    """The model's outputs if all of them would be empty, found without running it on no rows.
+    """Return the model's outputs if all of them would be empty, without running it on no rows.
 
     The empty axes are given sizes 2 and 3 in turn, which shows how the outputs follow them.
     """
@@ -61,7 +62,7 @@ def _filled(backend: Backend, inputs: ArgsKwargs, size: int) -> ArgsKwargs:
         if not backend.is_tensor(leaf) or not is_empty(leaf):
             return leaf
         dtype = backend.to_array(leaf).dtype
-        # Ones, because a mask or a length of zero can leave a model nothing to work on.
+        # Zeros won't do, because a mask or a length of zero can leave a model nothing to work on.
         return full(backend, [n or size for n in leaf.shape], 1, dtype)
 
     return pytree.map_leaves(fill, inputs)

@@ -13,15 +13,17 @@ from thinc_shims.optimizers.table import Key
 
 
 class DeferredUpdates:
+    """The arrays that an optimizer function was given, and may still change."""
+
     def __init__(self) -> None:
-        # The array, a copy of it as it was last seen, and the view of it that the optimizer holds.
+        # Each entry is the array, a copy of it as it was last seen, and the optimizer's view of it.
         self._open: dict[Key, tuple[Array, Array, weakref.ref]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._open)
 
     def through(self, optimizer: Callable[..., Any]) -> Callable[..., Any]:
-        """The optimizer, on arrays of its own that are watched for as long as it keeps them."""
+        """Wrap the optimizer so that it gets arrays of its own, watched while it keeps them."""
 
         def update(key: Key, weights: Array, gradient: Array) -> Any:
             array = weights.copy()
@@ -33,6 +35,7 @@ class DeferredUpdates:
         return update
 
     def changes(self) -> Iterator[tuple[Key, Array]]:
+        """Yield the arrays that have changed, and stop watching those and any that were let go."""
         for key, (array, seen, view) in list(self._open.items()):
             is_changed = not module_of(array).array_equal(array, seen, equal_nan=True)
             if is_changed or view() is None:

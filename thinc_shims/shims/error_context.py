@@ -7,9 +7,9 @@ from thinc_shims.errors import ShimError, is_out_of_memory
 
 
 class ErrorContext:
-    """Names the layer in our errors. With `action`, makes ours of the framework's errors too.
+    """A context that names the layer in our errors, and with `action` converts all others.
 
-    A class, because a generator's context costs several microseconds, many times in a step.
+    It is a class, because a generator's context costs several microseconds, many times in a step.
     """
 
     __slots__ = ("action", "shim")

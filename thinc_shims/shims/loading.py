@@ -43,7 +43,10 @@ def load(
     strict: bool,
     trusts_code: bool,
 ) -> LoadResult:
-    """`weights` is None for an empty slot, which `adopt` fills with a module."""
+    """Check a saved shim against a model, and then load it.
+
+    `weights` is None for an empty slot, which `adopt` fills with a module.
+    """
     if weights is not None and weights.backend.name != saved.framework:
         raise LoadError(
             f"The data was saved from {saved.framework or 'an empty slot'}, but this model is in "
@@ -74,12 +77,13 @@ def _rebuild(saved: SavedShim) -> Any:
         )
     if saved.architecture["kind"] == "recipe":
         if saved.framework in FRAMEWORK_NAMES:
-            backend_named(saved.framework)  # For its advice, if the framework isn't installed.
+            backend_named(saved.framework)  # This gives advice if the framework isn't installed.
         return recipes.rebuild(saved.architecture)
     return backend_named(str(saved.framework)).rebuild(saved.architecture)
 
 
 def built(saved: SavedShim, weights: Weights, rebuilt: bool = False) -> Weights:
+    """Make the variables of a lazy model, from the saved shapes or from an example input."""
     backend = weights.backend
     if rebuilt or backend.is_lazy():
         aliases = {path: saved.tensors[first] for path, first in saved.aliases.items()}
@@ -93,6 +97,7 @@ def built(saved: SavedShim, weights: Weights, rebuilt: bool = False) -> Weights:
 
 
 def make_plan(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -> LoadPlan:
+    """Match the saved tensors with the model's variables, or raise `LoadError`."""
     backend = weights.backend
     if saved.unnamed is not None:
         saved = saved.holding(saved.unnamed(backend))
@@ -136,7 +141,7 @@ def make_plan(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -
 
 
 def _fits(path: str, saved: SavedShim, source: str, dtype: numpy.dtype) -> bool:
-    """Whether a tensor keeps its values in the model's type. Only floats may be rounded."""
+    """Tell whether a tensor keeps its values in the model's type. Only floats may be rounded."""
     found = saved.tensors[source].dtype
     if found == dtype:
         return True
@@ -154,9 +159,9 @@ def _fits(path: str, saved: SavedShim, source: str, dtype: numpy.dtype) -> bool:
 
 
 def _apply(plan: LoadPlan, weights: Weights, rebuilt: bool) -> list[str]:
-    """Returns the paths that were saved tied, and that the backend can't tie."""
+    """Carry out a plan, and return the paths that were saved tied and can't be tied here."""
     saved, backend = plan.saved, weights.backend
-    # First, because it runs the model's own code, which may refuse.
+    # This comes first, because it runs the model's own code, which may refuse.
     if plan.extra:
         before = copy.deepcopy(backend.extra_state())
         try:
@@ -166,7 +171,7 @@ def _apply(plan: LoadPlan, weights: Weights, rebuilt: bool) -> list[str]:
             raise
     for slot, source in plan.sources.items():
         array = saved.read(source)
-        if rebuilt:  # In the saved type, which may not be the one that the recipe makes.
+        if rebuilt:  # It gets the saved type, which may not be the one that the recipe makes.
             weights.replace({slot: on(module_of(weights.read(slot)), aligned_copy(array))})
         else:
             weights.assign(slot, array)

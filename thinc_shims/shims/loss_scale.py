@@ -14,7 +14,10 @@ from thinc_shims.errors import ShimError
 
 @dataclasses.dataclass
 class LossScale:
-    """Gradients are scaled inside a backward pass only: what is stored or returned never is."""
+    """The state of a dynamic loss scale.
+
+    Gradients are scaled inside a backward pass only: what is stored or returned never is.
+    """
 
     scale: float = 2.0**16
     good_steps: int = 0
@@ -35,7 +38,7 @@ class LossScale:
 
     @property
     def may_overflow(self) -> bool:
-        """Below this, a gradient that isn't finite is the model's fault and not the scale's."""
+        """Whether the scale may be at fault for a non-finite gradient, and not the model."""
         return self.scale > 1
 
     def pull(
@@ -57,7 +60,7 @@ class LossScale:
             internals.scale_held_gradients(1 / scale)
         self.is_used = True
         unscaled = {id(x): x for x in d_inputs if x is not None}
-        for key in unscaled:  # In place where that can be done: a converter may read `x.grad`.
+        for key in unscaled:  # This works in place if it can: a converter may read `x.grad`.
             unscaled[key] *= 1 / scale
         arrays = [backend.to_array(x) for x in unscaled.values()]
         if self.may_overflow and not all(module_of(x).isfinite(x).all() for x in arrays):
@@ -69,6 +72,7 @@ class LossScale:
         ]
 
     def update(self, was_refused: bool) -> None:
+        """Lower the scale after an overflow, and raise it after enough good steps."""
         if was_refused or self.has_overflowed:
             self.scale = max(self.scale * self.backoff_factor, min(self.scale, 1.0))
             self.good_steps = 0

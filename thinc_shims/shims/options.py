@@ -18,6 +18,7 @@ _ELSEWHERE = {
 
 
 def checked_options(**options: Any) -> dict[str, Any]:
+    """Check the values of the options, and return those that are switched on."""
     for name, value in options.items():
         if value is not None and value not in _CHOICES[name]:
             raise ShimError(f"{name} must be one of {_CHOICES[name]}, not {value!r}.")

@@ -1,4 +1,4 @@
-"""A shim's contents in a container, and the older formats of Thinc's own shims."""
+"""A shim's contents in a container, and the legacy formats of Thinc's own shims."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ from .weights import SAVED, Weights
 
 KIND = "shim"
 
-# Starts the name of a tensor that is no variable, but a value inside the metadata.
+# This starts the name of a tensor that is no variable, but a value inside the metadata.
 ATTACHED = "#"
 
 ContainerContents = tuple[str, dict[str, Any], dict[str, numpy.ndarray], dict[str, str]]
@@ -34,7 +34,7 @@ def contents(
     serialize: Callable[[Any], bytes] | None,
     with_code: bool,
 ) -> ContainerContents:
-    """The arguments of `container.dumps`."""
+    """Return the arguments of `container.dumps` for a shim."""
     tensors: dict[str, numpy.ndarray] = {}
     aliases: dict[str, str] = {}
 
@@ -89,6 +89,8 @@ def _architecture(backend: Backend, with_code: bool) -> dict[str, Any] | None:
 
 @dataclasses.dataclass(frozen=True)
 class SavedShim:
+    """What was saved of a shim, in any format."""
+
     framework: str | None  # None for an empty slot.
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     class_name: str = "model"
@@ -100,14 +102,14 @@ class SavedShim:
     read: Callable[[str], numpy.ndarray] = dict[str, numpy.ndarray]().__getitem__
     extra: Callable[[Backend], Any] = lambda _backend: None
     unnamed: Callable[[Backend], Mapping[str, numpy.ndarray]] | None = None
-    """For legacy formats that give weights in order: their paths in a built model."""
+    """The function that gives a legacy format's ordered weights their paths in a built model."""
 
     def holding(self, arrays: Mapping[str, numpy.ndarray], **changes: Any) -> "SavedShim":
         return dataclasses.replace(self, tensors=arrays, read=arrays.__getitem__, **changes)
 
 
 class LegacyReader:
-    """Reads what Thinc's own shim for one framework wrote."""
+    """A reader of what Thinc's own shim for one framework wrote."""
 
     def read(self, old: Any) -> SavedShim:
         """Convert one of the records of `storage.legacy`."""
@@ -131,9 +133,9 @@ def read_bytes(data: Any) -> SavedShim:
 @contextlib.contextmanager
 def read_file(path: str | Path) -> Iterator[SavedShim]:
     with open(path, "rb") as file:
-        older = None if container.is_container(file.peek()) else file.read()
-    if older is not None:
-        yield read_bytes(older)
+        legacy_bytes = None if container.is_container(file.peek()) else file.read()
+    if legacy_bytes is not None:
+        yield read_bytes(legacy_bytes)
     else:
         with container.load(path, KIND) as opened:
             yield from_container(opened)

@@ -33,14 +33,14 @@ from .step import step_weights
 from .weights import PARAMETERS, Weights, follow_thinc, move
 
 EVALUATING = ContextVar("evaluating", default=False)
-"""Set by a host that is in inference mode and needs gradients.
+"""Whether a host is in inference mode and needs gradients. The host sets it.
 
 Thinc's layers pass on only `is_train`, so this is how the mode gets from the host to the shim.
 """
 
 
 class FrameworkShim(Shim):
-    """Holds a model, or with None an empty slot that `from_bytes` fills."""
+    """A shim that holds a model, or with None an empty slot that `from_bytes` fills."""
 
     retain_graph = False
     """Whether a backprop may be called more than once. Its gradients then add."""
@@ -74,7 +74,7 @@ class FrameworkShim(Shim):
 
     @property
     def module(self) -> Any:
-        """The wrapped object, which holds the weights. None in an empty slot."""
+        """The wrapped object, which holds the weights. It is None in an empty slot."""
         if self._weights is None:
             return None
         self._weights.flush()
@@ -101,7 +101,7 @@ class FrameworkShim(Shim):
         follow_thinc(backend)
         for slot in weights.refresh().of_kind(*PARAMETERS):
             if slot.key[0] is self.id:
-                weights.set_gradient(slot, None)  # Left over from training at home.
+                weights.set_gradient(slot, None)  # Training outside Thinc may have left one.
         return weights
 
     def _configure(self, mixed_precision: Any, grad_scaler: Any, jit_compile: Any = False) -> None:
@@ -217,7 +217,7 @@ class FrameworkShim(Shim):
         )
 
     def _check(self, inputs: ArgsKwargs) -> tuple[bool, bool]:
-        """Whether to record these inputs, and whether one of them is empty."""
+        """Tell whether to record these inputs, and whether one of them is empty."""
         if not isinstance(inputs, ArgsKwargs):
             raise ShimError(f"The inputs must be an ArgsKwargs, not {type(inputs).__name__}.")
         weights = self._checked_weights()
@@ -243,7 +243,7 @@ class FrameworkShim(Shim):
                 self._initializing = False
 
     def _prepare(self, inputs: ArgsKwargs, is_empty: bool) -> Any | None:
-        """Build the model if it is lazy. For an empty batch, give the outputs."""
+        """Build the model if it is lazy. For an empty batch, return the outputs."""
         if is_empty:
             return empty_outputs(self.weights.backend, inputs)
         build(self.backend, inputs)
@@ -252,7 +252,10 @@ class FrameworkShim(Shim):
     # Training
 
     def set_dropout(self, rate: float, inputs: ArgsKwargs) -> None:
-        """`inputs` builds a lazy model, some of whose dropout layers may not exist yet."""
+        """Set the rate of all dropout in the model.
+
+        `inputs` builds a lazy model, some of whose dropout layers may not exist yet.
+        """
         if self.backend.is_lazy():
             self.predict(inputs)
         self.backend.set_dropout(rate)
@@ -263,7 +266,7 @@ class FrameworkShim(Shim):
         with ErrorContext(self):
             refused = step_weights(self.weights, optimizer)
         if (scale := active_loss_scale(self)) is not None:
-            is_overflow = scale.may_overflow  # Which is how a scale finds its size.
+            is_overflow = scale.may_overflow  # Overflowing is how a scale finds its size.
             scale.update(bool(refused))
             refused = [] if is_overflow else refused
         weights, non_finite = self._weights, []
@@ -304,7 +307,7 @@ class FrameworkShim(Shim):
                 # Model.to_gpu(n) passes 0 whatever n is, but makes n the current GPU.
                 move(self.weights, max(device_id, 0) if model is None else devices.current_gpu())
             except ShimError:
-                if model is not None:  # Or its first layers would be left on the GPU.
+                if model is not None:  # Otherwise its first layers would be left on the GPU.
                     model.to_cpu()
                 raise
 
@@ -322,7 +325,7 @@ class FrameworkShim(Shim):
                 memo[id(key_id)] = KeyId.new()
         copied = copy.deepcopy(self, memo)
         if copied._weights is not None:
-            copied.backend.reseed(Seeds.fresh())  # Or clones would all drop the same units.
+            copied.backend.reseed(Seeds.fresh())  # Otherwise clones would drop the same units.
         return copied
 
     def __getstate__(self) -> dict[str, Any]:
@@ -395,7 +398,7 @@ class FrameworkShim(Shim):
         )
 
 
-# For the rest of the package. These are not methods, so that users see no more of them on a shim.
+# The rest of the package uses these. They aren't methods, so users see no more of them on a shim.
 
 
 def shim_for(

@@ -16,7 +16,7 @@ from thinc_shims.optimizers.table import Key
 
 
 class _Reservation:
-    """Lives as long as the id that holds it. An int can't be weakly referenced itself."""
+    """A token that lives as long as its id, since an int can't be weakly referenced itself."""
 
 
 _reservations: WeakValueDictionary[str, _Reservation] = WeakValueDictionary()
@@ -43,6 +43,7 @@ class KeyId(int):
         return key_id
 
     def reserve(self) -> None:
+        """Claim this id's uid, or take a new one if another live id has it."""
         if "_reservation" not in vars(self):
             if self.uid in _reservations:
                 self.uid = uuid.uuid4().hex
@@ -81,10 +82,10 @@ class Slot:
         self.host: WeightOwner | None = None
         self.gradient: Array | None = None
         self.segment: Array | None = None  # Its part of a flat gradient buffer.
-        self.master: Array | None = None  # Float32 weights, for a variable of a narrower type.
+        self.master: Array | None = None  # A half-precision variable has float32 weights here.
 
     def float32(self, value: Array) -> Array:
-        """A copy of the value, with the small updates that its own type rounded away."""
+        """Copy the value to float32, with the small updates that its own type rounded away."""
         master = self.master
         if master is None or master.shape != value.shape:
             return aligned_copy(value, FLOAT32)
@@ -93,7 +94,7 @@ class Slot:
         return aligned_copy(module_of(value).where(is_same, master, value.astype(FLOAT32)))
 
 
-# By id(handle), which can't be reused while the slot holds the handle.
+# The key is id(handle), which can't be reused while the slot holds the handle.
 SLOTS: WeakValueDictionary[int, Slot] = WeakValueDictionary()
 
 
@@ -124,7 +125,10 @@ class Tape:
 
     @contextlib.contextmanager
     def rewound(self, backend: Backend) -> Iterator[None]:
-        """Frameworks read some weights again in the backward pass, so put the old ones back."""
+        """Put the weights of the forward pass back inside the block.
+
+        Frameworks read some weights again in the backward pass.
+        """
         current = {slot: backend.read(slot.handle) for slot in self.replaced}
         try:
             for slot, value in self.replaced.items():

@@ -25,13 +25,15 @@ SAVED = (*PARAMETERS, "buffer")
 
 
 class Weights:
+    """The table of a wrapped model's variables, by path and by slot."""
+
     def __init__(self, backend: Backend, key_id: KeyId) -> None:
         self.backend = backend
         self.internals = internals_of(backend)
         self.runtime: Runtime = self.internals.framework.runtime
         self.key_id = key_id
         self.paths: dict[str, Slot] = {}
-        self.slots: dict[Slot, str] = {}  # With the first of its paths.
+        self.slots: dict[Slot, str] = {}  # Each has the first of its paths.
         self.kinds: dict[Slot, Kind] = {}
         self._listed: list[Variable] = []
         self._source: Any = None  # The object in which the backend gave that list.
@@ -56,7 +58,7 @@ class Weights:
             return self
         known = [SLOTS.get(id(handle)) for _, handle, _ in listed]
         taken = {slot.key for slot in known if slot is not None}
-        # New dicts, because tapes hold the old ones.
+        # These are new dicts, because tapes hold the old ones.
         self.paths, self.slots, self.kinds = {}, {}, {}
         for path, handle, kind in listed:
             slot = SLOTS.get(id(handle))
@@ -144,9 +146,12 @@ class Weights:
             slot.gradient = array
 
     def accumulate(self, gradients: Iterable[tuple[Any, Any]]) -> None:
-        """A step's first gradient stays in the framework's memory; sums go to the flat buffer."""
+        """Add a backward pass's gradients to those of the step.
+
+        A step's first gradient stays in the framework's memory. Sums go to the flat buffer.
+        """
         for handle, tensor in gradients:
-            if (slot := SLOTS.get(id(handle))) is None:  # Made during the forward pass.
+            if (slot := SLOTS.get(id(handle))) is None:  # The forward pass has made it.
                 self.refresh()
                 slot = SLOTS[id(handle)]
             array = self.backend.as_array(tensor)
@@ -157,7 +162,7 @@ class Weights:
             slot.gradient = array
 
     def gather(self, slot: Slot, gradient: Array) -> Array:
-        """The gradient, moved to the slot's segment of the flat buffer."""
+        """Move a gradient to the slot's segment of the flat buffer, and return that segment."""
         xp = module_of(gradient)
 
         def fits(each: Slot, shape: tuple[int, ...]) -> bool:
@@ -192,7 +197,7 @@ class Weights:
         self.backend.changed([slot.handle for slot, *_ in results])
 
     def overlapping(self) -> set[Slot]:
-        """Weights that are views of one another, such as a matrix and its transpose."""
+        """Find the weights that are views of one another, such as a matrix and its transpose."""
         if self._overlapping is None:
             slots = self.of_kind(*PARAMETERS) if self.backend.in_place else []
             self._overlapping = {slots[i] for i in overlapping([self.read(x) for x in slots])}
@@ -200,6 +205,7 @@ class Weights:
 
     @contextlib.contextmanager
     def using(self, params: Mapping[Key, Array]) -> Iterator[None]:
+        """Give the weights other values, by optimizer key, inside the block."""
         own, other = {}, {}
         for slot in self.of_kind(*PARAMETERS):
             if slot.key in params:
@@ -224,11 +230,12 @@ class Weights:
     # Copies
 
     def progress(self) -> dict[str, tuple[Key, Array | None, Array | None]]:
-        """What a copy of the model needs in order to go on training."""
+        """Return what a copy of the model needs in order to go on training."""
         slots = self.of_kind(*PARAMETERS)
         return {self.slots[slot]: (slot.key, self.gradient(slot), slot.master) for slot in slots}
 
     def resume(self, progress: Mapping[str, tuple[Any, Array | None, Array | None]]) -> None:
+        """Restore what `progress` gave."""
         for path, (key, gradient, master) in progress.items():
             slot = self.paths[path]
             key[0].reserve()
@@ -241,7 +248,10 @@ def _same(first: Variable, second: Variable) -> bool:
 
 
 def move(weights: Weights, gpu_id: devices.Device) -> None:
-    """The optimizer's state and the float32 masters follow in the next step."""
+    """Move a model and its pending gradients to a device.
+
+    The optimizer's state and the float32 masters follow in the next step.
+    """
     backend = weights.backend
     before = backend.gpu_id
     backend.fence()
@@ -256,7 +266,7 @@ def move(weights: Weights, gpu_id: devices.Device) -> None:
 
 
 def follow_thinc(backend: Backend) -> None:
-    """After `require_gpu`, a model that is wrapped goes to the GPU as Thinc's own layers do."""
+    """Move a newly wrapped model to the GPU after `require_gpu`, where Thinc's own layers go."""
     if get_current_ops().name != "cupy" or internals_of(backend).has_chosen_device:
         return
     try:

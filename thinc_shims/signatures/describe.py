@@ -166,7 +166,7 @@ def _state(effects: Effects, taken: set[str]) -> Iterator[Spec]:
     for path, value in effects.constants.items():
         yield spec(InputKind.CONSTANT, path, value)
     for path, x in held:
-        # Every JAX model is given a stream of ours, which only training draws from.
+        # Every JAX model is given an RNG of ours, which only training draws from.
         if x.kind == "rng" and (path in effects.changed or not path.endswith("<rng>")):
             yield spec(InputKind.RNG_STATE, path, x.value)
     for name, value in effects.drawn.items():

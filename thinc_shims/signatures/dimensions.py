@@ -22,10 +22,11 @@ Axis = tuple[int, int]
 class DimensionRequest(NamedTuple):
     fixed: set[Axis]
     dynamic: list[tuple[str, tuple[Axis, ...]]]
-    """The name is empty where it is left to us."""
+    """The dynamic dimensions with their axes. A name is empty where it is left to us."""
 
 
 def read_request(dims: Any, example: Example, names: list[str]) -> DimensionRequest:
+    """Turn the argument `dims` into the axes that are fixed and those that are dynamic."""
     shapes = [array.shape for array in example.arrays]
     if dims is None:
         dims = {}
@@ -88,7 +89,7 @@ def _is(entry: Any, size: int) -> bool:
     return isinstance(entry, numbers.Integral) and entry == size
 
 
-# Sets of equally long axes that are tried together. Their number grows exponentially.
+# This limits the sets of equally long axes that are tried, whose number grows exponentially.
 MAX_SUBSETS = 64
 
 Sizes = Mapping[Axis, int]
@@ -101,7 +102,7 @@ class Group:
 
     axes: tuple[Axis, ...]
     sizes: list[int]
-    """Other than the example's, and at which the model ran."""
+    """The sizes, other than the example's, at which the model ran."""
 
     name: str = ""
 
@@ -110,6 +111,8 @@ class Group:
 
 
 class Search:
+    """The search for dynamic dimensions, with the runs that it has made."""
+
     def __init__(self, example: Example, outputs: Flat) -> None:
         self.example, self.outputs = example, outputs
         self.sizes = {
@@ -130,7 +133,7 @@ class Search:
         return nesting.resized_inputs(self.example.structure, arrays, shapes)
 
     def attempt(self, arrays: list[Any], training: bool = True) -> Flat | None:
-        """The outputs, if the model gives ones of the example's structure and ranks."""
+        """Return the outputs, if the model gives ones of the example's structure and ranks."""
         try:
             flat = self.example.run(arrays, training)[0]
         except Exception as error:
@@ -155,7 +158,10 @@ class Search:
         return self.shapes(dict.fromkeys(axes, size)) is not None
 
     def varied(self, axes: tuple[Axis, ...], is_asked: bool = False) -> Group | None:
-        """One size must be far off, since pooling hides small changes, and one may broadcast."""
+        """Find other sizes at which these axes work together, or return None.
+
+        One size must be far off, since pooling hides small changes, and one may broadcast.
+        """
         n = self.sizes[axes[0]]
         far = [max(2 * n, 3), n // 2]
         near = [n + 1, n - 1, 3 * n, n // 2, n // 4, 4 * n]
@@ -172,7 +178,7 @@ class Search:
 
     def add(self, group: Group) -> None:
         self.groups.append(group)
-        if self.base[group.axes[0]] == 1:  # Or it would broadcast, and hide what the others need.
+        if self.base[group.axes[0]] == 1:  # Otherwise it would broadcast, hiding other axes.
             self.base |= group.at(min(group.sizes))
 
     def find(self, request: DimensionRequest) -> None:
@@ -204,7 +210,7 @@ class Search:
                     self.add(part)
 
     def _split(self, group: Group) -> list[Group]:
-        """Part the axes that were equal in the example by chance."""
+        """Separate the axes that were equal in the example by chance."""
         one, two = group.sizes
         for count in range(1, min(len(group.axes) // 2, 2) + 1):
             for part in itertools.combinations(group.axes, count):
@@ -222,12 +228,18 @@ class Search:
         return [group]
 
     def _are_masks(self, axes: tuple[Axis, ...]) -> bool:
-        """Hugging Face's models, for one, cut or pad a mask of the wrong length."""
+        """Tell whether these axes all belong to inputs of only zeros and ones.
+
+        Hugging Face's models, for one, cut or pad a mask of the wrong length.
+        """
         arrays = [self.example.arrays[index] for index, _ in axes]
         return all(((array == 0) | (array == 1)).all() for array in arrays)
 
     def _is_used(self, group: Group) -> bool:
-        """Thinc's embeddings read one column of their ids, and so take any number of columns."""
+        """Tell whether a dimension matters to the model, and fix it again if it doesn't.
+
+        Thinc's embeddings read one column of their ids, and so take any number of columns.
+        """
         index, axis = group.axes[0]
         array = self.example.arrays[index]
         if group.name or array.dtype.kind not in "iu" or not 0 < axis == array.ndim - 1:
@@ -255,7 +267,7 @@ class Search:
 
 
 def _subsets(axes: list[Axis], left: set[Axis]) -> Iterator[tuple[Axis, ...]]:
-    """Of those still `left`: first the axes at one position of all inputs, then small sets."""
+    """Yield sets of the axes still `left`: those at one position of all inputs, then small sets."""
     positions = sorted({axis for _, axis in axes})
     for position in positions:
         if subset := tuple([x for x in axes if x[1] == position and x in left]):

@@ -18,19 +18,21 @@ from .inventory import PlainArray, inventory
 from .nesting import Flat
 from .tracer import Trace, tracing
 
-# Of the noise. Large, so that it passes thresholds and running extremes.
+# The noise is large, so that it passes thresholds and running extremes.
 _SCALE = 10
 
 
 @dataclasses.dataclass
 class Effects:
+    """What one pass of a model gave, held, changed and reached with its gradient."""
+
     outputs: Flat
     held: dict[str, Weight]
-    """As they were before the pass, with those that it made."""
+    """The variables as they were before the pass, with those that it made."""
 
     constants: dict[str, Array]
     drawn: dict[str, Array]
-    """The global random streams that it drew from."""
+    """The global random states that it drew from."""
 
     changed: set[str]
     changed_inputs: set[int]
@@ -39,11 +41,14 @@ class Effects:
     reached: set[str] = dataclasses.field(default_factory=set)
     reached_inputs: set[int] = dataclasses.field(default_factory=set)
     other_shapes: list[tuple[int, ...]] | None = None
-    """Those of the outputs for other values."""
+    """The shapes of the outputs for other values."""
 
 
 def observe(example: Example, choose_loss: Callable[[Flat], int | None]) -> Effects:
-    """A write may leave the example's values as they were, so noise is tried too."""
+    """Find the effects of a pass on the example, and of one on noise.
+
+    Noise is tried too, because a write may leave the example's values as they were.
+    """
     effects = _observe(example, example.copies(), choose_loss)
     # A model may refuse noise, such as floats that stand for ids or lengths.
     with _scrambled(inventory(example.model)), contextlib.suppress(Exception):
@@ -112,7 +117,10 @@ def _digest(array: Array) -> tuple[Any, ...]:
 
 
 def _changed_inputs(inputs: list[Array], given: list[Array], trace: Trace) -> set[int]:
-    """A wrapped model writes to its own copy of an input, which is known here by its values."""
+    """Return the positions of the inputs that the pass wrote to.
+
+    A wrapped model writes to its own copy of an input, which is known here by its values.
+    """
     changed = {i for i, array in enumerate(given) if _digest(array) != _digest(inputs[i])}
     for position, value in (
         x for model_trace in trace.models.values() for x in model_trace.written_inputs
@@ -130,7 +138,7 @@ def _changed_inputs(inputs: list[Array], given: list[Array], trace: Trace) -> se
 
 @contextlib.contextmanager
 def _scrambled(held: dict[str, Weight]) -> Iterator[None]:
-    """Other values in the buffers, which training may have brought to rest."""
+    """Put other values in the buffers, which training may have brought to rest."""
     generator = numpy.random.default_rng(1)
     with contextlib.ExitStack() as stack:
         for each in held.values():
@@ -142,7 +150,7 @@ def _scrambled(held: dict[str, Weight]) -> Iterator[None]:
 
 
 def _gradient(effects: Effects, Y: Any, mask: Array | None) -> Any:
-    """NaN for the loss, or for all floats, because no weight of zero stops that."""
+    """Make `dY`: NaN for the loss, or for all floats, because no weight of zero stops that."""
     arrays = [
         module_of(array).full_like(array, numpy.nan)
         if is_float(array.dtype) and effects.loss in (None, index)

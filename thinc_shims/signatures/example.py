@@ -19,7 +19,7 @@ from . import nesting
 from .nesting import Flat
 from .tracer import tracer_of
 
-# How the names of Thinc's layers over a list of sequences begin.
+# The names of Thinc's layers over a list of sequences begin with these.
 _OVER_SEQUENCES = ("with_array", "with_flatten", "with_list", "with_padded", "with_ragged", "list2")
 
 
@@ -42,7 +42,7 @@ class Example:
     def run(
         self, arrays: Sequence[Array], training: bool = True
     ) -> tuple[Flat, Any, Callable[[Any], Any]]:
-        """The flat outputs, the outputs and their backprop. The model may change the arrays."""
+        """Return the flat outputs, the outputs and their backprop. The arrays may be changed."""
         Y, backprop = self.model(self.nested(arrays), training and self.training)
         mask = nesting.mask_of(self.structure, arrays)
         lengths = None if mask is None else mask.sum(axis=1).tolist()
@@ -55,7 +55,7 @@ class Example:
         return [array.copy() for array in self.arrays]
 
     def names(self) -> list[str]:
-        """Those of the model's own arguments where it has them, as in `torch.export`."""
+        """Name the inputs, after the model's arguments where it has them, as in `torch.export`."""
         arguments = _arguments(self.model, self.like)
         names = []
         for key in self.keys:
@@ -68,7 +68,7 @@ class Example:
 
 
 def noise(arrays: Sequence[Array], scale: float) -> list[Array]:
-    """Other floats in place of these, and copies of the rest."""
+    """Return random floats in place of these floats, and copies of the other arrays."""
     generator = numpy.random.default_rng(0)
     return [
         on(module_of(x), numpy.asarray(generator.normal(0, scale, x.shape)).astype(x.dtype))
@@ -88,6 +88,7 @@ def name_of(default: str, key: tuple[Any, ...]) -> str:
 
 
 def unique(names: Iterable[str], taken: set[str]) -> list[str]:
+    """Add a number to each name that is taken, and add the results to `taken`."""
     found = []
     for name in names:
         free, number = name, 0
@@ -99,7 +100,10 @@ def unique(names: Iterable[str], taken: set[str]) -> list[str]:
 
 
 def _as_arrays(model: Model, X: Any) -> Any:
-    """A bare model's example often comes as its framework's tensors."""
+    """Turn the tensors in `X` into arrays.
+
+    A bare model's example often comes as its framework's tensors.
+    """
     backends = [shim.backend for _, _, shim in wrapped_models(model)]
 
     def convert(leaf: Any) -> Any:
@@ -115,7 +119,7 @@ def _checked(model: Model, array: Array, path: str) -> Array:
     if array.dtype.kind not in "biuc" and not is_float(array.dtype):
         raise ShimError(f"{path} has dtype {array.dtype}. Pass floats, integers or booleans.")
     dtype = array.dtype.newbyteorder("=")
-    # NumPy makes float64 by default, and the wrappers narrow it for a float32 model.
+    # NumPy makes float64 by default, and the wrappers convert it for a float32 model.
     if dtype == "float64" and all(
         x.backend.input_dtype(dtype) != dtype for _, _, x in wrapped_models(model)
     ):
@@ -124,7 +128,10 @@ def _checked(model: Model, array: Array, path: str) -> Array:
 
 
 def is_sequences(model: Model, X: Any) -> bool:
-    """To a plain wrapper, a list of arrays is its arguments."""
+    """Tell whether the model takes `X` as a batch of sequences.
+
+    To a plain wrapper, a list of arrays is its arguments.
+    """
     if not isinstance(X, list | tuple) or not all(map(is_xp_array, X)):
         return False
 

@@ -39,18 +39,18 @@ class PlainArray(Weight):
 
 
 def inventory(model: Model) -> dict[str, Weight]:
-    """Each array once, under the path that `thinc_shims.parameters` would give it."""
+    """Return each array once, under the path that `thinc_shims.parameters` would give it."""
     found = {weight.path: weight for weight in named_weights(model, get_args(Kind))}
     for prefix, node in nodes(model):
         for name, value in node.attrs.items():
-            if is_xp_array(value):  # Saved and not trained, as a buffer is.
+            if is_xp_array(value):  # It is saved and not trained, as a buffer is.
                 path = f"{prefix}attrs.{name}"
                 found[path] = PlainArray(path, "buffer", value)
     return found
 
 
 def ties(model: Model) -> tuple[tuple[str, ...], ...]:
-    """The paths of each weight that has several, such as those of a layer that is used twice."""
+    """List the paths of each weight that has several, as those of a layer that is used twice."""
     paths: dict[int, list[str]] = collections.defaultdict(list)
     for prefix, node in _positions(model, "", ()):
         for name in filter(node.has_param, node.param_names):

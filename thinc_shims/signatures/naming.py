@@ -10,7 +10,7 @@ from .dimensions import Group, Search, Shapes
 from .example import noise, unique
 from .specs import Shape
 
-# Longer than the strides of usual models, under which a short example gives a length of 1 always.
+# This is longer than usual models' strides, under which a short example always gives length 1.
 _LONG = 67
 
 
@@ -38,7 +38,7 @@ def _usual_name(search: Search, group: Group) -> str:
 
 
 def _is_time_first(search: Search) -> bool:
-    """Whether steps lie along the first axis and items along the second, as in torch's RNNs."""
+    """Tell whether steps lie along the first axis and items along the second, as in torch RNNs."""
     groups = search.groups
     if [min(group.axes) for group in groups[:2]] != [(0, 0), (0, 1)]:
         return False
@@ -52,7 +52,7 @@ def _is_time_first(search: Search) -> bool:
 
 
 def _are_independent(search: Search, group: Group) -> bool | None:
-    """Whether other values in the first slice of these axes change only that slice's output."""
+    """Tell whether new values in the first slice of these axes change only its own output."""
     arrays = noise(search.inputs({}), 1)
     others = [array.copy() for array in arrays]
     for index, axis in group.axes:
@@ -70,7 +70,10 @@ def _are_independent(search: Search, group: Group) -> bool | None:
 
 
 def output_shapes(search: Search, names: list[str], other: Shapes | None) -> list[Shape]:
-    """`other` are the shapes for other values of the example's shape, which may differ."""
+    """Return the shape of each output, with a formula or a name for each size that varies.
+
+    `other` are the shapes for other values of the example's shape, which may differ.
+    """
     for group in search.groups:
         is_short = group.name != "batch" and max(group.sizes) < _LONG
         for size in group.sizes + [_LONG] * is_short:
@@ -94,7 +97,7 @@ def output_shapes(search: Search, names: list[str], other: Shapes | None) -> lis
 
 
 def _formula(runs: list[tuple[dict[str, int], int]], otherwise: str) -> int | str:
-    """The size of an output's axis, from the input's dimensions and that size in each run."""
+    """Express the size of an output axis, from the input dimensions and its size in each run."""
     first, size = runs[0]
     if all(found == size for _, found in runs):
         return size

@@ -33,7 +33,10 @@ class Sequences:
     form: str
     data: int
     mask: int | None
-    """None in an output whose items are as long as the input's. Its padding is unspecified."""
+    """The mask's position, or None in an output whose items are as long as the input's.
+
+    The padding of such an output is unspecified.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,24 +47,29 @@ class Opaque:
 
 
 class _Mask(str):
-    """Not a key of the user's."""
+    """The type of the key that leads to a mask, which no key of the user's has."""
 
 
 MASK = _Mask("mask")
 
 
 class Flat(NamedTuple):
+    """A nested value as its structure and its arrays."""
+
     structure: Any
     arrays: list[Array]
     keys: list[tuple[Any, ...]]
     """The indices, keys or fields that lead to each array."""
 
     masks: dict[int, Array]
-    """By the position of each padded array."""
+    """The masks, by the position of each padded array."""
 
 
 def flatten(obj: Any, is_sequences: bool = False, lengths: list[int] | None = None) -> Flat:
-    """`is_sequences` says so of `obj` itself. `lengths` are the input's, if `obj` is an output."""
+    """Split `obj` into its arrays and its structure.
+
+    `is_sequences` says so of `obj` itself. `lengths` are the input's, if `obj` is an output.
+    """
     arrays: list[Array] = []
     keys: list[tuple[Any, ...]] = []
     masks: dict[int, Array] = {}
@@ -106,7 +114,10 @@ def _container(like: Any, items: dict[Any, Any]) -> Any:
 
 
 def unflatten(structure: Any, arrays: Sequence[Array], mask: Array = None, like: Any = None) -> Any:
-    """`mask` is the input's, for an output. `like` supplies the classes of the containers."""
+    """Rebuild a nested value from its structure and its arrays.
+
+    `mask` is the input's, for an output. `like` supplies the classes of the containers.
+    """
     if isinstance(structure, Leaf):
         return arrays[structure.index]
     if isinstance(structure, Sequences):
@@ -125,7 +136,7 @@ def unflatten(structure: Any, arrays: Sequence[Array], mask: Array = None, like:
 
 
 def arranged(flat: Flat, structure: Any, name: str) -> list[Array]:
-    """The arrays in the order that they have in `structure`, whose dicts may have another."""
+    """List the arrays in the order that they have in `structure`, whose dicts may have another."""
     found: dict[int, Array] = {}
 
     def visit(given: Any, wanted: Any, where: str) -> None:
@@ -140,7 +151,7 @@ def arranged(flat: Flat, structure: Any, name: str) -> list[Array]:
         elif (items := _items(wanted)) is not None and items.keys() == (_items(given) or {}).keys():
             for key, item in items.items():
                 visit(_items(given)[key], item, f"{where}[{key!r}]")
-        elif given != wanted and not (given != given and wanted != wanted):  # Both NaN.
+        elif given != wanted and not (given != given and wanted != wanted):  # Both may be NaN.
             raise ShimError(f"{where} is {_kind(given)}, but the signature has {_kind(wanted)}.")
 
     visit(flat.structure, structure, name)
@@ -169,6 +180,7 @@ def find_nodes(structure: Any, kind: type) -> list[Any]:
 
 
 def positions(structure: Any) -> list[int]:
+    """List the positions of all arrays in a structure, masks included."""
     if isinstance(structure, Sequences):
         return [index for index in (structure.data, structure.mask) if index is not None]
     if isinstance(structure, Leaf):
@@ -177,7 +189,7 @@ def positions(structure: Any) -> list[int]:
 
 
 def mask_of(structure: Any, arrays: Sequence[Array]) -> Array | None:
-    """The mask of the first batch of sequences among the inputs."""
+    """Return the mask of the first batch of sequences among the inputs."""
     return next(
         (arrays[x.mask] for x in find_nodes(structure, Sequences) if x.mask is not None), None
     )
@@ -208,7 +220,7 @@ def _unpad(form: str, data: Array, mask: Array) -> Any:
 
 
 def resized(array: Array, shape: Sequence[int]) -> Array:
-    """The array's own values, cut off or repeated, so that ids stay in their range."""
+    """Cut off or repeat an array's own values to fill `shape`, so that ids stay in their range."""
     xp = module_of(array)
     for axis, size in enumerate(shape):
         if size != array.shape[axis]:
@@ -222,7 +234,7 @@ def resized_inputs(structure: Any, arrays: Sequence[Array], shapes: Sequence[Any
         old, (rows, steps) = arrays[batch.mask], shapes[batch.mask]
         if old.shape != (rows, steps):
             xp, data = module_of(old), arrays[batch.data]
-            # Items of different lengths, the first of them full.
+            # The items get different lengths, and the first of them is full.
             mask = xp.arange(steps) < steps - xp.arange(rows)[:, None] % steps
             shape = shapes[batch.data]
             padded = resized(data[old], (rows * steps, *shape[2:])).reshape(shape)

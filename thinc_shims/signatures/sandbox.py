@@ -29,7 +29,7 @@ from .tracer import tracer_of
 
 @contextlib.contextmanager
 def sandbox(model: Any) -> Iterator[Model]:
-    """A Thinc tree that stands for `model`, with no pending gradients, whose changes are dropped.
+    """Yield a Thinc tree for `model` that has no pending gradients, and drop its changes after.
 
     It is the user's own tree with copies inside, because a layer may reach its sublayers through
     a closure, which in a copy of the tree would lead back to the original.
@@ -67,7 +67,10 @@ def _check_shims(model: Model) -> None:
 
 
 def _wrapped(module: Any, stack: contextlib.ExitStack) -> Model:
-    """`wrap` itself would move the module, and drop the gradients that it has."""
+    """Wrap a copy of a framework's model, or else the model itself with its state preserved.
+
+    `wrap` alone would move the module, and drop the gradients that it has.
+    """
     if module is None or isinstance(module, Shim):
         raise ShimError(f"Pass a Thinc layer or a framework's model, not {type(module).__name__}.")
     backend = backend_in_place(module)
@@ -103,10 +106,8 @@ def _swap(model: Model, stack: contextlib.ExitStack) -> None:
 
 def _forward_of(node: Model) -> Callable[..., Any]:
     forward = _thinc.forward_of(node)
-    if isinstance(
-        forward, DeferredRestore
-    ):  # The restored weights go on waiting for the real build.
-        return forward.forward
+    if isinstance(forward, DeferredRestore):
+        return forward.forward  # The restored weights go on waiting for the real build.
     if inner(node) is not node:  # DataParallel would wait for the other ranks.
         return lambda model, X, is_train: model.layers[0](X, is_train)
     if not (node.param_names and node.has_dim("nI")):
@@ -126,7 +127,10 @@ def _forward_of(node: Model) -> Callable[..., Any]:
 
 
 def _own_copy(value: Any, memo: dict[int, Any]) -> Any:
-    """Not a deep copy of everything, since an attribute may be a whole vocabulary."""
+    """Copy an array or an RNG, and the top level of a container.
+
+    A deep copy of everything won't do, since an attribute may be a whole vocabulary.
+    """
     if is_xp_array(value) or isinstance(value, numpy.random.Generator | numpy.random.RandomState):
         return copy.deepcopy(value, memo)
     return copy.copy(value) if isinstance(value, list | dict | set) else value

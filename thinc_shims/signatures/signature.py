@@ -17,13 +17,15 @@ from .specs import BackwardSignature, Dimension, InputKind, OutputKind, Spec
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Signature:
+    """What a model takes, holds and gives, as specs in order."""
+
     input_specs: tuple[Spec, ...]
     output_specs: tuple[Spec, ...]
     input_structure: Any
     output_structure: Any
     dimensions: tuple[Dimension, ...] = ()
     tied: tuple[tuple[str, ...], ...] = ()
-    """For each weight that lies at several paths, those paths. The first is in `parameters`."""
+    """The paths of each weight that lies at several. The first is in `parameters`."""
 
     training: bool = False
 
@@ -54,7 +56,7 @@ class Signature:
 
     @property
     def user_output_specs(self) -> tuple[Spec, ...]:
-        """What the model returns, which includes a loss that is one of its outputs."""
+        """The specs of what the model returns, which includes a loss that is one of its outputs."""
         return tuple([spec for spec in self.output_specs if spec.is_returned])
 
     @property
@@ -116,7 +118,7 @@ class Signature:
         )
 
     def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Signature":
-        """A signature in which inputs and outputs have other names. Paths stay as they are."""
+        """Return a signature in which inputs and outputs have other names, but the same paths."""
         names = {**(names or {}), **more}
         known = {spec.name for spec in (*self.input_specs, *self.output_specs)}
         for old, new in names.items():
@@ -171,7 +173,10 @@ class Signature:
 
 
 def flatten_outputs(signature: Signature, Y: Any, inputs: Sequence[Array] = ()) -> list[Array]:
-    """`inputs` are the flat inputs, which outputs that are sequences need for their mask."""
+    """List the arrays of `Y` in the order of the signature.
+
+    `inputs` are the flat inputs, which outputs that are sequences need for their mask.
+    """
     mask = signature._mask(inputs)
     flat = nesting.flatten(Y, lengths=None if mask is None else mask.sum(axis=1).tolist())
     return nesting.arranged(flat, signature.output_structure, "Y")
@@ -180,7 +185,7 @@ def flatten_outputs(signature: Signature, Y: Any, inputs: Sequence[Array] = ()) 
 def resize_inputs(
     signature: Signature, arrays: Sequence[Array], sizes: Mapping[str, int]
 ) -> list[Array]:
-    """Flat inputs that are made of these ones' values, with some dimensions at other sizes."""
+    """Make flat inputs of these ones' values, with some dimensions at other sizes."""
     names = [dimension.name for dimension in signature.dimensions]
     if unknown := [name for name in sizes if name not in names]:
         raise ShimError(f"There is no dimension {unknown[0]!r}. The dimensions are {names}.")
@@ -211,7 +216,7 @@ def _fitted(array: Array, spec: Spec) -> Array:
 
 
 def check_name(name: Any) -> str:
-    """A name must also do for an ONNX value and for the argument of a TensorFlow signature."""
+    """Refuse a name that can't serve an ONNX value and a TensorFlow signature's argument."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ShimError(
             f"{name!r} can't be a name. Use ASCII letters, digits and underscores, and don't "

@@ -36,20 +36,20 @@ class Spec:
     kind: InputKind | OutputKind
     name: str
     path: str
-    """Where it lies in the model, or in `X` or `Y`. For a mutation or gradient, its input's."""
+    """Its place in the model, or in `X` or `Y`. A mutation or gradient has its input's."""
 
     dtype: str
     shape: Shape
-    """A string is a dynamic dimension."""
+    """Its sizes, among which a string is a dynamic dimension."""
 
     persistent: bool | None = None
-    """For a buffer, whether it is saved."""
+    """Whether a buffer is saved."""
 
     trainable: bool | None = None
-    """For a parameter, whether it is not frozen."""
+    """Whether a parameter is not frozen."""
 
     target: str | None = None
-    """For a mutation or gradient, the name of its input."""
+    """The name of the input that a mutation or gradient belongs to."""
 
     @property
     def is_returned(self) -> bool:
@@ -72,4 +72,4 @@ class BackwardSignature:
     gradients_to_parameters: dict[str, str]
     gradients_to_user_inputs: dict[str, str]
     loss_output: str | None
-    """None where the caller supplies the gradient of the outputs, as `backprop(dY)` does."""
+    """The name of the loss, or None where the caller supplies `dY`, as to `backprop(dY)`."""

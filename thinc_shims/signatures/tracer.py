@@ -22,7 +22,7 @@ from thinc_shims.tree import wrapped_models
 
 @dataclasses.dataclass
 class ModelTrace:
-    """What one wrapped model did."""
+    """The record of what one wrapped model did."""
 
     adds_loss: bool = False
     written: set[int] = dataclasses.field(default_factory=set)
@@ -38,20 +38,20 @@ class ModelTrace:
 @dataclasses.dataclass
 class Trace:
     models: dict[str, ModelTrace] = dataclasses.field(default_factory=dict)
-    """By the beginning of the model's paths."""
+    """The trace of each wrapped model, by the beginning of its paths."""
 
     is_cut: bool = False
     """Whether a model gave no gradient to an input of floats. The wrapper passes on zeros."""
 
 
 class Tracer:
-    """Shows what the models of one framework do in a pass. The defaults suit any backend."""
+    """The hooks that show what one framework's models do in a pass. The defaults suit any."""
 
     sublayer_tables: Mapping[str, str] = {}
     """The attributes in which a layer keeps its sublayers, each with the step that a path has."""
 
     bookkeeping: tuple[str, ...] = ()
-    """How the names of a layer's attributes begin that are the framework's own."""
+    """The prefixes of the names of a layer's attributes that are the framework's own."""
 
     def prepare(self, backend: Any, stack: contextlib.ExitStack) -> None:
         """Make a model safe for trial runs, until `stack` closes."""

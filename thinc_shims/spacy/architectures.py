@@ -20,7 +20,7 @@ def TokenEncoder(
     max_length: int = 512,
     context: int = 32,
 ) -> Model:
-    """The `encode` layer of `spacy.Tok2Vec.v2`: `width` features for each token."""
+    """Make the `encode` layer of `spacy.Tok2Vec.v2`, with `width` features for each token."""
     layer = wrap_sequences(make(model, args), nO=width, dropout=dropout, max_length=max_length)
     return with_windows(layer, max_length, context, may_pool=False)
 
@@ -36,7 +36,7 @@ def TextClassifier(
     context: int = 32,
     nO: int | None = None,
 ) -> Model:
-    """For `textcat` and `textcat_multilabel`: the model's features, averaged, then classified."""
+    """Make a model for `textcat` and `textcat_multilabel` that classifies averaged features."""
     layer = wrap_sequences(make(model, args), nO=width, dropout=dropout, max_length=max_length)
     features: Model = chain(tok2vec, with_windows(layer, max_length, context, may_pool=True))
     # The mean alone of spaCy's reductions takes an empty document.

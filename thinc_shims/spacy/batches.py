@@ -1,8 +1,8 @@
 """spaCy's training batches, in an order that can be repeated.
 
-Shuffling and augmenting draw from Python's and NumPy's global streams, and so do the parser and
+Shuffling and augmenting draw from Python's and NumPy's global RNGs, and so do the parser and
 Thinc's dropout between two batches. A resumed run reads the batches again without training on
-them, so wherever the model had moved a stream that the data then used, its state is marked.
+them, so wherever the model had advanced an RNG that the data then used, its state is marked.
 """
 
 import contextlib
@@ -15,26 +15,28 @@ import xxhash
 from thinc_shims.rng import FLAT_RNGS, FlatRng
 
 Batch = tuple[int, list[Any]]  # The epoch, and its examples.
-Marks = dict[str, numpy.ndarray]  # By stream, rows of a batch's number and a state.
+Marks = dict[str, numpy.ndarray]  # For each RNG, rows of a batch's number and a state.
 
-# After this many marks the data keeps the stream to itself, so that checkpoints stop growing.
+# After this many marks the data keeps the RNG to itself, so that checkpoints stop growing.
 MAX_MARKS = 500
 
 
 def first_marks() -> Marks:
-    """The marks of a run that starts now."""
+    """Return the marks of a run that starts now."""
     return {name: numpy.append(0, source.get())[None] for name, source in FLAT_RNGS.items()}
 
 
-class _Stream:
+class _MarkedRng:
+    """One global RNG as the data sees it, with the marks at which the model had advanced it."""
+
     def __init__(self, source: FlatRng, rows: numpy.ndarray) -> None:
         self.source = source
         self.marks = {int(row[0]): row[1:] for row in rows}
-        self.state = self.marks[0]  # Where the data left it.
+        self.state = self.marks[0]  # This is where the data left it.
 
     @contextlib.contextmanager
     def installed(self, number: int, share: bool) -> Iterator[None]:
-        """Set the global stream for reading a batch."""
+        """Set the global RNG for reading a batch."""
         outside = self.source.get()
         share = share and len(self.marks) < MAX_MARKS
         before = outside if share else self.marks.get(number, self.state)
@@ -52,18 +54,20 @@ class _Stream:
 
 
 class Batches(Iterator[Batch]):
+    """An iterator over the training batches that keeps a digest and the RNGs' marks."""
+
     def __init__(self, batches: Iterator[Batch], marks: Marks) -> None:
         self._batches = batches
-        self._streams = {name: _Stream(FLAT_RNGS[name], rows) for name, rows in marks.items()}
+        self._rngs = {name: _MarkedRng(FLAT_RNGS[name], rows) for name, rows in marks.items()}
         self._hash = xxhash.xxh3_64()
         self._count = 0
         self.share = False
-        """Whether the data draws from the model's streams, as it does in `spacy train`."""
+        """Whether the data draws from the model's RNGs, as it does in `spacy train`."""
 
     def __next__(self) -> Batch:
         with contextlib.ExitStack() as stack:
-            for stream in self._streams.values():
-                stack.enter_context(stream.installed(self._count, self.share))
+            for rng in self._rngs.values():
+                stack.enter_context(rng.installed(self._count, self.share))
             epoch, batch = next(self._batches)
             batch = list(batch)
         self._count += 1
@@ -73,11 +77,11 @@ class Batches(Iterator[Batch]):
         return epoch, batch
 
     def digest(self) -> str:
-        """Of the words of all batches so far."""
+        """Return a digest of the words of all batches so far."""
         return self._hash.hexdigest()
 
     def marks(self) -> Marks:
         return {
-            name: numpy.array([numpy.append(*mark) for mark in stream.marks.items()])
-            for name, stream in self._streams.items()
+            name: numpy.array([numpy.append(*mark) for mark in rng.marks.items()])
+            for name, rng in self._rngs.items()
         }

@@ -30,7 +30,10 @@ def check_settings(training: dict[str, Any]) -> None:
 
 
 def check_paths(config: Any) -> None:
-    """Of the corpora that spaCy's own reader opens. `config` is not filled in yet."""
+    """Check the paths of the corpora that spaCy's own reader opens.
+
+    `config` is not filled in yet.
+    """
     config = spacy.language.DEFAULT_CONFIG.merge(config).interpolate()
     for name in (config["training"][each] for each in _CORPORA):
         try:
@@ -52,7 +55,10 @@ def check_paths(config: Any) -> None:
 
 
 def check_dev_corpus(nlp: Any, config: Any) -> None:
-    """Without examples every score would be zero, and the best model would be the first."""
+    """Refuse a dev corpus that is empty or can't be read.
+
+    Without examples every score would be zero, and the best model would be the first.
+    """
     name = config["training"]["dev_corpus"]
     (corpus,) = resolve_dot_names(config, [name])
     try:

@@ -22,12 +22,15 @@ def Wrapper(
     dropout: float | None = None,
     sequences: bool = False,
 ) -> Model:
-    """`wrap`, or `wrap_sequences`, around the model that is registered as `model`."""
+    """Put `wrap`, or `wrap_sequences`, around the model that is registered as `model`."""
     return (wrap_sequences if sequences else wrap)(make(model, args), nI=nI, nO=nO, dropout=dropout)
 
 
 def make(name: str, args: dict[str, Any]) -> Any:
-    """A config's seed reaches Python, NumPy and torch. The other frameworks follow from NumPy."""
+    """Make a registered model, with all frameworks seeded.
+
+    A config's seed reaches Python, NumPy and torch. The other frameworks follow from NumPy.
+    """
     seed = int(numpy.random.randint(2**31))
     state = random.getstate(), numpy.random.get_state()
     while True:

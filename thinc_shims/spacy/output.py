@@ -13,7 +13,7 @@ from thinc_shims.storage.io import atomic_folder, leftovers
 
 
 class Output:
-    """With no path, as on every rank but the first, nothing is written."""
+    """The output folder. With no path, as on every rank but the first, nothing is written."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path

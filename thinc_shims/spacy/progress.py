@@ -15,7 +15,7 @@ from .batches import Marks
 
 VERSION = 1
 
-# Settings that don't alter the steps that were taken. A change in the data is found by its words.
+# These settings don't alter the steps that were taken. A change in the data is found by its words.
 _FREE = (
     *("paths.*", "corpora.*.path", "system.gpu_allocator", "training.gpu_allocator"),
     *("training.max_steps", "training.max_epochs", "training.patience", "training.logger.*"),
@@ -49,12 +49,12 @@ class Progress:
 
 
 def settings(config: Any) -> dict[str, str]:
-    """The settings on which the run depends, by their dotted names."""
+    """Return the settings on which the run depends, by their dotted names."""
     flat = {".".join(path): json.dumps(value) for path, value in walk_dict(config)}
     return {x: flat[x] for x in flat if not any(fnmatch.fnmatchcase(x, free) for free in _FREE)}
 
 
 def difference(first: dict[str, str], second: dict[str, str]) -> tuple[str, str, str] | None:
-    """The name and the two values of a setting that differs."""
+    """Return the name and the two values of a setting that differs, or None."""
     name = next((x for x in {**first, **second} if first.get(x) != second.get(x)), None)
     return None if name is None else (name, first.get(name, "unset"), second.get(name, "unset"))

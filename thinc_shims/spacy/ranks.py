@@ -20,7 +20,7 @@ class Ranks:
         self.size: int = 1 if group is None else group.size
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's plain data and NumPy arrays."""
+        """List each rank's value, which may hold plain data and NumPy arrays."""
         if self.group is None:
             return [value]
         messages = self.group.gather_json(values.encode(value, "a message", _encode_array))
@@ -28,7 +28,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def shared_file(self, path: Path | None) -> Iterator[Path | None]:
-        """Rank 0's file, of which the others get a copy, because they may be on other machines."""
+        """Yield rank 0's file, or on another rank a copy, since it may be on another machine."""
         size = self.gather(path and path.stat().st_size)[0]
         if self.group is None or size is None:
             yield path

@@ -12,7 +12,7 @@ from thinc_shims.tree import wrapped_models
 
 
 def requirements() -> Callable[[Any], Any]:
-    """The `after_pipeline_creation` callback that adds them to the pipeline's meta."""
+    """Return the `after_pipeline_creation` callback that lists the frameworks in the meta."""
     return _add_requirements
 
 
@@ -34,7 +34,7 @@ def _add_requirements(nlp: Any) -> Any:
 
 
 def _packages(nlp: Any) -> Iterator[str]:
-    """The top-level packages behind the pipeline's wrapped models."""
+    """Yield the top-level packages behind the pipeline's wrapped models."""
     for _, component in nlp.components:
         model = getattr(component, "model", None)
         for _, _, shim in wrapped_models(model) if isinstance(model, Model) else ():

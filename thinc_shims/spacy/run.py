@@ -42,7 +42,7 @@ class Run:
                     "overrides.".format(*found, rank)
                 )
         config = nlp.config.interpolate()
-        check_dev_corpus(nlp, config)  # Before the seed, since a reader may shuffle.
+        check_dev_corpus(nlp, config)  # This precedes the seed, since a reader may shuffle.
         if config["training"]["seed"] is not None:
             thinc.api.fix_random_seed(config["training"]["seed"])
         self.T = T = registry.resolve(config["training"], schema=ConfigSchemaTraining)
@@ -59,7 +59,7 @@ class Run:
         self._has_output = False  # An earlier run stays until this one has taken a step.
 
     def train(self, resume: bool, every: int | None) -> int:
-        """Gives the exit code."""
+        """Train from the start or from the latest checkpoint, and return the exit code."""
         with self.ranks.shared_file(self._latest() if resume else None) as path:
             steps = self._start() if path is None else self._resume(path)
         self.batches.share = self.ranks.size == 1
@@ -92,7 +92,7 @@ class Run:
     # Starting
 
     def _steps(self, marks: Marks, scores: list[float]) -> Steps:
-        """spaCy's loop. Its first evaluations give `scores`."""
+        """Start spaCy's loop, whose first evaluations give `scores`."""
         T, trainee, known = self.T, self.trainee, iter(scores)
 
         def evaluate() -> tuple[float, dict[str, Any]]:
@@ -234,7 +234,7 @@ class Run:
         return 0
 
     def _confer(self, info: Info, signal: int) -> int:
-        """Add up the ranks' losses, and give the signal that any of them has had."""
+        """Add up the ranks' losses, and return the signal that any of them has had."""
         reports = self.ranks.gather([signal, self.batches.digest(), self.trainee.take_losses()])
         for rank, (_, digest, losses) in enumerate(reports):
             if digest != reports[0][1]:
@@ -253,7 +253,7 @@ class Run:
                 self.output.write(before_to_disk(self.nlp), is_best)
 
     def _save(self, info: Info) -> None:
-        streams = self.ranks.gather(self.trainee.get_rng_state() if self.ranks.rank else None)
+        rng_states = self.ranks.gather(self.trainee.get_rng_state() if self.ranks.rank else None)
         if self.manager is not None:
             self.checkpoint.progress = Progress(
                 settings=self.settings,
@@ -265,6 +265,6 @@ class Run:
                 added_labels=self.trainee.added_labels,
                 marks=self.batches.marks(),
                 digest=self.batches.digest(),
-                streams=streams[1:],
+                streams=rng_states[1:],
             ).stored()
             self.manager.save(info["step"])

@@ -47,7 +47,7 @@ class Trainee:
         if self.group is not None:
             for name in (x for x in self.components if f"{x}/" not in self.models):
                 raise ShimError(f"Component {name!r} has no Thinc model. Train it in one process.")
-            # The sum, because that is how spaCy joins the parts of a batch in one process.
+            # Gradients are summed, because that is how spaCy joins a batch's parts in one process.
             self._replicas = Replicas(self.group, self.models, scale=1.0)
             self._replicas.start()
 
@@ -79,7 +79,7 @@ class Trainee:
         return None if callback is None else lambda _, position: callback(self.nlp, position)
 
     def take_losses(self) -> dict[str, float]:
-        """This rank's, since the last call."""
+        """Return this rank's losses since the last call."""
         losses, self._losses = self._losses, {}
         return {name: float(loss) for name, loss in losses.items()}
 
@@ -124,7 +124,10 @@ class Trainee:
                     self.add_label(name, label)
 
     def _share_seen_classes(self) -> None:
-        """A parser rules a new class out until it has had an example of it, on any rank."""
+        """Tell each rank's parser of the classes that any rank has seen.
+
+        A parser rules a new class out until it has had an example of it.
+        """
         for model in self.models.values():
             if (unseen := model.attrs.get("unseen_classes")) is not None:
                 unseen.intersection_update(*self.group.gather_json(sorted(unseen)))

@@ -21,7 +21,7 @@ class Settings(NamedTuple):
 
 
 class Window(NamedTuple):
-    """The model reads `start:stop` of a document, and its output is kept for `first:last`."""
+    """A part of a document. The model reads `start:stop`, and `first:last` is kept."""
 
     doc: int
     start: int
@@ -31,7 +31,10 @@ class Window(NamedTuple):
 
 
 def with_windows(layer: Model, size: int, context: int, may_pool: bool) -> Model:
-    """If `may_pool`, a model may give one row for a window, which then stands for each token."""
+    """Make a layer that runs `layer` over overlapping windows of each document.
+
+    If `may_pool`, a model may give one row for a window, which then stands for each token.
+    """
     if not 0 <= 2 * context < size:
         raise ShimError(f"max_length is {size}, and must be more than twice context, {context}.")
     return Model(
@@ -71,11 +74,11 @@ def _windows(model: Model, Xs: list[Array]) -> Iterator[Window]:
 
 
 def _groups(windows: list[Window]) -> Iterator[list[Window]]:
-    """Windows of about one length, which need little padding."""
+    """Yield groups of windows of about one length, which need little padding."""
     windows = sorted(windows, key=lambda window: window.start - window.stop)
     while windows:
         longest = windows[0].stop - windows[0].start
-        # A power of two, so that a backend that pads to one has no rows to add.
+        # The count is a power of two, so that a backend that pads to one has no rows to add.
         count = 1 << max(BUDGET // longest, 1).bit_length() - 1
         yield windows[:count]
         windows = windows[count:]

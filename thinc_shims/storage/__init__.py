@@ -1,1 +1,1 @@
-"""Stored formats: the HDF5 container, and readers of older files."""
+"""Stored formats: the HDF5 container, and readers of legacy files."""

@@ -108,7 +108,7 @@ class Container:
         self.aliases = contents.aliases
 
     def read(self, name: str) -> numpy.ndarray:
-        """Give a tensor or alias: a read-only view of bytes, or a new array from a file."""
+        """Return a tensor or alias: a read-only view of bytes, or a new array from a file."""
         name = self.aliases.get(name, name)
         if name not in self.tensors:
             raise LoadError(f"The saved data has no tensor {name!r}. Save the model again.")

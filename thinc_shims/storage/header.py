@@ -12,7 +12,7 @@ from thinc_shims.errors import LoadError, check_version
 MAGIC = b"\x89thinc-shims\r\n\x1a\n"
 VERSION = 1
 SIZE = 512
-# Small enough to be still in the cache when it is hashed after being copied.
+# A chunk is small enough to be still in the cache when it is hashed after being copied.
 CHUNK = 1 << 18
 
 _FIELDS = struct.Struct("<16sQQ16s")
@@ -21,11 +21,11 @@ _REMEDY = "Get an intact copy, or save the model again."
 
 
 class DamageError(LoadError):
-    """The data is no whole container."""
+    """The error for data that is no whole container."""
 
 
 class ChecksumError(DamageError):
-    """A container's bytes are not the ones that were written."""
+    """The error for a container whose bytes are not the ones that were written."""
 
 
 def write_sealed(stream: BinaryIO, size: int, body: Iterable[bytes | memoryview]) -> None:

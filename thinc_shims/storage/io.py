@@ -15,7 +15,7 @@ _TEMPORARY = ".thinc-shims.tmp"
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Give a new file that takes the place of `path` only once it is whole and on the disk."""
+    """Yield a new file that takes the place of `path` only once it is whole and on the disk."""
     target = Path(os.path.realpath(path))
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise OSError(f"Can't save to {os.fspath(path)!r}: it is a device, pipe or socket.")
@@ -38,7 +38,10 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 @contextmanager
 def atomic_folder(target: Path) -> Iterator[Path]:
-    """The same for a folder. It takes two renames, between which a kill leaves it as a leftover."""
+    """Yield a new folder that takes the place of `target` only once it is whole and on the disk.
+
+    That takes two renames, between which a kill leaves it as a leftover.
+    """
     new, old = _beside(target), _beside(target)
     try:
         new.mkdir()
@@ -63,7 +66,7 @@ def _beside(target: Path) -> Path:
 
 
 def leftovers(directory: Path, prefix: str) -> list[Path]:
-    """What killed processes left of the files whose names start with `prefix`."""
+    """List what killed processes left of the files whose names start with `prefix`."""
     return list(directory.glob(f".{prefix}*{_TEMPORARY}"))
 
 

@@ -1,4 +1,4 @@
-"""Recognise what Thinc's own shims wrote, without a framework and without unpickling."""
+"""Recognizing what Thinc's own shims wrote, without a framework and without unpickling."""
 
 import gc
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 @dataclass(frozen=True)
 class TorchState:
-    """From `PyTorchShim`: the output of `torch.save`, or of the user's `serialize_model`."""
+    """The data of `PyTorchShim`: the output of `torch.save`, or of the user's `serialize_model`."""
 
     framework: ClassVar[str] = "torch"
     config: dict
@@ -23,7 +23,7 @@ class TorchState:
 
 @dataclass(frozen=True)
 class TorchScript:
-    """From `TorchScriptShim`: the output of `torch.jit.save`."""
+    """The data of `TorchScriptShim`: the output of `torch.jit.save`."""
 
     framework: ClassVar[str] = "torch"
     config: dict
@@ -32,7 +32,7 @@ class TorchScript:
 
 @dataclass(frozen=True)
 class KerasH5:
-    """From `TensorFlowShim`: a Keras 2 `.h5` file, still to be opened with `open_checked`."""
+    """A Keras 2 `.h5` file from `TensorFlowShim`, still to be opened with `open_checked`."""
 
     framework: ClassVar[str] = "keras"
     data: bytes
@@ -40,7 +40,7 @@ class KerasH5:
 
 @dataclass(frozen=True)
 class KerasWeights:
-    """From `TensorFlowShim`: a `keras_subclass` name and the result of `get_weights()`."""
+    """A `keras_subclass` name and the result of `get_weights()`, from `TensorFlowShim`."""
 
     framework: ClassVar[str] = "keras"
     name: str
@@ -73,7 +73,7 @@ def unpack(data: bytes) -> Any:
 
 
 def _read_bytes(data: bytes) -> TorchState | TorchScript | KerasH5:
-    # Only at offset 0: HDF5 itself would also accept a container whose magic is damaged.
+    # Only offset 0 counts: HDF5 itself would also accept a container whose magic is damaged.
     if data.startswith(HDF5_SIGNATURE):
         return KerasH5(data)
     match unpack(data):

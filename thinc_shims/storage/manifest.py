@@ -16,14 +16,17 @@ _NUMPY = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
     "float16 float32 float64 complex64 complex128"
 )
-_NARROW = (
+_LOW_PRECISION = (
     "int2 int4 uint2 uint4 float4_e2m1fn float6_e2m3fn float6_e3m2fn float8_e3m4 float8_e4m3 "
     "float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
 )
 
 DTYPES: dict[str, numpy.dtype] = {
     **{name: numpy.dtype(numpy.dtype(name).newbyteorder("<").str) for name in _NUMPY.split()},
-    **{name: numpy.dtype(getattr(ml_dtypes, name)) for name in ["bfloat16", *_NARROW.split()]},
+    **{
+        name: numpy.dtype(getattr(ml_dtypes, name))
+        for name in ["bfloat16", *_LOW_PRECISION.split()]
+    },
 }
 
 
@@ -36,7 +39,7 @@ def hdf5_type(name: str) -> h5t.TypeID:
         datatype.set_precision(16)
         datatype.set_size(2)
         return datatype
-    if name in _NARROW.split():
+    if name in _LOW_PRECISION.split():
         # Most of these break IEEE's rules, so HDF5 would convert them to wrong values.
         return h5t.STD_U8LE
     return h5t.py_create(DTYPES[name], logical=True)
@@ -70,11 +73,11 @@ class Manifest:
 
 
 class ManifestError(Exception):
-    """A rule of the format is broken. The caller adds whether in saving or in loading."""
+    """The error for a broken rule of the format. The caller adds whether it saved or loaded."""
 
 
 def tensor_path(name: str) -> str:
-    """Give the HDF5 path of a tensor. A link can't be empty or '.', or hold '/' or NUL."""
+    """Return the HDF5 path of a tensor. A link can't be empty or '.', or hold '/' or NUL."""
     link = {"": "%", ".": "%2E"}.get(name) or quote(name, safe="", errors="surrogatepass")
     return f"{TENSOR_GROUP}/{link}"
 

@@ -8,7 +8,7 @@ from thinc_shims.registry.recipes import register
 @register("thinc_shims.JaxCNN.v1")
 class JaxCNN(nnx.Module):
     def __init__(self, width: int, depth: int = 4, window_size: int = 1) -> None:
-        rngs = nnx.Rngs(int(numpy.random.randint(2**31)))  # So that it follows the config's seed.
+        rngs = nnx.Rngs(int(numpy.random.randint(2**31)))  # It follows the config's seed this way.
         self.blocks = nnx.Sequential(*[_Block(width, window_size, rngs) for _ in range(depth)])
 
     def __call__(self, X: jax.Array, mask: jax.Array) -> jax.Array:
