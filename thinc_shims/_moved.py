@@ -88,7 +88,7 @@ MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "shims.tensorflow.saved_model": ("frameworks.tensorflow.saved_model", {}),
     "structures": ("pytree", {"Gap": "Placeholder", "is_gap": "is_placeholder"}),
     "training.checkpoint": ("checkpoint.checkpoint", {}),
-    "training.graph.deferring": ("checkpoint.deferred", {}),
+    "training.graph.deferring": ("checkpoint.deferred_restore", {}),
     "training.graph.schedules": ("checkpoint.schedules", {"Tape": "ScheduleRecorder"}),
     "training.manager": ("checkpoint.manager", {}),
     "training.parallel": ("distributed.parallel", {}),

@@ -10,7 +10,7 @@ import torch
 from thinc.types import ArgsKwargs
 from torch import nn
 
-from tests.manual import run_code
+from tests.manual import ROOT, run_code
 from tests.signatures.helpers import floats
 from thinc_shims import LoadError, ShimError, signature, wrap_sequences
 from thinc_shims.signatures.signature import Signature
@@ -150,4 +150,4 @@ def test_users_names_stay_text_in_the_diagram_and_the_table():
 
 def test_the_manual_runs_and_shows_the_real_table():
     page = run_code("docs/signature.md")
-    assert str(page.found) in (Path(__file__).parents[3] / "docs/signature.md").read_text("utf-8")
+    assert str(page.found) in (ROOT / "docs/signature.md").read_text("utf-8")

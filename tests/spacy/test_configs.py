@@ -155,3 +155,18 @@ def test_the_csv_converter_writes_a_textcat_corpus(tmp_path, monkeypatch):
     main([str(tmp_path / "rows.csv"), str(tmp_path / "rows.spacy")])
     first, _ = DocBin().from_disk(tmp_path / "rows.spacy").get_docs(spacy.blank("en").vocab)
     assert (first.text, first.cats) == ("good tea", {"no": 0.0, "yes": 1.0})
+
+
+def test_a_seed_gives_the_same_weights_whether_or_not_flax_was_imported():
+    code = """
+        from thinc.api import fix_random_seed
+        from thinc_shims import parameters
+        from thinc_shims.spacy.models import Wrapper
+
+        for _ in range(2):
+            fix_random_seed(0)
+            model = Wrapper("thinc_shims.JaxCNN.v1", {"width": 4, "depth": 1})
+            print(sum(x.sum() for x in parameters(model).values()))
+    """
+    first, second = in_new_process(code).split()
+    assert first == second

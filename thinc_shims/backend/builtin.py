@@ -68,9 +68,11 @@ class Internals(ABC):
     def vjp(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, VjpFunction]:
         """Run the model, and return its outputs and the function that backpropagates to it."""
 
-    def backward_request(self, request: ArgsKwargs) -> tuple[list[Any], list[Any], bool]:
+    def backward_request(
+        self, request: ArgsKwargs, retain_graph: bool
+    ) -> tuple[list[Any], list[Any], bool]:
         """Do as `Backend.backward_arguments`, and tell whether the graph is to be retained."""
-        return *self.backend.backward_arguments(request), False
+        return *self.backend.backward_arguments(request), retain_graph
 
     @abstractmethod
     def has_option(self, name: str) -> bool:
@@ -168,6 +170,14 @@ class BuiltinBackend(Backend, Internals):
     def has_option(self, name: str) -> bool:
         return name in self.options
 
+    @classmethod
+    def seed(cls, seed: int) -> None:
+        if (rng := get_framework(cls.name).rng) is not None:
+            rng.seed(seed)
+
+    def survive_fork(self) -> bool:
+        return self.framework.runtime.survive_fork(self)
+
     def predict(self, inputs: ArgsKwargs) -> Any:
         return self.infer(*with_mode(inputs, False))
 
@@ -196,14 +206,16 @@ class EagerBackend(BuiltinBackend):
         copies = {key: tensor.clone() for key, tensor in {id(x): x for x in found}.items()}
         return treedef.unflatten([copies[id(x)] for x in found])
 
-    def backward_request(self, request: ArgsKwargs) -> tuple[list[Any], list[Any], bool]:
+    def backward_request(
+        self, request: ArgsKwargs, retain_graph: bool
+    ) -> tuple[list[Any], list[Any], bool]:
         """Read the arguments of the framework's `autograd.backward`."""
 
         def bind(tensors: Any, grad_tensors: Any = None, retain_graph: Any = None) -> Any:
             roots = [tensors] if self.is_tensor(tensors) else list(tensors)
             return roots, grad_tensors, bool(retain_graph)
 
-        roots, gradients, retain_graph = bind(*request.args, **request.kwargs)
+        roots, gradients, is_asked = bind(*request.args, **request.kwargs)
         if gradients is None:
             gradients = [None] * len(roots)
         elif self.is_tensor(gradients) or len(roots) == 1 != len(gradients):
@@ -214,4 +226,4 @@ class EagerBackend(BuiltinBackend):
                 full(self, root.shape, 1) if given is None and set(root.shape) <= {1} else given
                 for root, given in zip(roots, gradients, strict=True)
             ]
-        return roots, list(gradients), retain_graph
+        return roots, list(gradients), retain_graph or is_asked

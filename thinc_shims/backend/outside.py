@@ -35,10 +35,12 @@ class Adapter(Internals):
         return default_framework(type(self._backend))
 
     def has_option(self, name: str) -> bool:
-        return isinstance(getattr(type(self._backend), name, None), bool)
+        return isinstance(getattr(self._backend, name, ...), bool | None)
 
-    def backward_request(self, request: ArgsKwargs) -> tuple[list[Any], list[Any], bool]:
-        self._backend.retain_graph = False
+    def backward_request(
+        self, request: ArgsKwargs, retain_graph: bool
+    ) -> tuple[list[Any], list[Any], bool]:
+        self._backend.retain_graph = retain_graph
         return *self._backend.backward_arguments(request), self._backend.retain_graph
 
     def vjp(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, VjpFunction]:

@@ -14,7 +14,7 @@ from thinc_shims.shims.shim import FrameworkShim
 from .layers import Layer
 from .optimizers import OptimizerState
 from .pipelines import Pipeline, is_language
-from .plain import Branch, PlainValue, has_identity, is_branch, is_plain
+from .plain import Branch, PlainValue, has_identity, is_branch, is_plain_data
 from .plan import Child, Part, RestorePlan, refusal
 from .records import Reader, Record, Writer, join
 from .savers import with_saver
@@ -35,7 +35,7 @@ def _part(child: Child, path: str) -> Part:
         return Schedule(obj, path)
     if type(obj).__module__ != "builtins" and (custom := with_saver(obj, path)) is not None:
         return custom
-    if is_plain(obj):
+    if is_plain_data(obj):
         return PlainValue(obj, path, child.assign)
     if isinstance(obj, Optimizer):
         return OptimizerState(obj, path)

@@ -12,8 +12,8 @@ from thinc_shims.arrays import Array, module_of, on
 from thinc_shims.shims.shim import FrameworkShim
 from thinc_shims.tree import is_built
 
-from .deferred import keep_through_initialize
-from .plain import filled, is_plain
+from .deferred_restore import keep_through_initialize
+from .plain import filled, is_plain_data
 from .plan import Child, Part, RestorePlan, Target, check_shape, refusal
 from .records import Record, Writer, label
 from .shims import ForeignShim, WrappedShim
@@ -53,7 +53,7 @@ class Layer(Part):
                 where = f"{params[name]}#gradient"
                 gradients[name] = writer.tensor(where, gradient) if gradient.any() else None
         dims = {name: int(node.get_dim(name)) for name in node.dim_names if node.has_dim(name)}
-        attrs = {name: item for name, item in node.attrs.items() if is_plain(item)}
+        attrs = {name: item for name, item in node.attrs.items() if is_plain_data(item)}
         serialized = {
             name: serialize_attr(item, item, name, node)
             for name, item in node.attrs.items()
@@ -109,7 +109,9 @@ class Layer(Part):
         node = self.obj
         for name, item in attrs.items():
             # Only a layer that has a rate takes over the dropout of the model that it wraps.
-            if is_plain(node.attrs.get(name)) and (name != "dropout_rate" or name in node.attrs):
+            if is_plain_data(node.attrs.get(name)) and (
+                name != "dropout_rate" or name in node.attrs
+            ):
                 plan.change(self._set_attr, name, item)
         for name in serialized.keys() & node.attrs.keys():
             old = serialize_attr(node.attrs[name], node.attrs[name], name, node)

@@ -13,13 +13,13 @@ from thinc.util import is_xp_array
 from thinc_shims.arrays import on
 from thinc_shims.errors import ShimError
 
-from .plain import is_plain
+from .plain import is_plain_data
 from .plan import Child, Part, RestorePlan, refusal
 from .records import Record, Writer
 from .savers import with_saver
 from .schedules import ScheduleRecorder
 
-_TABLES = ("mom1", "mom2", "averages", "nr_update", "last_seen")
+STATE_TABLES = ("mom1", "mom2", "averages", "nr_update", "last_seen")
 
 
 class OptimizerState(Part):
@@ -48,9 +48,9 @@ class OptimizerState(Part):
             if name == "schedules" or name.startswith("__"):
                 continue
             value = getattr(optimizer, name, None)
-            if isinstance(value, dict) and (name in _TABLES or all(map(_is_key, value))):
+            if isinstance(value, dict) and (name in STATE_TABLES or all(map(_is_key, value))):
                 tables[name] = value
-            elif name not in _TABLES and is_plain(value):
+            elif name not in STATE_TABLES and is_plain_data(value):
                 settings[name] = value
         return tables, settings
 

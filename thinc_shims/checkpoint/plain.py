@@ -23,7 +23,7 @@ _ATOMS = {type(None), bool, int, float, str, bytes}
 _MUTABLE = (dict, list, set, collections.deque)
 
 
-def is_plain(value: Any, depth: int = 0) -> bool:
+def is_plain_data(value: Any, depth: int = 0) -> bool:
     """Tell whether a value is data that a checkpoint can store as a whole."""
     if type(value) in _ATOMS:
         return True
@@ -34,9 +34,9 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     if depth > values.MAX_DEPTH:
         return False
     if isinstance(value, dict):
-        return all(is_plain(x, depth + 1) for pair in value.items() for x in pair)
+        return all(is_plain_data(x, depth + 1) for pair in value.items() for x in pair)
     is_collection = isinstance(value, _MUTABLE) or type(value) in (tuple, frozenset)
-    return is_collection and all(is_plain(item, depth + 1) for item in value)
+    return is_collection and all(is_plain_data(item, depth + 1) for item in value)
 
 
 def is_branch(obj: Any) -> bool:
@@ -130,7 +130,7 @@ class Branch(Part):
         if isinstance(obj, MutableMapping | list | tuple):
             is_mapping = isinstance(obj, MutableMapping)
             for key, item in obj.items() if is_mapping else enumerate(obj):  # type: ignore[union-attr]
-                if not is_plain(key):
+                if not is_plain_data(key):
                     raise ShimError(
                         f"Can't save {self.path!r}: it has a {type(key).__name__} for a key. "
                         "Use strings or numbers."

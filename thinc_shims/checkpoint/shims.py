@@ -15,7 +15,7 @@ from thinc_shims.shims.shim import FrameworkShim
 from thinc_shims.shims.slots import Slot
 from thinc_shims.shims.weights import PARAMETERS, SAVED, Weights
 
-from .deferred import DeferredRestore
+from .deferred_restore import DeferredRestore
 from .plan import Part, RestorePlan, Target, refusal
 from .records import Reader, Record, Writer
 

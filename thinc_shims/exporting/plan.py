@@ -16,6 +16,7 @@ from thinc.model import Model
 
 from thinc_shims.arrays import on
 from thinc_shims.errors import MissingFrameworkError, ShimError
+from thinc_shims.signatures.specs import Shape
 from thinc_shims.tree import nodes
 
 from .onnx_graphs import Runner, declare, model_of
@@ -27,7 +28,6 @@ from .steps import (
     MaskedTensor,
     ModelCall,
     Operator,
-    Shape,
     Step,
     Tensor,
 )

@@ -16,12 +16,11 @@ from thinc_shims.errors import ShimError
 from thinc_shims.pytree import TreeDef
 from thinc_shims.shims.shim import FrameworkShim
 from thinc_shims.shims.slots import Slot
+from thinc_shims.signatures.specs import Shape
 
 OPSET, IR_VERSION = 20, 10
 
 FIX_SIZE = "If it can't follow a dynamic size, pass signature=signature(model, X, dims=...)."
-
-Shape = tuple[int | str, ...]
 
 
 class Tensor:

@@ -83,16 +83,22 @@ class Ownership:
         self._superseded: dict[int, Array] = {}
         groups: dict[Any, list[int]] = {}
         for index, weight in enumerate(self.weights):
-            if isinstance(weight, WrappedWeight):
-                weight.slot.host = self
             groups.setdefault(weight.group, []).append(index)
         self._groups = groups
+        # Making these may fail, so it comes before any change.
+        servers = {
+            group: HostedParamServer(_thinc.param_server(group), self, indices)
+            for group, indices in groups.items()
+            if isinstance(group, Model)
+        }
         for group, indices in groups.items():
-            if isinstance(group, Model):
-                served = HostedParamServer(_thinc.param_server(group), self, indices)
-                _thinc.set_param_server(group, served)
+            if group in servers:
+                _thinc.set_param_server(group, servers[group])
             else:
                 group.follow_host = functools.partial(self.follow, indices)
+        for weight in self.weights:
+            if isinstance(weight, WrappedWeight):
+                weight.slot.host = self
         self.follow()
 
     def refuse_step(self) -> None:

@@ -31,9 +31,9 @@ extern "C" __global__ void squares(
     double total = 0;
     #pragma unroll 4
     for (long long i = start + threadIdx.x; i < end; i += THREADS) {
-        float slope = tensor.gradient[i];
-        if (penalty != 0) slope += penalty * tensor.weights[i];
-        total += static_cast<double>(slope) * slope;
+        float grad = tensor.gradient[i];
+        if (penalty != 0) grad += penalty * tensor.weights[i];
+        total += static_cast<double>(grad) * grad;
     }
     partial[threadIdx.x] = total;
     for (int half = THREADS / 2; half > 0; half /= 2) {

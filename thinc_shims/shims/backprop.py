@@ -51,8 +51,9 @@ class Backprop:
         backend = self.weights.backend
         outputs = self.outputs
         if isinstance(d_outputs, ArgsKwargs) and not isinstance(outputs, ArgsKwargs):
-            outputs, d_outputs, is_asked = self.weights.internals.backward_request(d_outputs)
-            retain_graph = retain_graph or is_asked
+            outputs, d_outputs, retain_graph = self.weights.internals.backward_request(
+                d_outputs, retain_graph
+            )
         outputs, gradients = _checked(backend, outputs, d_outputs)
         inputs = pytree.leaves(self.inputs, backend.is_tensor)
         d_inputs: Any = [None] * len(inputs)

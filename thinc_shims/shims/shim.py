@@ -331,7 +331,7 @@ class FrameworkShim(Shim):
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_seeds": None, "_clean_statistics": None}
         if self._weights is not None:
-            state["_weights"] = (self.backend, self.weights.progress())
+            state["_weights"] = (self.backend, self.weights.training_state())
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from thinc_shims.devices import device_of, moved
 from thinc_shims.errors import ShimError
 from thinc_shims.optimizers.table import Key
 
-from .deferred import DeferredUpdates
+from .deferred_updates import DeferredUpdates
 from .slots import SLOTS, KeyId, Slot, Tape
 
 PARAMETERS = ("trainable", "frozen")
@@ -229,13 +229,13 @@ class Weights:
 
     # Copies
 
-    def progress(self) -> dict[str, tuple[Key, Array | None, Array | None]]:
+    def training_state(self) -> dict[str, tuple[Key, Array | None, Array | None]]:
         """Return what a copy of the model needs in order to go on training."""
         slots = self.of_kind(*PARAMETERS)
         return {self.slots[slot]: (slot.key, self.gradient(slot), slot.master) for slot in slots}
 
     def resume(self, progress: Mapping[str, tuple[Any, Array | None, Array | None]]) -> None:
-        """Restore what `progress` gave."""
+        """Restore what `training_state` gave."""
         for path, (key, gradient, master) in progress.items():
             slot = self.paths[path]
             key[0].reserve()

@@ -16,7 +16,7 @@ from thinc_shims import _thinc, rng
 from thinc_shims.backend.contract import Backend
 from thinc_shims.backend.effects import undone
 from thinc_shims.backend.lookup import backend_in_place
-from thinc_shims.checkpoint.deferred import DeferredRestore
+from thinc_shims.checkpoint.deferred_restore import DeferredRestore
 from thinc_shims.errors import ShimError
 from thinc_shims.layers.wrapper import wrap
 from thinc_shims.shims.building import try_copy

@@ -1,13 +1,14 @@
 """Making a registered model from the name and arguments in a config."""
 
 import random
+import sys
 from typing import Any
 
 import numpy
 from thinc.model import Model
 
 from thinc_shims.errors import LoadError, ShimError
-from thinc_shims.framework import missing_package
+from thinc_shims.framework import Framework, all_frameworks, missing_package
 from thinc_shims.layers.sequences import wrap_sequences
 from thinc_shims.layers.wrapper import wrap
 from thinc_shims.registry.names import find_model
@@ -35,15 +36,21 @@ def make(name: str, args: dict[str, Any]) -> Any:
     state = random.getstate(), numpy.random.get_state()
     while True:
         seed_frameworks(seed)
-        seeded = seedable_frameworks()
+        seeded = _in_use()
         random.setstate(state[0])
         numpy.random.set_state(state[1])
         maker = _find(name)
-        if seedable_frameworks() == seeded:
+        if _in_use() == seeded:
             module = _call(maker, name, args)
-        # A framework that was imported only now has missed the seed.
-        if seedable_frameworks() == seeded:
+        # A framework that was imported only now has missed the seed, or has drawn numbers.
+        if _in_use() == seeded:
             return module
+
+
+def _in_use() -> tuple[list[Framework], list[str]]:
+    """List the frameworks that can be seeded, and the packages of models that are imported."""
+    packages = [name for each in all_frameworks() for name in each.packages if name in sys.modules]
+    return seedable_frameworks(), packages
 
 
 def _find(name: str) -> Any:

@@ -11,6 +11,7 @@ from spacy.pipeline import EntityRecognizer
 from thinc.model import Model
 
 from thinc_shims import rng
+from thinc_shims.checkpoint.optimizers import STATE_TABLES
 from thinc_shims.distributed.replicas import Replicas
 from thinc_shims.errors import ShimError
 from thinc_shims.shims import resuming
@@ -108,8 +109,8 @@ class Trainee:
         self.added_labels.append([name, label])
         # A new output layer takes the old one's place, whose state no checkpoint could hold.
         gone = layers - {node.id for node in component.model.walk()}
-        for table in ("mom1", "mom2", "averages", "nr_update"):
-            entries = getattr(self.optimizer, table) or {}
+        for table in STATE_TABLES:
+            entries = getattr(self.optimizer, table, None) or {}
             for key in [key for key in entries if key[0] in gone]:
                 del entries[key]
 
