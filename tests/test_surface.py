@@ -99,7 +99,8 @@ def test_the_surface_is_as_recorded():
 
 def test_type_checkers_see_the_names_that_resolve_lazily():
     tree = ast.parse(inspect.getsource(ts))
-    imports = [x for x in ast.walk(tree) if isinstance(x, ast.ImportFrom) and x.level]
+    blocks = [x for x in tree.body if isinstance(x, ast.If)]
+    (imports,) = [x.body for x in blocks if ast.unparse(x.test) == "TYPE_CHECKING"]
     seen = {name.asname: each.module for each in imports for name in each.names}
     assert seen == {**ts._MODULES, "registry": None} and dir(ts) == sorted(seen)
 

@@ -73,6 +73,8 @@ def aligned_empty(shape: tuple[int, ...], dtype: numpy.dtype, device: Device = N
     if device is not None:
         with devices.selected(device):
             return devices.cupy().empty(shape, dtype)
+    if dtype.hasobject:  # Its items are pointers, which raw memory would leave dangling.
+        return numpy.empty(shape, dtype)
     memory = numpy.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, numpy.uint8)
     return numpy.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
 

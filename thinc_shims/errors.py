@@ -28,11 +28,6 @@ def check_version(what: str, version: int, newest: int) -> None:
         )
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Recognize any framework's out-of-memory error, which programs catch by its type."""
-    return type(error).__name__.endswith(("MemoryError", "ExhaustedError"))
-
-
 def listed(names: Sequence[str]) -> str:
     """Quote the first few names, and count the rest."""
     more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from .errors import MissingFrameworkError
+from .errors import MissingFrameworkError, ShimError
 
 # The folders in `frameworks/`. Each has a FRAMEWORK in its `__init__.py`.
 FRAMEWORK_NAMES = (
@@ -65,6 +65,12 @@ class Framework:
 
     unconverted_marks: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Attributes of a function that keep its compiler from rewriting the function's source."""
+
+    control_flow_errors: tuple[ClassName, ...] = ()
+    """The exceptions that it raises to steer a program, and catches by their type."""
+
+    out_of_memory_texts: tuple[str, ...] = ()
+    """How it says that memory has run out, in errors whose type doesn't tell."""
 
     def module(self, file: str) -> ModuleType:
         """Import a file of the framework's folder."""
@@ -146,6 +152,22 @@ def frameworks_of_class(cls: type) -> list[Framework]:
         if any(f"{base.__module__}.".startswith(f"{each}.") for each in framework.packages)
     ]
     return list(dict.fromkeys(found))
+
+
+def passes_through(error: BaseException) -> bool:
+    """Tell whether an error must keep its type, because programs catch it and go on.
+
+    That holds for running out of memory, and for a framework's control flow. Neither is a fault
+    of the input or of the model.
+    """
+    bases = [(cls.__module__.partition(".")[0], cls.__name__) for cls in type(error).__mro__]
+    if any(name.endswith(("MemoryError", "ExhaustedError")) for _, name in bases):
+        return True
+    return not isinstance(error, ShimError) and any(
+        set(bases) & set(framework.control_flow_errors)
+        or any(text in str(error) for text in framework.out_of_memory_texts)
+        for framework in imported_frameworks()
+    )
 
 
 def require(name: str) -> ModuleType:

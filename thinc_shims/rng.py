@@ -23,6 +23,7 @@ from .backend.lookup import outside_frameworks
 from .backend.runtime import GlobalRng
 from .errors import ShimError
 from .framework import Framework, imported_frameworks
+from .interrupts import guarded
 
 State = dict[str, Any]
 
@@ -47,9 +48,10 @@ def fix_random_seed(seed: int = 0) -> None:
     if not isinstance(seed, numbers.Integral):
         raise ShimError(f"The seed must be an integer, not {seed!r}.")
     seed = int(seed)
-    seed_frameworks(seed % 2**32)
-    thinc.util.fix_random_seed(seed)
-    Seeds.generator = numpy.random.default_rng(seed % 2**64)
+    with guarded():
+        seed_frameworks(seed % 2**32)
+        thinc.util.fix_random_seed(seed)
+        Seeds.generator = numpy.random.default_rng(seed % 2**64)
 
 
 def seedable_frameworks() -> list[Framework]:

@@ -4,6 +4,7 @@ The built-in backends implement it themselves. One from outside is given an `Ada
 names here never meet the names of its own members.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -15,6 +16,7 @@ from thinc_shims.arrays import Array, Span, aligned_copy, span_of
 from thinc_shims.framework import Framework, get_framework
 
 from .contract import MASKED, Backend, Gradients, Pullback
+from .modes import UNCHANGED_MODES
 from .tensors import full
 
 VjpFunction = Callable[[Sequence[Any], Sequence[Any], float, bool], Gradients]
@@ -110,6 +112,13 @@ class Internals(ABC):
             for handle in trainable.values():
                 if (gradient := backend.held_gradient(handle)) is not None:
                     backend.hold_gradient(handle, gradient * factor)
+
+    def updating(self) -> contextlib.AbstractContextManager[Any]:
+        """Put the model in the state in which training changes its weights.
+
+        A LoRA layer in evaluation mode has added its adapter to its base weights, for one.
+        """
+        return UNCHANGED_MODES
 
     def constraint(self, handle: Any) -> Callable[[Any], Any] | None:
         """Return the function that a variable's value goes through after each step."""

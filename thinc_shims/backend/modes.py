@@ -66,3 +66,6 @@ def dropout_attributes(
 ) -> list[tuple[Any, str]]:
     """Pair each layer that has a dropout rate with that attribute's name, from a table by class."""
     return [(layer, name) for layer in layers for kind, name in table if isinstance(layer, kind)]
+
+
+UNCHANGED_MODES = contextlib.nullcontext()

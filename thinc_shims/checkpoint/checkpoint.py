@@ -8,6 +8,8 @@ from typing import Any
 
 from thinc_shims import rng
 from thinc_shims.errors import UNCHANGED, LoadError, ShimError, listed
+from thinc_shims.framework import passes_through
+from thinc_shims.interrupts import guarded, interruptible
 from thinc_shims.storage import container
 
 from . import graph
@@ -59,13 +61,16 @@ class Checkpoint:
         With `strict=False`, what only the file or only this checkpoint has is left out.
         """
         path = _expanded(path)
-        state = rng.get_process_state()
-        try:
-            plan = _plan(vars(self), path, strict)
-            plan.apply()
-        except Exception:
-            rng.set_process_state(state)  # Trying to build a model draws random numbers.
-            raise
+        with guarded():
+            state = rng.get_process_state()
+            try:
+                with interruptible():
+                    plan = _plan(vars(self), path, strict)
+                    plan.search()
+                plan.apply()
+            except BaseException:
+                rng.set_process_state(state)  # Trying to build a model draws random numbers.
+                raise
         for note in plan.notes:
             warnings.warn(note, stacklevel=2)
         found = (plan.matched, plan.missing, plan.unused, plan.deferred)
@@ -77,7 +82,8 @@ def prepare(checkpoint: Checkpoint, copy: bool) -> Callable[[PathLike], None]:
 
     With `copy`, training may go on before it is written.
     """
-    writer = graph.save(vars(checkpoint), copy)
+    with guarded():
+        writer = graph.save(vars(checkpoint), copy)
     return lambda path: container.dump(
         _expanded(path), KIND, writer.meta(), writer.tensors, writer.aliases
     )
@@ -93,9 +99,11 @@ def _plan(objects: dict[str, Any], path: str, strict: bool) -> RestorePlan:
     with container.load(path, KIND) as opened:
         try:
             plan = graph.plan_restore(objects, Reader(opened), strict)
-        except (ShimError, OSError, MemoryError):
+        except (ShimError, OSError):
             raise
         except Exception as error:
+            if passes_through(error):
+                raise
             raise LoadError(
                 f"Can't restore {path!r}: {type(error).__name__}: {error}. {UNCHANGED}"
             ) from error

@@ -83,9 +83,13 @@ class RestorePlan:
         """Plan a change that is made by code that isn't ours, and that may refuse `new`."""
         self._attempts.append((path, lambda: assign(new), lambda: assign(old)))
 
-    def apply(self) -> None:
+    def search(self) -> None:
+        """Move the iterators on, which may take long and can't be undone."""
         for search in self.searches:
             search()
+
+    def apply(self) -> None:
+        """Make all other changes, or none."""
         with uninterrupted():
             with contextlib.ExitStack() as undoing:
                 for path, do, undo in self._attempts:

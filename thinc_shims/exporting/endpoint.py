@@ -12,6 +12,7 @@ from thinc_shims import pytree
 from thinc_shims.arrays import on
 from thinc_shims.backend.effects import undone
 from thinc_shims.errors import ShimError
+from thinc_shims.interrupts import guarded
 from thinc_shims.shims.weights import PARAMETERS
 from thinc_shims.signatures import nesting
 from thinc_shims.signatures.example import Example
@@ -73,7 +74,7 @@ def _check_built(model: Model, signature: Signature) -> None:
 @contextlib.contextmanager
 def _stateless(model: Model) -> Iterator[None]:
     """Undo what the block does to the models' statistics, and refuse the export if it did any."""
-    with contextlib.ExitStack() as stack:
+    with guarded(), contextlib.ExitStack() as stack:
         changes = {
             prefix: stack.enter_context(undone(shim.weights.backend))
             for prefix, _, shim in wrapped_models(model)

@@ -16,6 +16,7 @@ from thinc.model import Model
 
 from thinc_shims.arrays import on
 from thinc_shims.errors import MissingFrameworkError, ShimError
+from thinc_shims.framework import passes_through
 from thinc_shims.signatures.specs import Shape
 from thinc_shims.tree import nodes
 
@@ -40,9 +41,11 @@ def export_context(where: str) -> Iterator[None]:
     """Turn the errors of the block into an `ExportError` that names `where`."""
     try:
         yield
-    except (ExportError, MissingFrameworkError, MemoryError):
+    except (ExportError, MissingFrameworkError):
         raise
     except Exception as error:
+        if passes_through(error):
+            raise
         raise ExportError(f"Can't export {where}: {_reason(error)}") from error
 
 

@@ -9,6 +9,7 @@ from thinc.model import Model
 from thinc_shims import pytree
 from thinc_shims.arrays import is_float, on
 from thinc_shims.errors import ShimError
+from thinc_shims.framework import passes_through
 from thinc_shims.signatures import nesting
 from thinc_shims.signatures.describe import signature
 from thinc_shims.signatures.example import Example, is_sequences
@@ -106,9 +107,9 @@ def sample_runs(
         inputs = varied(signature, resize_inputs(signature, example, sizes), random)
         try:
             outputs = live(inputs)
-        except MemoryError:
-            raise
-        except Exception:
+        except Exception as error:
+            if passes_through(error):
+                raise
             return None  # What the live model refuses needn't be exported.
         # The same holds below a window's size, where some frameworks give no values, or NaN.
         pairs = zip(outputs, given.outputs, strict=True)

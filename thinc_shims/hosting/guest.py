@@ -24,6 +24,7 @@ from thinc_shims.arrays import (
 )
 from thinc_shims.backend.effects import undone
 from thinc_shims.errors import ShimError
+from thinc_shims.framework import passes_through
 from thinc_shims.layers import converters, wrapper
 from thinc_shims.pytree import TreeDef
 from thinc_shims.shims.shim import EVALUATING, FrameworkShim, active_loss_scale
@@ -180,6 +181,8 @@ class Guest:
             try:
                 Y = self.model.predict(call.unflatten(arrays, self.model.ops.xp))
             except Exception as error:
+                if passes_through(error):
+                    raise
                 raise ShimError(
                     f"Can't infer the output shapes of {self.model.name!r}: it failed on ones of "
                     f"{describe_arrays(arrays)}. If it takes these shapes, declare what it returns "

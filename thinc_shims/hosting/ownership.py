@@ -96,6 +96,7 @@ class Ownership:
                 _thinc.set_param_server(group, servers[group])
             else:
                 group.follow_host = functools.partial(self.follow, indices)
+                group.host_lock = self.lock
         for weight in self.weights:
             if isinstance(weight, WrappedWeight):
                 weight.slot.host = self
@@ -122,7 +123,7 @@ class Ownership:
                 if self.store is not None:
                     weight.replace(aligned_copy(weight.read()))
                 if isinstance(weight, WrappedWeight):
-                    weight.slot.host = weight.group.follow_host = None
+                    weight.slot.host = weight.group.follow_host = weight.group.host_lock = None
                 else:
                     served = _thinc.param_server(weight.group)
                     plain = ParamServer(*_thinc.tables_of(served), proxy=served.proxy)

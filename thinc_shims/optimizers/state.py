@@ -4,6 +4,7 @@ They stay in those dicts, in the shapes that Thinc would give them, so that they
 replaced or pickled, and so that fused and plain steps can alternate.
 """
 
+import functools
 import weakref
 from typing import Any
 
@@ -66,7 +67,8 @@ def _is_usable(array: Array, device: devices.Device) -> bool:
 
 
 def _remember(array: Array) -> None:
-    key, forget = id(array), _checked.pop
-    if key not in _checked:
-        watcher = weakref.ref(array, lambda _: forget(key, None))
+    if (key := id(array)) not in _checked:
+        # The callback is C code. In Python code Ctrl-C could end it, and the next array with this
+        # id would be taken for this one.
+        watcher = weakref.ref(array, functools.partial(_checked.pop, key))
         _checked[key] = (array.size, devices.device_of(array), address_of(array), watcher)

@@ -35,7 +35,7 @@ class Backprop:
         self.pullback = pullback  # It is None for an empty batch.
         self.scale = scale
         self.moves = weights.moves
-        self.tape: Tape | None = Tape(weights.slots)
+        self.tape: Tape | None = Tape(weights.slots, weights.tapes)
 
     def __call__(self, d_outputs: Any, retain_graph: bool = False) -> ArgsKwargs:
         if self.tape is None:

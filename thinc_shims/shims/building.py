@@ -9,6 +9,8 @@ from thinc_shims import pytree
 from thinc_shims.backend.contract import Backend
 from thinc_shims.backend.effects import undone
 from thinc_shims.backend.tensors import full
+from thinc_shims.framework import passes_through
+from thinc_shims.interrupts import uninterrupted
 
 
 def try_copy(backend: Backend) -> Backend | None:
@@ -25,7 +27,8 @@ def build(backend: Backend, inputs: ArgsKwargs) -> None:
         # A build that fails midway leaves the first layers sized for the wrong input.
         if (other := try_copy(backend)) is not None:
             other.build(inputs)
-        backend.build(inputs)
+        with uninterrupted():
+            backend.build(inputs)
 
 
 def is_empty(tensor: Any) -> bool:
@@ -45,7 +48,9 @@ def empty_outputs(backend: Backend, inputs: ArgsKwargs) -> Any | None:
         try:
             build(backend, _filled(backend, inputs, 2))
             two, three = (backend.predict(_filled(backend, inputs, size)) for size in (2, 3))
-        except Exception:
+        except Exception as error:
+            if passes_through(error):
+                raise
             return None  # The real call will say what is wrong with the real input.
     outputs = []
     pairs = zip(*(pytree.leaves(Y, backend.is_tensor) for Y in (two, three)), strict=False)

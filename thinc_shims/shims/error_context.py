@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from thinc_shims.errors import ShimError, is_out_of_memory
+from thinc_shims.errors import ShimError
+from thinc_shims.framework import passes_through
 
 
 class ErrorContext:
@@ -27,6 +28,6 @@ class ErrorContext:
             if not str(error).startswith("Layer "):
                 error.args = (f"{self.shim.label}: {error}",)
             return
-        if self.action is not None and isinstance(error, Exception) and not is_out_of_memory(error):
+        if self.action is not None and isinstance(error, Exception) and not passes_through(error):
             name = type(error).__name__
             raise ShimError(f"{self.shim.label}: {self.action()}\n{name}: {error}") from error

@@ -18,6 +18,8 @@ from thinc_shims.backend.effects import Snapshot, are_finite, restore, undone
 from thinc_shims.backend.lookup import backend_for, backend_in_place, framework_of, internals_of
 from thinc_shims.backend.tensors import describe_tensors, input_spec
 from thinc_shims.errors import LoadError, ShimError
+from thinc_shims.framework import passes_through
+from thinc_shims.interrupts import guarded, interruptible, uninterrupted
 from thinc_shims.optimizers.table import Key
 from thinc_shims.rng import Seeds
 from thinc_shims.storage import container
@@ -28,8 +30,9 @@ from .building import build, empty_outputs, has_empty
 from .error_context import ErrorContext
 from .loss_scale import LossScale
 from .serialization import SavedShim, read_bytes, read_file
-from .slots import KeyId
+from .slots import KeyId, Slot
 from .step import step_weights
+from .turns import Turn
 from .weights import PARAMETERS, Weights, follow_thinc, move
 
 EVALUATING = ContextVar("evaluating", default=False)
@@ -37,6 +40,10 @@ EVALUATING = ContextVar("evaluating", default=False)
 
 Thinc's layers pass on only `is_train`, so this is how the mode gets from the host to the shim.
 """
+
+
+def _backward_failed() -> str:
+    return "the backward pass failed."
 
 
 class FrameworkShim(Shim):
@@ -87,7 +94,8 @@ class FrameworkShim(Shim):
 
     @_model.setter
     def _model(self, module: Any) -> None:
-        self._weights = None if module is None else self._adopt(module)
+        with guarded():
+            self._weights = None if module is None else self._adopt(module)
 
     def _new_backend(self, module: Any) -> Backend:
         return backend_for(module)(module)
@@ -118,12 +126,17 @@ class FrameworkShim(Shim):
     @property
     def weights(self) -> Weights:
         """The model's variables as they are now."""
-        return self._checked_weights().refresh()
+        with guarded():
+            return self._checked_weights().refresh()
 
     def _checked_weights(self) -> Weights:
         weights = self._weights or self._refuse_empty()
         weights.runtime.check_fork(weights.backend)
         return weights
+
+    def _turn(self) -> contextlib.AbstractContextManager[None]:
+        """Keep other threads from the model inside the block, if there is a model."""
+        return contextlib.nullcontext() if self._weights is None else Turn(self._weights)
 
     @property
     def backend(self) -> Backend:
@@ -168,9 +181,10 @@ class FrameworkShim(Shim):
         )
 
     def predict(self, inputs: ArgsKwargs) -> Any:
-        backend = self.backend
-        with self._failing_on(inputs):
-            needs_spec, is_empty = self._check(inputs)
+        weights = self._checked_weights()
+        backend = weights.backend
+        with guarded(), self._failing_on(inputs), Turn(weights, not backend.is_lazy()):
+            needs_spec, is_empty = self._check(weights, inputs)
             outputs = self._prepare(inputs, is_empty)
             if outputs is None:
                 outputs = backend.predict(inputs)
@@ -178,11 +192,12 @@ class FrameworkShim(Shim):
             return outputs
 
     def begin_update(self, inputs: ArgsKwargs) -> tuple[Any, Callable[[Any], ArgsKwargs]]:
-        backend = self.backend
-        with self._failing_on(inputs):
-            needs_spec, is_empty = self._check(inputs)
+        weights = self._checked_weights()
+        backend = weights.backend
+        with guarded(), self._failing_on(inputs), Turn(weights):
+            needs_spec, is_empty = self._check(weights, inputs)
             outputs, pullback = self._prepare(inputs, is_empty), None
-            weights = self._weights.refresh()  # type: ignore[union-attr]
+            weights.refresh()
             if self._seeds is not Seeds.generator and Seeds.generator is not None:
                 self._seeds = Seeds.generator
                 backend.reseed(Seeds.generator)
@@ -199,10 +214,10 @@ class FrameworkShim(Shim):
                 if self._clean_statistics is None:
                     self._clean_statistics = statistics
             self._end(inputs, needs_spec)
-        backward = Backprop(weights, inputs, outputs, pullback, active_loss_scale(self))
+            backward = Backprop(weights, inputs, outputs, pullback, active_loss_scale(self))
 
         def backprop(d_outputs: Any) -> ArgsKwargs:
-            with ErrorContext(self, lambda: "the backward pass failed."):
+            with uninterrupted(), ErrorContext(self, _backward_failed), self._turn():
                 return backward(d_outputs, self.retain_graph)
 
         return outputs, backprop
@@ -216,11 +231,10 @@ class FrameworkShim(Shim):
             ),
         )
 
-    def _check(self, inputs: ArgsKwargs) -> tuple[bool, bool]:
+    def _check(self, weights: Weights, inputs: ArgsKwargs) -> tuple[bool, bool]:
         """Tell whether to record these inputs, and whether one of them is empty."""
         if not isinstance(inputs, ArgsKwargs):
             raise ShimError(f"The inputs must be an ArgsKwargs, not {type(inputs).__name__}.")
-        weights = self._checked_weights()
         weights.flush()
         backend = weights.backend
         backend.fence()
@@ -235,7 +249,7 @@ class FrameworkShim(Shim):
     @contextlib.contextmanager
     def initializing(self) -> Iterator[None]:
         """Record the input of the passes inside, and undo what they do to a model's state."""
-        with undone(self.weights.backend):
+        with guarded(), undone(self.weights.backend):
             self._initializing = True
             try:
                 yield
@@ -258,21 +272,22 @@ class FrameworkShim(Shim):
         """
         if self.backend.is_lazy():
             self.predict(inputs)
-        self.backend.set_dropout(rate)
+        with guarded(), Turn(self._checked_weights()):
+            self.backend.set_dropout(rate)
 
     def finish_update(self, optimizer: Callable[..., Any]) -> None:
         if self._weights is None:
             return
-        with ErrorContext(self):
-            refused = step_weights(self.weights, optimizer)
-        if (scale := active_loss_scale(self)) is not None:
-            is_overflow = scale.may_overflow  # Overflowing is how a scale finds its size.
-            scale.update(bool(refused))
-            refused = [] if is_overflow else refused
-        weights, non_finite = self._weights, []
-        statistics, self._clean_statistics = self._clean_statistics, None
-        if statistics and not are_finite([weights.read(slot) for slot in weights.statistics]):
-            non_finite = restore(weights.backend, statistics, only_non_finite=True)
+        weights = self._checked_weights()
+        with uninterrupted(), ErrorContext(self), Turn(weights):
+            refused = step_weights(weights.refresh(), optimizer)
+            if (scale := active_loss_scale(self)) is not None:
+                is_overflow = scale.may_overflow  # Overflowing is how a scale finds its size.
+                scale.update(bool(refused))
+                refused = [] if is_overflow else refused
+            statistics, self._clean_statistics, non_finite = self._clean_statistics, None, []
+            if statistics and not are_finite([weights.read(slot) for slot in weights.statistics]):
+                non_finite = restore(weights.backend, statistics, only_non_finite=True)
         if refused or non_finite:
             what = (
                 f"skipped a step, because the gradient of {refused[0]!r}"
@@ -288,14 +303,30 @@ class FrameworkShim(Shim):
 
     @contextlib.contextmanager
     def use_params(self, params: Mapping[Key, Array] | None) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if params and self._weights is not None:
-                with ErrorContext(self):
-                    stack.enter_context(self.weights.using(params))
+        if not params or self._weights is None:
             yield
+            return
+        weights = self.weights
+        own: dict[Slot, Array] = {}
+
+        def swap_back() -> None:
+            if own:
+                with uninterrupted(), Turn(weights):
+                    weights.swap_back(own)
+
+        try:
+            try:
+                with uninterrupted(), ErrorContext(self), Turn(weights):
+                    weights.swap_in(params, own)
+                yield
+            finally:
+                swap_back()
+        except KeyboardInterrupt:  # It may have come before `swap_back` could hold it back.
+            swap_back()
+            raise
 
     def to_device(self, device_type: str, device_id: int = 0) -> None:
-        with ErrorContext(self):
+        with uninterrupted(), ErrorContext(self), self._turn():
             if device_type not in ("cpu", "gpu"):
                 raise ShimError(f"There is no device type {device_type!r}. Use 'cpu' or 'gpu'.")
             if self._weights is None:
@@ -323,7 +354,8 @@ class FrameworkShim(Shim):
         for key_id in key_ids:
             if id(key_id) not in memo:
                 memo[id(key_id)] = KeyId.new()
-        copied = copy.deepcopy(self, memo)
+        with guarded(), self._turn():
+            copied = copy.deepcopy(self, memo)
         if copied._weights is not None:
             copied.backend.reseed(Seeds.fresh())  # Otherwise clones would drop the same units.
         return copied
@@ -346,12 +378,14 @@ class FrameworkShim(Shim):
     # Saving
 
     def to_bytes(self) -> bytes:
-        with ErrorContext(self):
+        with guarded(), ErrorContext(self), self._turn():
             return container.dumps(*self._contents())
 
     def to_disk(self, path: str | Path) -> None:
-        with ErrorContext(self):
-            container.dump(path, *self._contents())
+        with guarded(), ErrorContext(self), self._turn():
+            contents = self._contents()
+            with interruptible():
+                container.dump(path, *contents)
 
     def _contents(self) -> serialization.ContainerContents:
         weights = None if self._weights is None else self.weights
@@ -375,18 +409,21 @@ class FrameworkShim(Shim):
         with ErrorContext(self):
             try:
                 yield
-            except (ShimError, OSError, MemoryError):
+            except (ShimError, OSError):
                 raise
             except Exception as error:
+                if passes_through(error):
+                    raise
                 raise LoadError(f"Can't load the data: {type(error).__name__}: {error}") from error
 
     def _load(self, saved: SavedShim, strict: bool | None) -> None:
-        weights = None if self._weights is None else self.weights
-        loaded = self._load_into(weights, saved, self.strict if strict is None else strict)
-        self._weights, self.skipped = loaded.weights, loaded.skipped
-        self.cfg, self.input_spec, self._clean_statistics = saved.config, saved.inputs, None
-        if loaded.weights is not None:
-            loaded.weights.flush()  # A host takes the new values over.
+        with uninterrupted(), self._turn():
+            weights = None if self._weights is None else self.weights
+            loaded = self._load_into(weights, saved, self.strict if strict is None else strict)
+            self._weights, self.skipped = loaded.weights, loaded.skipped
+            self.cfg, self.input_spec, self._clean_statistics = saved.config, saved.inputs, None
+            if loaded.weights is not None:
+                loaded.weights.flush()  # A host takes the new values over.
         for note in loaded.notes:
             warnings.warn(f"{self.label}: {note}", stacklevel=3)
 

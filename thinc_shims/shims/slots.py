@@ -1,11 +1,12 @@
 """What training knows about one variable, whichever shims it appears in."""
 
 import contextlib
-import threading
+import operator
 import uuid
+import weakref
 from collections.abc import Collection, Iterator
-from typing import Any, ClassVar, Protocol
-from weakref import WeakSet, WeakValueDictionary
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 from thinc.model import Model
 
@@ -71,15 +72,28 @@ class WeightOwner(Protocol):
         """Raise an error, unless the host is gone."""
 
 
+class OpenTapes(set["weakref.ref[Tape]"]):
+    """The tapes of one wrapped model whose backprop may still come."""
+
+    def __init__(self, weights: Any) -> None:
+        self._weights = weakref.ref(weights)
+
+    def watch(self, slot: "Slot") -> None:
+        """Let a slot find these tapes, and forget those of models that are gone."""
+        others = [x for x in slot.tapes if x is not self and x._weights() is not None]
+        slot.tapes = [*others, self]
+
+
 class Slot:
     """One variable's optimizer key and gradient. Shims that share a variable share its slot."""
 
-    __slots__ = ("__weakref__", "gradient", "handle", "host", "key", "master", "segment")
+    __slots__ = ("__weakref__", "gradient", "handle", "host", "key", "master", "segment", "tapes")
 
     def __init__(self, handle: Any, key: Key) -> None:
         self.handle = handle
         self.key = key
         self.host: WeightOwner | None = None
+        self.tapes: list[OpenTapes] = []  # Those of each wrapped model that has the variable.
         self.gradient: Array | None = None
         self.segment: Array | None = None  # Its part of a flat gradient buffer.
         self.master: Array | None = None  # A half-precision variable has float32 weights here.
@@ -98,30 +112,31 @@ class Slot:
 SLOTS: WeakValueDictionary[int, Slot] = WeakValueDictionary()
 
 
+_tapes_of = operator.attrgetter("tapes")
+
+
 class Tape:
     """A forward pass whose backprop may still come, and the weights that it ran with."""
 
-    _open: ClassVar[WeakSet["Tape"]] = WeakSet()
-    _lock = threading.Lock()
-
-    def __init__(self, slots: dict[Slot, str]) -> None:
+    def __init__(self, slots: dict[Slot, str], tapes: OpenTapes) -> None:
         self.slots = slots
         self.replaced: dict[Slot, Array] = {}
-        with self._lock:
-            self._open.add(self)
+        # The callback is C code, in which Ctrl-C can't land and be ignored.
+        self._tapes, self._reference = tapes, weakref.ref(self, tapes.discard)
+        tapes.add(self._reference)
 
     def close(self) -> None:
-        with self._lock:
-            self._open.discard(self)
+        self._tapes.discard(self._reference)
         self.replaced.clear()
 
-    @classmethod
-    def reading(cls, slots: Collection[Slot]) -> list["Tape"]:
+    @staticmethod
+    def reading(slots: Collection[Slot]) -> list["Tape"]:
         """List the open tapes that ran with any of these variables."""
-        if not cls._open:
+        if not any(map(any, map(_tapes_of, slots))):
             return []
-        with cls._lock:
-            return [tape for tape in cls._open if not tape.slots.keys().isdisjoint(slots)]
+        groups = {id(tapes): tapes for slot in slots for tapes in slot.tapes}
+        found = [reference() for tapes in groups.values() for reference in list(tapes)]
+        return [tape for tape in found if tape and not tape.slots.keys().isdisjoint(slots)]
 
     @contextlib.contextmanager
     def rewound(self, backend: Backend) -> Iterator[None]:

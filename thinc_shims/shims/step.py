@@ -28,11 +28,12 @@ def step_weights(weights: Weights, optimizer: Callable[..., Any]) -> list[str]:
             slot.host.refuse_step()
     for slot in weights.frozen:
         weights.set_gradient(slot, None)
-    if not devices.HAS_CUPY:
-        return _step(weights, optimizer)
-    weights.backend.fence()
-    with devices.selected(weights.backend.gpu_id):
-        return _step(weights, optimizer)
+    with weights.internals.updating():
+        if not devices.HAS_CUPY:
+            return _step(weights, optimizer)
+        weights.backend.fence()
+        with devices.selected(weights.backend.gpu_id):
+            return _step(weights, optimizer)
 
 
 def _step(weights: Weights, optimizer: Callable[..., Any]) -> list[str]:

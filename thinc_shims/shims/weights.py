@@ -1,8 +1,7 @@
 """The variables of one wrapped model: their values, gradients and device."""
 
-import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from thinc.backends import get_current_ops
@@ -15,10 +14,11 @@ from thinc_shims.backend.lookup import internals_of
 from thinc_shims.backend.runtime import Runtime
 from thinc_shims.devices import device_of, moved
 from thinc_shims.errors import ShimError
+from thinc_shims.interrupts import guarded
 from thinc_shims.optimizers.table import Key
 
 from .deferred_updates import DeferredUpdates
-from .slots import SLOTS, KeyId, Slot, Tape
+from .slots import SLOTS, KeyId, OpenTapes, Slot, Tape
 
 PARAMETERS = ("trainable", "frozen")
 SAVED = (*PARAMETERS, "buffer")
@@ -44,7 +44,10 @@ class Weights:
         self.swaps = 0  # How many blocks of `use_params` are open.
         self._overlapping: set[Slot] | None = None
         self.deferred = DeferredUpdates()
+        self.tapes = OpenTapes(self)
+        # A host that owns the weights sets these.
         self.follow_host: Callable[[], None] | None = None
+        self.host_lock: Any = None
 
     def refresh(self) -> "Weights":
         """Follow the user's model, whose variables may be added, replaced or frozen at any time."""
@@ -67,6 +70,7 @@ class Weights:
                 while key in taken:
                     key = (self.key_id, key[1] + "'")
                 slot = SLOTS[id(handle)] = Slot(handle, key)
+            self.tapes.watch(slot)
             self.paths[path] = slot
             self.slots.setdefault(slot, path)
             self.kinds.setdefault(slot, kind)
@@ -186,8 +190,11 @@ class Weights:
         """Take over the values that a host, or an optimizer function, has changed meanwhile."""
         if self.follow_host is not None:
             self.follow_host()
-        if not self.deferred:
-            return
+        if self.deferred:
+            with guarded(), self.internals.updating():
+                self._take_deferred()
+
+    def _take_deferred(self) -> None:
         slots, results = {slot.key: slot for slot in self.slots}, []
         for key, array in self.deferred.changes():
             if key in slots:
@@ -203,29 +210,32 @@ class Weights:
             self._overlapping = {slots[i] for i in overlapping([self.read(x) for x in slots])}
         return self._overlapping
 
-    @contextlib.contextmanager
-    def using(self, params: Mapping[Key, Array]) -> Iterator[None]:
-        """Give the weights other values, by optimizer key, inside the block."""
-        own, other = {}, {}
+    def swap_in(self, params: Mapping[Key, Array], own: dict[Slot, Array]) -> None:
+        """Give the weights other values by optimizer key, and put their own ones into `own`."""
+        other = {}
         for slot in self.of_kind(*PARAMETERS):
             if slot.key in params:
-                own[slot], given = self.read(slot), params[slot.key]
-                shape = own[slot].shape
-                if given.shape not in (shape, (own[slot].size,)):
+                value, given = self.read(slot), params[slot.key]
+                if given.shape not in (value.shape, (value.size,)):
                     raise ShimError(
                         f"use_params got shape {given.shape} for {self.slots[slot]!r}, which has "
-                        f"shape {shape}. Pass the averages of this model's own optimizer."
+                        f"shape {value.shape}. Pass the averages of this model's own optimizer."
                     )
-                given = moved(given, device_of(own[slot])).reshape(shape)
-                other[slot] = aligned_copy(given, own[slot].dtype)
-        self.swaps += bool(other)
-        try:
-            self.replace(other)
-            self.backend.changed([slot.handle for slot in other])
-            yield
-        finally:
-            self.swaps -= bool(other)
+                given = moved(given, device_of(value)).reshape(value.shape)
+                other[slot] = aligned_copy(given, value.dtype)
+        if other:
+            with self.internals.updating():
+                own.update({slot: self.read(slot) for slot in other})
+                self.swaps += 1
+                self.replace(other)
+                self.backend.changed([slot.handle for slot in other])
+
+    def swap_back(self, own: dict[Slot, Array]) -> None:
+        """Undo `swap_in`, and empty `own`."""
+        with self.internals.updating():
             self.replace(own)
+        self.swaps -= 1
+        own.clear()
 
     # Copies
 

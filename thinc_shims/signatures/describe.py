@@ -10,6 +10,7 @@ from thinc.model import Model
 
 from thinc_shims.arrays import Array, is_float
 from thinc_shims.errors import ShimError
+from thinc_shims.framework import passes_through
 from thinc_shims.tree import has_params, is_lazy, nodes
 
 from .dimensions import Search, read_request
@@ -109,9 +110,11 @@ def _observe(example: Example, names: list[str], loss: Any) -> Effects:
         if is_lazy(model):
             model.predict(example.nested(example.copies()))
         return observe(example, functools.partial(_loss_position, loss, names))
-    except (ShimError, MemoryError):
+    except ShimError:
         raise
     except Exception as error:
+        if passes_through(error):
+            raise
         for prefix, node in nodes(model):
             if not has_params(node):
                 raise ShimError(

@@ -6,7 +6,8 @@ import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from thinc_shims.errors import ShimError, is_out_of_memory
+from thinc_shims.errors import ShimError
+from thinc_shims.framework import passes_through
 from thinc_shims.tree import nodes
 
 from . import nesting
@@ -137,7 +138,7 @@ class Search:
         try:
             flat = self.example.run(arrays, training)[0]
         except Exception as error:
-            if is_out_of_memory(error):
+            if passes_through(error):
                 raise
             self.failure = f"{type(error).__name__}: {error}"
             return None

@@ -18,6 +18,7 @@ from thinc_shims.backend.effects import undone
 from thinc_shims.backend.lookup import backend_in_place
 from thinc_shims.checkpoint.deferred_restore import DeferredRestore
 from thinc_shims.errors import ShimError
+from thinc_shims.interrupts import guarded
 from thinc_shims.layers.wrapper import wrap
 from thinc_shims.shims.building import try_copy
 from thinc_shims.shims.shim import FrameworkShim
@@ -34,7 +35,7 @@ def sandbox(model: Any) -> Iterator[Model]:
     It is the user's own tree with copies inside, because a layer may reach its sublayers through
     a closure, which in a copy of the tree would lead back to the original.
     """
-    with contextlib.ExitStack() as stack:
+    with guarded(), contextlib.ExitStack() as stack:
         stack.enter_context(rng.preserved_process())
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")

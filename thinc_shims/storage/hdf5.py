@@ -11,6 +11,7 @@ import numpy
 from h5py import h5d, h5g, h5l, h5o, h5s, h5t
 
 from thinc_shims.errors import LoadError
+from thinc_shims.interrupts import guarded
 
 MAX_OBJECTS = 200_000
 MAX_DEPTH = 64
@@ -32,14 +33,14 @@ class Stored(NamedTuple):
 def open_checked(source: bytes | BinaryIO) -> Iterator[h5py.File]:
     """Open HDF5 data for reading, or raise `LoadError` if it is unsafe to read."""
     stream = io.BytesIO(source) if isinstance(source, bytes | bytearray | memoryview) else source
-    with _open(stream) as file:
+    with guarded(), _open(stream) as file:
         _check(file, stream, allow_text=True)
         yield file
 
 
 def list_datasets(stream: BinaryIO, *, allow_text: bool) -> dict[str, Stored]:
     """Check HDF5 data and say where each dataset lies. Allowing text costs a pass over it."""
-    with _open(stream) as file:
+    with guarded(), _open(stream) as file:
         return _check(file, stream, allow_text=allow_text)
 
 

@@ -12,6 +12,8 @@ import h5py
 import numpy
 from h5py import h5d, h5p, h5s
 
+from thinc_shims.interrupts import guarded
+
 from . import header
 from .manifest import DTYPES, TENSOR_GROUP, hdf5_type
 
@@ -28,13 +30,17 @@ class Layout:
         settings.set_alloc_time(h5d.ALLOC_TIME_EARLY)
         settings.set_fill_time(h5d.FILL_TIME_NEVER)
         settings.set_obj_track_times(False)
-        with h5py.File(
-            self._skeleton,
-            "w",
-            libver="earliest",
-            track_order=False,
-            userblock_size=header.SIZE,
-        ) as file:
+        # Ctrl-C in one of HDF5's calls of our file would come out as another error.
+        with (
+            guarded(),
+            h5py.File(
+                self._skeleton,
+                "w",
+                libver="earliest",
+                track_order=False,
+                userblock_size=header.SIZE,
+            ) as file,
+        ):
             file.create_group(TENSOR_GROUP, track_order=False)
             # Widest first leaves every array aligned; HDF5's own alignment takes quadratic time.
             for path, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):
