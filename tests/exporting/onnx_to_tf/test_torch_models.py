@@ -50,7 +50,7 @@ def batch(rows, steps):
 def test_a_reloaded_saved_model_has_torchs_outputs_and_gradients(family, tmp_path):
     module = (Pretrained(family) if family else Mixed()).eval()
     shapes = [dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)] * 2
-    with as_operators():
+    with as_operators(module):
         program = torch.export.export(module, batch(3, 7), dynamic_shapes=shapes)
     model = torch.onnx.export(program, opset_version=20, optimize=False, verbose=False).model_proto
     tf.saved_model.save(lowered(model), tmp_path)

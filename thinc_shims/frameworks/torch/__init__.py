@@ -7,6 +7,6 @@ FRAMEWORK = Framework(
     packages=("torch",),
     layer_name="pytorch",
     tensor_types=(("torch", "Tensor"),),
-    # What `torch.compiler.assume_constant_result` sets, whose import takes seconds.
+    # `torch.compiler.assume_constant_result` sets this, but its import takes seconds.
     constant_marks={"_dynamo_marked_constant": True},
 )

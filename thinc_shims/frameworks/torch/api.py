@@ -25,6 +25,8 @@ from . import FRAMEWORK
 
 
 class PyTorchShim(FrameworkShim):
+    """The shim for torch modules, with the arguments of Thinc's own."""
+
     def __init__(
         self,
         model: Any,
@@ -36,7 +38,7 @@ class PyTorchShim(FrameworkShim):
         serialize_model: Callable[[Any], bytes] | None = None,
         deserialize_model: Callable[[Any, bytes, Any], Any] | None = None,
     ) -> None:
-        FRAMEWORK.module("runtime")  # For its advice, if torch isn't installed.
+        FRAMEWORK.module("runtime")  # This says what to install if torch is missing.
         self._configure(mixed_precision, grad_scaler)
         self._device = device
         self._serialize_model = serialize_model
@@ -71,7 +73,7 @@ class PyTorchShim(FrameworkShim):
 
 
 class TorchScriptShim(PyTorchShim):
-    """Saves the program with its weights, and runs the program that it finds in saved data."""
+    """A shim that saves its program with the weights, and runs the program in saved data."""
 
     _trusts_saved_code = True
 
@@ -120,7 +122,7 @@ def PyTorchWrapper_v3(
     serialize_model: Callable[[Any], bytes] | None = None,
     deserialize_model: Callable[[Any, bytes, Any], Any] | None = None,
 ) -> Model[Any, Any]:
-    """As `PyTorchWrapper_v2`, with callbacks that save the module and load it."""
+    """Make a layer as `PyTorchWrapper_v2` does, with callbacks that save and load the module."""
     shim = PyTorchShim(
         pytorch_model,
         mixed_precision=mixed_precision,
@@ -144,6 +146,7 @@ def PyTorchRNNWrapper(
 
 
 def convert_rnn_inputs(model: Model, Xp: Padded, is_train: bool) -> tuple[ArgsKwargs, Callable]:
+    """Turn a `Padded` batch into the arguments of a torch RNN."""
     if not isinstance(Xp, Padded):
         raise ShimError(f"X is a {type(Xp).__name__}, not a Padded. Use with_padded around it.")
     if getattr(backend_of(model).module, "batch_first", False):
@@ -166,6 +169,7 @@ def convert_rnn_inputs(model: Model, Xp: Padded, is_train: bool) -> tuple[ArgsKw
 
 
 def convert_rnn_outputs(model: Model, X_Y: tuple, is_train: bool) -> tuple[Padded, Callable]:
+    """Turn the outputs of a torch RNN into a `Padded` batch, without the final state."""
     Xp, (Y, _) = X_Y
     return _like(Xp, to_arrays(model, Y)), lambda dYp: (to_gradients(model, dYp.data), None)
 

@@ -19,12 +19,14 @@ from thinc_shims.backend.contract import Variable
 from thinc_shims.errors import ShimError
 from thinc_shims.registry.recipes import recipe_of
 
-from . import masks
+from . import _compat, masks
 from .contents import Contents
 from .runner import Autocasting, torch_device
 
 
 class TorchBackend(Autocasting):
+    """The backend for any `torch.nn.Module`."""
+
     name = "torch"
     passes_masks = True
     has_chosen_device = True
@@ -57,7 +59,7 @@ class TorchBackend(Autocasting):
 
     @property
     def device(self) -> torch.device:
-        # Unchecked, as this is asked for each tensor. Each pass checks first.
+        # This is asked for each tensor, so it trusts the contents. Each pass checks them first.
         parameters = (self._contents or self.contents).parameters
         return parameters[0].device if parameters else self._home
 
@@ -125,7 +127,7 @@ class TorchBackend(Autocasting):
         handle.requires_grad_(False)
 
     def recipe(self) -> dict[str, Any] | None:
-        return recipe_of(masks.uncompiled(self.module))
+        return recipe_of(_compat.uncompiled(self.module))
 
     def extra_state(self) -> dict[str, Any] | None:
         variables = {id(tensor) for _, tensor in self.contents.tensors}
@@ -137,8 +139,9 @@ class TorchBackend(Autocasting):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TorchBackend":
         # torch refuses to copy a lazy buffer, or a tensor that weight_norm derived from weights.
-        for layer in self.module.modules():
-            for value in (*vars(layer).values(), *layer._buffers.values()):
+        layers = list(self.module.modules())
+        for layer, (_, buffers) in zip(layers, _compat.tensor_tables(layers), strict=True):
+            for value in (*vars(layer).values(), *buffers.values()):
                 if isinstance(value, torch.nn.UninitializedBuffer):
                     memo.setdefault(id(value), type(value)(device=value.device, dtype=value.dtype))
                 elif isinstance(value, torch.Tensor) and not value.is_leaf:
@@ -165,6 +168,8 @@ _ORIGIN = "_thinc_shims_origin"
 
 
 class TorchScriptBackend(TorchBackend):
+    """The backend for a `ScriptModule`, whose architecture is its program."""
+
     runs_saved_code = True
 
     @classmethod
@@ -205,7 +210,7 @@ class TorchScriptBackend(TorchBackend):
 
 
 def _without_values(module: torch.jit.ScriptModule) -> bytes:
-    """The program with empty variables, whose values are saved beside it."""
+    """Serialize the program with empty variables, whose values are saved beside it."""
     values = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
     try:
         for tensor, value in values:

@@ -1,4 +1,4 @@
-"""torch modules, and Keras models on torch, through `torch.onnx`."""
+"""The export of torch modules, and of Keras models on torch, through `torch.onnx`."""
 
 import io
 from collections.abc import Iterator
@@ -13,19 +13,21 @@ from thinc_shims.errors import ShimError
 from thinc_shims.exporting.exporter import Exporter
 from thinc_shims.exporting.steps import OPSET, Fragment, ModelCall
 
+from . import _compat
 from .backend import TorchBackend
 from .export_rnn import as_operators
 from .exported import ExportedBackend
-from .masks import uncompiled
 
 
 class _Flat(torch.nn.Module):
+    """A wrapped model's call, as a module from flat tensors to flat tensors."""
+
     def __init__(self, call: ModelCall) -> None:
         super().__init__()
         backend: Any = call.shim.backend
         if isinstance(backend, ExportedBackend):
             self.inner = backend.unlifted().module
-        elif (plain := uncompiled(backend.module)) is not backend.module:
+        elif (plain := _compat.uncompiled(backend.module)) is not backend.module:
             self.inner, backend = plain, TorchBackend(plain, device=backend.device)
         else:
             self.inner = backend.module
@@ -35,12 +37,13 @@ class _Flat(torch.nn.Module):
         return tuple(self.run(tensors))
 
     def train(self, mode: bool = True) -> "_Flat":
-        """Exporters call this, which would overwrite the modes that the user gave the layers."""
+        """Set only this module's mode, or exporters would overwrite those that the user set."""
         self.training = mode
         return self
 
 
 def to_onnx(call: ModelCall) -> Fragment:
+    """Trace one call of a wrapped model to an ONNX graph."""
     backend: Any = call.shim.backend
     if getattr(backend, "mixed_precision", False):
         raise ShimError("It runs in mixed precision. Wrap the module without it for the export.")
@@ -73,7 +76,7 @@ def _of_module(
         }
         for x in call.inputs
     )
-    with as_operators():
+    with as_operators(flat):
         program = torch.export.export(flat, example, dynamic_shapes=(shapes,), strict=False)
     # Optimizing would fold weights into one another, and they could no longer be trained.
     result = torch.onnx.export(
@@ -87,22 +90,25 @@ def _of_module(
 
 
 def _edges(call: ModelCall, program: Any) -> Iterator[tuple[str, int]]:
-    """A branch on a size narrows the size's range, and ONNX would take that branch outside it."""
+    """Yield the sizes just outside each dynamic axis's range.
+
+    A branch on a size narrows that range, and ONNX would take the same branch outside it.
+    """
     nodes = program.graph.find_nodes(op="placeholder")[-len(call.inputs) :]
     for tensor, node in zip(call.inputs, nodes, strict=True):
         for name, size in zip(tensor.shape, node.meta["val"].shape, strict=True):
             if isinstance(name, str) and isinstance(size, torch.SymInt):
-                limits = size.node.shape_env.bound_sympy(size.node.expr)
-                if limits.lower > 2:
-                    yield name, int(limits.lower) - 1
-                if limits.upper < 2**31:
-                    yield name, int(limits.upper) + 1
+                lower, upper = _compat.bounds_of(size)
+                if lower > 2:
+                    yield name, int(lower) - 1
+                if upper < 2**31:
+                    yield name, int(upper) + 1
 
 
 def _of_script(
     call: ModelCall, flat: _Flat, example: tuple[torch.Tensor, ...]
 ) -> tuple[onnx.ModelProto, Any]:
-    """Only torch's older exporter takes TorchScript."""
+    """Export through torch's legacy exporter, the only one that takes TorchScript."""
     stream = io.BytesIO()
     axes = {
         f"input{index}": {axis: size for axis, size in enumerate(x.shape) if isinstance(size, str)}
@@ -117,7 +123,7 @@ def _of_script(
         input_names=list(axes),
         dynamic_axes=axes,
         do_constant_folding=False,
-        keep_initializers_as_inputs=True,  # Or else weights that happen to be equal get tied.
+        keep_initializers_as_inputs=True,  # Otherwise weights that happen to be equal get tied.
     )
     model = onnx.load_from_string(stream.getvalue())
     del model.graph.input[len(example) :]

@@ -5,10 +5,9 @@ traces, a `PackedSequence` here holds the padded data, with time first, and its 
 """
 
 import contextlib
-import types
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
@@ -16,29 +15,73 @@ from torch.nn.utils import rnn
 
 from thinc_shims.errors import ShimError
 
-# The operator, and where ONNX's gates are among torch's.
+from . import _compat
+
+# Each mode has an operator, and the positions of ONNX's gates among torch's.
 _MODES = {
     "LSTM": ("LSTM", (0, 3, 1, 2)),
     "GRU": ("GRU", (1, 0, 2)),
     "RNN_TANH": ("RNN", (0,)),
     "RNN_RELU": ("RNN", (0,)),
 }
+_RECURRENT = (nn.LSTM, nn.GRU, nn.RNN)
+
+# Exports take turns, so that each puts back the kernels that it found.
+_lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def as_operators() -> Iterator[None]:
-    packing = types.SimpleNamespace(_pack_padded_sequence=_pack, _pad_packed_sequence=_unpack)
-    with contextlib.ExitStack() as stack:
-        for owner, name, traced in (
-            *((cls, "forward", _forward) for cls in (nn.LSTM, nn.GRU, nn.RNN)),
-            *((rnn._VF, name, function) for name, function in vars(packing).items()),
-        ):
-            stack.enter_context(mock.patch.object(owner, name, traced))
+def as_operators(module: nn.Module) -> Iterator[None]:
+    """Make the recurrent layers of `module`, and packing in this thread, trace as operators."""
+    with _lock, contextlib.ExitStack() as stack:
+        for layer in _recurrent_layers(module):
+            stack.callback(setattr, layer, "__class__", type(layer))
+            layer.__class__ = _traced_class(type(layer))
+        # Only a model that packs needs the kernels, and `_forward` refuses it if they are gone.
+        with contextlib.suppress(ShimError):
+            pack, unpack = _compat.packing_kernels()
+            replacements = _in_this_thread(_pack, pack), _in_this_thread(_unpack, unpack)
+            stack.enter_context(_compat.replaced_packing_kernels(replacements))
         yield
 
 
+def _recurrent_layers(module: nn.Module) -> list[nn.Module]:
+    """Find those in plain containers too, where Keras keeps its layers."""
+    found: dict[int, Any] = {}
+    pending: list[Any] = [module]
+    while pending:
+        obj = pending.pop()
+        if isinstance(obj, nn.Module | dict | list | tuple) and id(obj) not in found:
+            found[id(obj)] = obj
+            held = vars(obj) if isinstance(obj, nn.Module) else obj
+            pending.extend(held.values() if isinstance(held, dict) else held)
+    return [obj for obj in found.values() if isinstance(obj, _RECURRENT)]
+
+
+def _traced_class(cls: type) -> type:
+    """Derive a class in which `_forward` takes the place of torch's own `forward`.
+
+    A subclass's `super().forward` would pass over an attribute of the instance.
+    """
+    stock = next(each for each in _RECURRENT if issubclass(cls, each))
+    traced = type(stock.__name__, (stock,), {"forward": _forward, "__module__": stock.__module__})
+    if cls is stock:
+        return traced
+    return type(cls.__name__, (cls, traced), {"__module__": cls.__module__})
+
+
+def _in_this_thread(ours: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function that calls `ours` in this thread, and `usual` in any other."""
+    thread = threading.get_ident()
+
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        return (ours if threading.get_ident() == thread else usual)(*args, **kwargs)
+
+    return dispatch
+
+
 def _counts(limits: torch.Tensor, size: int) -> torch.Tensor:
-    """Turns lengths into batch sizes, and batch sizes into lengths."""
+    """Turn lengths into batch sizes, or batch sizes into lengths."""
     return (torch.arange(size)[:, None] < limits).sum(1)
 
 
@@ -60,6 +103,7 @@ def _forward(layer: Any, input: Any, hx: Any = None) -> tuple[Any, Any]:
         raise ShimError("ONNX's LSTM has no proj_size. Put a Linear after an LSTM without it.")
     states = [] if hx is None else list(hx) if layer.mode == "LSTM" else [hx]
     if isinstance(input, rnn.PackedSequence):
+        _compat.packing_kernels()  # Unless these were replaced, the data is packed and not padded.
         lengths = _counts(input.batch_sizes, input.data.shape[1]).to(torch.int32)
         states = [_in_order(state, input.sorted_indices) for state in states]
         Y, states = _layers(layer, input.data, lengths, states)
@@ -89,8 +133,8 @@ def _layers(layer: Any, X: torch.Tensor, lengths: Any, states: list[Any]) -> tup
     shapes = [(steps, ways, rows, width)] + [(ways, rows, width)] * (1 + (operator == "LSTM"))
     finals = []
     for depth in range(layer.num_layers):
-        W, R = _gates(layer, "weight_ih", depth), _gates(layer, "weight_hh", depth)
-        biases = [_gates(layer, name, depth) for name in ("bias_ih", "bias_hh") if layer.bias]
+        cells = layer.all_weights[depth * ways : (depth + 1) * ways]
+        W, R, *biases = [_gates(layer.mode, weights) for weights in zip(*cells, strict=True)]
         initial = [state[depth * ways : (depth + 1) * ways] for state in states]
         inputs = [X, W, R, torch.cat(biases, 1) if biases else None, lengths, *initial]
         X, *final = torch.onnx.ops.symbolic_multi_out(
@@ -101,10 +145,11 @@ def _layers(layer: Any, X: torch.Tensor, lengths: Any, states: list[Any]) -> tup
     return X, [torch.cat(each) for each in zip(*finals, strict=True)]
 
 
-def _gates(layer: Any, name: str, depth: int) -> torch.Tensor:
-    order = _MODES[layer.mode][1]
+def _gates(mode: str, directions: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    """Stack one weight of each direction, with the gates in ONNX's order."""
+    order = _MODES[mode][1]
     stacked = []
-    for suffix in ("", "_reverse")[: 1 + layer.bidirectional]:
-        gates = getattr(layer, f"{name}_l{depth}{suffix}").chunk(len(order))
+    for weight in directions:
+        gates = weight.chunk(len(order))
         stacked.append(torch.cat([gates[index] for index in order]))
     return torch.stack(stacked)

@@ -1,4 +1,4 @@
-"""A `torch.export` program, or the module that its `module()` gives."""
+"""The backend for a `torch.export` program, or the module that its `module()` gives."""
 
 import copy
 import warnings
@@ -10,19 +10,20 @@ import torch
 from thinc.types import ArgsKwargs
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torch.fx._pytree import tree_flatten_spec
-from torch.utils._pytree import tree_leaves
 
 from thinc_shims.backend.builtin import Mode
 from thinc_shims.backend.contract import Variable
 from thinc_shims.errors import ShimError
 
+from . import _compat
 from .backend import TorchBackend
 from .pickling import declared_shape, pack, unpack
 from .runner import Autocasting, torch_device
 
 
 class ExportedBackend(Autocasting):
+    """The backend for a program, whose device, modes and dropout rates are built in."""
+
     name = "torch"
     has_chosen_device = True
 
@@ -40,9 +41,7 @@ class ExportedBackend(Autocasting):
 
     @classmethod
     def accepts(cls, module: Any) -> bool:
-        # By name, because importing the class takes seconds.
-        names = [each.__name__ for each in type(module).__mro__]
-        return isinstance(module, ExportedProgram) or "_StatefulGraphModule" in names
+        return isinstance(module, ExportedProgram) or _compat.is_program_module(module)
 
     def _state(self) -> dict[str, torch.Tensor]:
         return self.module.state_dict if isinstance(self.module, ExportedProgram) else {}
@@ -94,15 +93,15 @@ class ExportedBackend(Autocasting):
                 return self._inference(module, *inputs.args, **inputs.kwargs), None
             # A decomposed BatchNorm overwrites statistics that its backward saves but doesn't read.
             statistics = [x for path, x in module.named_buffers() if path.endswith(STATISTICS)]
-            with torch.autograd._unsafe_preserve_version_counter(tuple(statistics)):
+            with _compat.preserved_versions(statistics):
                 return module(*inputs.args, **inputs.kwargs), None
 
     def _check(self, module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        """The program's own guards let an input with more axes through."""
-        if len(tree_leaves((args, kwargs))) != len(self._shapes):
+        """Check the inputs' shapes, as the program's own guards let more axes through."""
+        if len(_compat.tree_leaves((args, kwargs))) != len(self._shapes):
             names = ", ".join(name for name, _ in self._shapes)
             raise ShimError(f"The program takes {names}. Pass these as they were at export.")
-        given = tree_flatten_spec((args, kwargs), module._in_spec)
+        given = _compat.program_inputs(module, args, kwargs)
         for (name, shape), value in zip(self._shapes, given, strict=True):
             found = tuple(getattr(value, "shape", ()))
             if shape is not None and (
@@ -137,12 +136,12 @@ class ExportedBackend(Autocasting):
 
 STATISTICS = ("running_mean", "running_var")
 
-# The arguments by which ATen's operators are told their mode, and their values for inference.
+# ATen's operators are told their mode by these arguments, which have these values in inference.
 _INFERENCE = {"train": False, "training": False, "use_input_stats": False, "dropout_p": 0.0}
 
 
 def inference_forward(module: GraphModule) -> Callable[..., Any] | None:
-    """A `forward` for `module` with dropout and normalisation switched. None if none is needed."""
+    """Make a `forward` with dropout and normalisation in inference mode, if one is needed."""
     graph, changed = copy.deepcopy(module.graph), False
     for node in list(graph.nodes):
         for key, value in _switches(node).items():
@@ -164,8 +163,8 @@ def inference_forward(module: GraphModule) -> Callable[..., Any] | None:
 
 
 def _arguments(node: Node) -> dict[str, tuple[int | str, Any]]:
-    """By name, the position or keyword of each argument of an operator, and its value."""
-    schema = getattr(node.target, "_schema", None)
+    """Map the name of each argument of an operator to its position or keyword, and its value."""
+    schema = _compat.schema_of(node.target)
     return {
         each.name: (index, node.args[index])
         if index < len(node.args)
@@ -175,6 +174,7 @@ def _arguments(node: Node) -> dict[str, tuple[int | str, Any]]:
 
 
 def _switches(node: Node) -> dict[Any, Any]:
+    """Return the arguments to change for inference, by position or keyword."""
     given = _arguments(node)
     if "momentum" in given and given.get("running_mean", (0, None))[1] is None:
         return {}  # Without running statistics, it uses those of the batch in either mode.
@@ -182,8 +182,8 @@ def _switches(node: Node) -> dict[Any, Any]:
 
 
 def _written(node: Node) -> str | None:
-    """The name of the buffer that the node changes in place."""
-    schema = getattr(node.target, "_schema", None)
+    """Return the name of any buffer that the node changes in place."""
+    schema = _compat.schema_of(node.target)
     first = node.args[0] if schema and schema.is_mutable and node.args else None
     return str(first.target) if isinstance(first, Node) and first.op == "get_attr" else None
 

@@ -16,8 +16,9 @@ from thinc_shims.hosting.guest import (
     GuestPass,
     HostCall,
 )
-from thinc_shims.hosting.host import Host, TableStore, free_name
+from thinc_shims.hosting.host import TableStore, free_name
 
+from . import _compat
 from .runner import torch_device
 from .tensors import to_array, to_tensor
 
@@ -32,11 +33,13 @@ view = to_array
 
 
 def rebind(tensor: torch.Tensor, array: Array) -> None:
+    """Give the tensor the array's memory, and leave its old memory unchanged."""
     with torch.inference_mode(False):
         tensor.data = to_tensor(array, tensor.device)
 
 
 def refuse_export() -> None:
+    """Raise an error if `torch.export` or `torch.jit.trace` is running."""
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         raise ShimError(NOT_EXPORTABLE)
 
@@ -52,7 +55,7 @@ def run(
 ) -> tuple[Any, dict[int, torch.Tensor]]:
     """Call the guest on the host's weights, as `HostedCall` describes."""
     refuse_export()
-    if torch._C._are_functorch_transforms_active():
+    if _compat.is_in_transform():
         raise ShimError(NOT_BATCHABLE)
     call, inputs = HostCall.of(args, kwargs, is_tensor, training)
     pairs = zip(weights, trainable, strict=True)
@@ -75,13 +78,15 @@ def run(
 
 
 class _Hosted(torch.autograd.Function):
+    """The node that joins a finished pass of the guest to torch's graph."""
+
     @staticmethod
     def forward(ctx: Any, done: GuestPass, device: torch.device, *tensors: torch.Tensor) -> tuple:
         outputs = [to_tensor(array, device) for array in done.take_outputs()]
         ctx.mark_non_differentiable(*[x for x in outputs if not x.is_floating_point()])
         ctx.set_materialize_grads(False)
         size = done.call.size
-        # Saved, so that torch frees the pass with its graph, and notices a step in between.
+        # Saving them makes torch free the pass with its graph, and notice a step in between.
         weights = [
             x for x in tensors[size:] if isinstance(x, torch.nn.Parameter) or x.requires_grad
         ]
@@ -92,7 +97,7 @@ class _Hosted(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple:
-        weights, again = ctx.saved_tensors, torch._C._autograd._get_current_graph_task_keep_graph()
+        weights, again = ctx.saved_tensors, _compat.keeps_graph()
         done, inputs = ctx.done, ctx.inputs
         if done is None:
             raise ShimError("This graph is freed. Pass retain_graph=True to the first backward.")
@@ -103,15 +108,16 @@ class _Hosted(torch.autograd.Function):
             x if x is None else to_tensor(x, device)
             for x, device in zip(found, ctx.devices, strict=True)
         ]
-        if (
-            torch.is_grad_enabled()
-        ):  # With create_graph, a constant would pass for a second derivative of zero.
+        # With create_graph, a constant would pass for a second derivative of zero.
+        if torch.is_grad_enabled():
             sources = [x for x in (*inputs, *weights, *gradients) if x is not None]
             results = [x if x is None else _Final.apply(x, *sources) for x in results]
         return None, None, *results
 
 
 class _Final(torch.autograd.Function):
+    """A gradient that refuses to be differentiated."""
+
     @staticmethod
     def forward(ctx: Any, gradient: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
         return gradient.clone()
@@ -121,7 +127,9 @@ class _Final(torch.autograd.Function):
         raise ShimError(SECOND_DERIVATIVE)
 
 
-class ThincModule(Host, torch.nn.Module):
+class ThincModule(_compat.HostModule):
+    """The module that `as_torch` returns."""
+
     def __init__(self, guest: Guest) -> None:
         super().__init__()
         guest.warn_of_constraints()
@@ -140,7 +148,7 @@ class ThincModule(Host, torch.nn.Module):
         self._joined()
 
     def _store(self) -> TableStore:
-        return TableStore(self._names, (self._parameters, self._buffers), to_array, rebind)
+        return TableStore(self._names, self._tables(), to_array, rebind)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         refuse_export()
@@ -151,7 +159,7 @@ class ThincModule(Host, torch.nn.Module):
     )
     def _forward(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         guest = self._joined()
-        # By attribute, so that parametrizations and pruning apply.
+        # They are read as attributes, so that parametrizations and pruning apply.
         weights = [getattr(self, name) for name in self._names]
         if not guest.host_owns:
             weights = [torch.zeros((), requires_grad=True)]
@@ -161,20 +169,6 @@ class ThincModule(Host, torch.nn.Module):
         for index, value in statistics.items():
             weights[index].data.copy_(value)
         return outputs
-
-    def _save_to_state_dict(self, *args: Any) -> None:
-        self._joined().follow()
-        super()._save_to_state_dict(*args)
-
-    def _load_from_state_dict(self, *args: Any) -> None:
-        self._joined().follow()
-        super()._load_from_state_dict(*args)
-        self._guest.follow()
-
-    def _apply(self, *args: Any, **kwargs: Any) -> "ThincModule":
-        super()._apply(*args, **kwargs)
-        self._guest.follow()
-        return self
 
     def __getstate__(self) -> dict[str, Any]:
         self._guest.follow()

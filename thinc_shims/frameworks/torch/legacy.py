@@ -14,12 +14,13 @@ from thinc_shims.errors import LoadError
 from thinc_shims.shims.serialization import LegacyReader, SavedShim
 from thinc_shims.storage.legacy import TorchState
 
+from ._compat import plain_path
 from .backend import TorchScriptBackend
-from .contents import plain_path
 from .tensors import to_array
 
 
 def call_deserialize(deserialize: Callable[..., Any], module: Any, state: bytes) -> Any:
+    """Call a `deserialize_model` callback, and put the weights back if it fails."""
     first = None if module is None else next(module.parameters(), None)
     device = get_torch_default_device() if first is None else first.device
     # The callback is the user's, and may fail after it has changed some weights.
@@ -37,6 +38,8 @@ def call_deserialize(deserialize: Callable[..., Any], module: Any, state: bytes)
 
 
 class TorchReader(LegacyReader):
+    """The reader of the bytes of Thinc's `PyTorchShim` and `TorchScriptShim`."""
+
     def read(self, old: Any) -> SavedShim:
         architecture: dict[str, Any]
         if isinstance(old, TorchState):
@@ -62,7 +65,7 @@ READER = TorchReader()
 
 
 def _with_tensors(saved: SavedShim, backend: Backend | None) -> SavedShim:
-    """The same data, with the tensors taken out of torch's own format."""
+    """Return the same data, with the tensors taken out of torch's own format."""
     architecture = saved.architecture or {}
     if architecture["kind"] == "callback":
         state = _state_dict(architecture["state"])
@@ -81,13 +84,13 @@ def _with_tensors(saved: SavedShim, backend: Backend | None) -> SavedShim:
 
 
 def _check_archive(data: bytes) -> None:
-    """torch writes checksums into its zip archive, but doesn't read them."""
+    """Check the sizes and checksums in a zip archive, which torch writes but doesn't read."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = archive.infolist()
         # A program's source is compressed, and its tensors are not.
         if sum(member.file_size for member in members) > len(data) + 2**28:
             raise LoadError("The data declares far more content than it holds. Save it again.")
-        # Since 2.5, torch can be told to leave them as zeros.
+        # Since 2.5, torch can be told to leave the checksums as zeros.
         if all(member.CRC or not member.file_size for member in members) and archive.testzip():
             raise LoadError("The data is damaged: a checksum is wrong. Restore an intact copy.")
 

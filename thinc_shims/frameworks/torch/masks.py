@@ -9,14 +9,13 @@ from torch.nn.utils import rnn
 
 from thinc_shims.backend.masks import call_masked, cannot_pass_mask
 
+from ._compat import uncompiled
+
 _ATTENDING = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
-def uncompiled(module: nn.Module) -> Any:
-    return getattr(module, "_orig_mod", module)
-
-
 def call(module: nn.Module, padded: torch.Tensor, mask: torch.Tensor) -> Any:
+    """Call a module on a padded batch, whose mask is True for the real steps."""
     if isinstance(module, torch.jit.ScriptModule):
         return module(padded, mask) if len(module.forward.schema.arguments) > 2 else module(padded)
     plain = uncompiled(module)
@@ -32,7 +31,8 @@ def call(module: nn.Module, padded: torch.Tensor, mask: torch.Tensor) -> Any:
             if isinstance(layer, (nn.RNNBase, *_ATTENDING)):
                 raise cannot_pass_mask(plain, layer)
     parameters = inspect.signature(plain.forward).parameters
-    if "attention_mask" in parameters and "inputs_embeds" in parameters:  # Hugging Face
+    # Hugging Face's models have these two.
+    if "attention_mask" in parameters and "inputs_embeds" in parameters:
         if padded.is_floating_point():
             return module(inputs_embeds=padded, attention_mask=mask.long())
         return module(padded.reshape(mask.shape), attention_mask=mask.long())

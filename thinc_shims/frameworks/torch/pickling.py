@@ -11,12 +11,13 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from . import _compat
+
 _SHAPE = "thinc_shims_shape"
-_HELD = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
 def declared_shape(placeholder: Node) -> tuple[int | None, ...] | None:
-    """With None for each dynamic axis. None for an input that is no tensor."""
+    """Return an input's shape with None for each dynamic axis, or None if it is no tensor."""
     value = placeholder.meta.get("val")
     if not isinstance(value, torch.Tensor):
         return placeholder.meta.get(_SHAPE)
@@ -24,7 +25,10 @@ def declared_shape(placeholder: Node) -> tuple[int | None, ...] | None:
 
 
 def pack(program: Any) -> tuple[bytes, list[torch.Tensor]]:
-    """The tensors stay outside, so that whatever shares one with the program still does after."""
+    """Pickle a program, and return its tensors apart.
+
+    Whatever shares a tensor with the program then still does in the copy.
+    """
     stream = io.BytesIO()
     pickler = _Pickler(stream)
     pickler.tensors = []
@@ -33,6 +37,8 @@ def pack(program: Any) -> tuple[bytes, list[torch.Tensor]]:
 
 
 def unpack(data: bytes, tensors: list[torch.Tensor]) -> Any:
+    """Rebuild a program from what `pack` gave."""
+
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, index: int) -> torch.Tensor:
             return tensors[index]
@@ -53,10 +59,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(obj, ExportedProgram):
             stream = io.BytesIO()
             torch.export.save(obj, stream)
-            own = _held_attributes(obj) | {
-                "_state_dict": obj.state_dict,
-                "_constants": obj.constants,
-            }
+            own = _held_attributes(obj) | _compat.program_tensors(obj)
             return _program, (stream.getvalue(), own)
         if isinstance(obj, GraphModule):
             # Each instance has a class of its own, made by the class that it was asked for.
@@ -64,14 +67,12 @@ class _Pickler(cloudpickle.Pickler):
                 type(obj).__base__,
                 _held_attributes(obj),
                 _nodes(obj.graph),
-                obj.graph._codegen,
+                _compat.codegen_of(obj.graph),
             )
-        if isinstance(obj, torch._ops.OpOverload):
-            return _operator, (str(obj),)
-        if isinstance(obj, torch._ops.HigherOrderOperator):
-            return _operator, (f"higher_order.{obj.name()}",)
-        if type(obj).__name__ == "GuardsFn":
-            # Without Dynamo's wrapper, which holds its whole configuration.
+        if name := _compat.operator_name(obj):
+            return _operator, (name,)
+        if _compat.is_guards_module(obj):
+            # Dynamo's wrapper is left out, because it holds Dynamo's whole configuration.
             check = inspect.getclosurevars(obj.forward).nonlocals.get("func", obj.forward)
             return type(obj), (), {"forward": check}
         return super().reducer_override(obj)
@@ -81,12 +82,14 @@ def _held_attributes(obj: Any) -> dict[str, Any]:
     return {
         key: value
         for key, value in vars(obj).items()
-        if key in _HELD or key.startswith("_thinc_shims") or isinstance(value, torch.Tensor)
+        if key in _compat.CONTAINERS
+        or key.startswith("_thinc_shims")
+        or isinstance(value, torch.Tensor)
     }
 
 
 class _Result:
-    """Stands for a node among the arguments of another."""
+    """A placeholder for a node among the arguments of another."""
 
     def __init__(self, node: Node) -> None:
         self.name = node.name

@@ -10,8 +10,12 @@ from thinc_shims.errors import ShimError
 from thinc_shims.pylayer.node import Autograd, Node, PyLayerSupport
 from thinc_shims.pylayer.ops import TensorSpec
 
+from . import _compat
+
 
 class TorchAutograd(Autograd):
+    """torch's autograd, eager or compiled."""
+
     def is_tensor(self, obj: Any) -> bool:
         return isinstance(obj, torch.Tensor)
 
@@ -28,7 +32,9 @@ class TorchAutograd(Autograd):
         return tensor.clone()
 
     def version(self, tensor: Any) -> int:
-        return 0 if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
+        if torch.compiler.is_compiling() or tensor.is_inference():
+            return 0
+        return _compat.version_of(tensor)
 
     def spec(self, tensor: Any) -> TensorSpec:
         return TensorSpec(tuple(tensor.shape), tensor.dtype, tensor.device)
@@ -50,7 +56,7 @@ class TorchAutograd(Autograd):
         kept = [tensor.detach() for tensor in kept]
         if not torch.compiler.is_compiling():
             attached = _EagerFunction.apply(node, *inputs, *outputs, *kept)
-        elif torch._C._are_functorch_transforms_active():
+        elif _compat.is_compiling_transform():
             # The compiler would inline `forward` and never call `backward`.
             raise ShimError(
                 f"torch.compile can't keep {node.op.__name__}.backward inside a torch.func "
@@ -59,7 +65,7 @@ class TorchAutograd(Autograd):
         elif not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
             return outputs
         else:
-            # Views, because the compiler refuses one tensor as two arguments.
+            # The inputs are views, because the compiler refuses one tensor as two arguments.
             attached = _CompiledFunction.apply(
                 node, *[x.view_as(x) for x in inputs], *outputs, *kept
             )
@@ -77,7 +83,10 @@ def _backward(node: Node, kept: Sequence, gradients: Sequence) -> tuple:
 
 
 class _EagerFunction(torch.autograd.Function):
-    """The hidden tensors are further outputs, so a second derivative that needs them shows."""
+    """The node for eager mode.
+
+    The hidden tensors are further outputs, so that a second derivative that needs them shows.
+    """
 
     generate_vmap_rule = True
 
@@ -107,7 +116,10 @@ class _EagerFunction(torch.autograd.Function):
 
 
 class _CompiledFunction(torch.autograd.Function):
-    """The compiler can't trace `set_materialize_grads`, and has no second derivatives."""
+    """The node for `torch.compile`.
+
+    The compiler can't trace `set_materialize_grads`, and has no second derivatives.
+    """
 
     @staticmethod
     def forward(ctx: Any, node: Node, *tensors: Any) -> tuple:

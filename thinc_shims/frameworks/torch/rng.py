@@ -1,4 +1,4 @@
-"""PyTorch's global random streams, as plain data."""
+"""PyTorch's global random state, as plain data."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from thinc_shims.backend.runtime import GlobalRng
 
 
 class GeneratorSaver:
+    """The way to put a `torch.Generator` in a checkpoint."""
+
     @staticmethod
     def accepts(obj: Any) -> bool:
         return isinstance(obj, torch.Generator)
@@ -31,12 +33,12 @@ def _tensor(state: bytes) -> torch.Tensor:
 
 
 class TorchRng(GlobalRng):
-    """Has no `seed`, because Thinc seeds torch."""
+    """torch's global RNGs. There is no `seed` here, because Thinc seeds torch."""
 
     saver = GeneratorSaver
 
     def get_state(self) -> dict[str, Any]:
-        # Asking for the GPUs' streams would start CUDA in a process that has done without it.
+        # Asking for the GPUs' states would start CUDA in a process that has done without it.
         gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         return {"cpu": _bytes(torch.get_rng_state()), "gpus": [_bytes(state) for state in gpus]}
 

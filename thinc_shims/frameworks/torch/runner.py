@@ -14,27 +14,31 @@ from thinc_shims.backend.builtin import EagerBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients
 from thinc_shims.errors import ShimError
 
-from . import tensors
+from . import _compat, tensors
 
 # A subclass, such as a sharded or quantized tensor, may keep its values elsewhere.
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class OnTorch(EagerBackend):
-    """Gradients are summed in each parameter's `grad`, where hooks and `zero_grad` expect them."""
+    """The base of the backends whose tensors are torch's.
+
+    Gradients are summed in each parameter's `grad`, where hooks and `zero_grad` expect them.
+    """
 
     keeps_gradients = True
     device: torch.device
 
     @abstractmethod
     def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, torch.Tensor | None]:
-        """The outputs, and any loss that the model adds itself."""
+        """Return the outputs, and any loss that the model adds itself."""
 
     def in_mode(self, training: bool) -> contextlib.AbstractContextManager[None]:
         """Switch the model's mode. The backward pass needs it too, for checkpointed layers."""
         return contextlib.nullcontext()
 
     def tensor_of(self, handle: Any) -> torch.Tensor:
+        """Return the tensor that holds a variable's value."""
         return handle
 
     def is_tensor(self, obj: Any) -> bool:
@@ -76,7 +80,7 @@ class OnTorch(EagerBackend):
     def scale_held_gradients(self, factor: float) -> None:
         held = (self.held_tensor(x) for _, x, kind in self.variables() if kind == "trainable")
         if gradients := list({id(x): x for x in held if x is not None}.values()):
-            torch._foreach_mul_(gradients, factor)
+            _compat.multiply_all(gradients, factor)
 
     def span(self, handle: Any) -> Span | None:
         return self.gradient_span(self.tensor_of(handle))
@@ -102,7 +106,7 @@ class OnTorch(EagerBackend):
         if not devices.HAS_CUPY or (gpu_id := self.gpu_id) is None:
             return
         # Unless the user says otherwise, both use the default stream.
-        if torch._C._cuda_getCurrentRawStream(gpu_id) != devices.stream(gpu_id).ptr:
+        if _compat.stream_address(gpu_id) != devices.stream(gpu_id).ptr:
             devices.synchronize(gpu_id)
 
     def infer(self, inputs: ArgsKwargs, mode: Mode) -> Any:
@@ -141,11 +145,15 @@ class OnTorch(EagerBackend):
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:
-    """Only weights share memory with NumPy, which stops torch resizing it, as observers do."""
+    """Tell whether a tensor may share its memory with NumPy.
+
+    Only weights do, because torch can't resize shared memory, and observers resize their buffers.
+    """
     return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
 
 
 def torch_device(gpu_id: int | None) -> torch.device:
+    """Return the device of a GPU that torch and CuPy can use, or the CPU for None."""
     if gpu_id is None:
         return torch.device("cpu")
     if gpu_id < torch.cuda.device_count():
@@ -158,7 +166,7 @@ def torch_device(gpu_id: int | None) -> torch.device:
 
 
 class Autocasting(OnTorch):
-    """Runs the passes in 16 bits on request, while the weights stay in 32."""
+    """A backend that runs its passes in 16 bits on request, while the weights stay in 32."""
 
     options = ("mixed_precision",)
     mixed_precision: bool | str = False

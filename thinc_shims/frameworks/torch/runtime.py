@@ -10,20 +10,19 @@ from thinc_shims.backend.contract import Backend
 from thinc_shims.backend.runtime import Runtime
 from thinc_shims.optimizers import threads
 
+from . import _compat
 from .backend import TorchBackend, TorchScriptBackend
 from .exported import ExportedBackend
 from .runner import OnTorch
 
 _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
-# Through torch's library, so that it is the OpenMP runtime which torch uses.
-_parallel: Any = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-
 
 def share(work: Callable[[], None], count: int) -> None:
     """Run `work` on torch's own threads, which keep spinning after a backward pass."""
+    parallel = _compat.openmp_parallel()
     # OpenMP would end the threads that a smaller team leaves out, and torch would start them again.
-    if _parallel is None or (size := torch.get_num_threads()) > threads.MAX_THREADS:
+    if parallel is None or (size := torch.get_num_threads()) > threads.MAX_THREADS:
         threads.share(work, count)
         return
     errors: list[BaseException] = []
@@ -34,7 +33,7 @@ def share(work: Callable[[], None], count: int) -> None:
         except BaseException as error:  # ctypes would only print it.
             errors.append(error)
 
-    _parallel(_Work(run), None, size, 0)
+    parallel(_Work(run), None, size, 0)
     if errors:
         raise errors[0]
 

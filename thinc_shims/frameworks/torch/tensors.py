@@ -13,7 +13,7 @@ _CPU = torch.device("cpu")
 
 
 def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
-    """Shares the array's memory where that is on `device`."""
+    """Make a tensor on `device`, which shares the array's memory if that is there already."""
     if array.dtype == BFLOAT16:
         return to_tensor(array.view("int16"), device).view(torch.bfloat16)
     # from_numpy refuses negative strides, on which DLPack would abort the process.
@@ -23,7 +23,7 @@ def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """A view of a dense tensor on the CPU or a CUDA device, and a copy of any other."""
+    """Return a view of a dense tensor on the CPU or a CUDA device, and a copy of any other."""
     if tensor.layout is not torch.strided:
         tensor = tensor.detach().to_dense()
     if tensor.dtype is torch.bfloat16:
@@ -35,7 +35,7 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 
 def source_of(array: Array) -> torch.Tensor | None:
-    """The tensor that `to_array` made this very array of.
+    """Return the tensor that `to_array` made this very array of, if there is one.
 
     A new one would own the array, and each round trip would add a link to a chain of owners.
     """

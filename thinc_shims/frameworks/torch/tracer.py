@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from thinc_shims import pytree
 from thinc_shims.arrays import Array
@@ -21,25 +19,19 @@ from thinc_shims.signatures.tracer import (
     positional_names,
 )
 
+from . import _compat
+from ._compat import PassiveMode, uncompiled
 from .exported import ExportedBackend
-from .masks import uncompiled
 from .runner import Autocasting
 
 _aten = torch.ops.aten
 
 
-class PassiveMode(TorchDispatchMode):
-    """Sees each operation, and lets `torch.cond` and `torch.compile` work as they do without it."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # Or the compiler would give up for good on each function that it met here.
-
-
 class BoundsChecks(PassiveMode):
-    """On a GPU these operations assert their ranges in the kernel, and CUDA never recovers."""
+    """A mode that checks indices and probabilities before the operations that take them.
+
+    On a GPU those operations assert their ranges in the kernel, and CUDA never recovers.
+    """
 
     def __torch_dispatch__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _aten.embedding.default:
@@ -64,7 +56,10 @@ def _check_bounds(values: torch.Tensor, least: int, most: int) -> None:
 
 
 class _Operations(PassiveMode):
-    """Tensors are known by their memory, which their views share."""
+    """A record of the constants that a pass reads, and of the tensors that it writes.
+
+    Tensors are known by their memory, which their views share.
+    """
 
     def __init__(self, known: set[int], named: dict[int, str]) -> None:
         super().__init__()
@@ -82,7 +77,7 @@ class _Operations(PassiveMode):
                 self.constants[f"lifted_tensor_{self.lifted}"] = tensor
                 self.lifted += 1
             self.known.add(_memory(tensor))
-        schema = getattr(func, "_schema", None)
+        schema = _compat.schema_of(func)
         for index, argument in enumerate(schema.arguments if schema else ()):
             if argument.alias_info is not None and argument.alias_info.is_write:
                 value = args[index] if index < len(args) else kwargs.get(argument.name)
@@ -93,18 +88,18 @@ class _Operations(PassiveMode):
 
 
 def _tensors(obj: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(obj) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in _compat.tree_leaves(obj) if isinstance(leaf, torch.Tensor)]
 
 
 def _memory(tensor: torch.Tensor) -> int:
-    """Zero for a tensor that has none of its own."""
+    """Return the address of a tensor's memory, or zero if it has none of its own."""
     is_dense = tensor.layout is torch.strided and type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return tensor.untyped_storage().data_ptr() if is_dense else 0
 
 
 class TorchTracer(Tracer):
-    sublayer_tables: Mapping[str, str] = {"_modules": ""}
-    bookkeeping = ("_parameters", "_buffers", "_flat_weight", "_all_weights")
+    sublayer_tables: Mapping[str, str] = {_compat.SUBLAYER_TABLE: ""}
+    bookkeeping = _compat.BOOKKEEPING
 
     def constants(self, backend: Backend) -> dict[str, Array]:
         return {}
@@ -124,7 +119,7 @@ class TorchTracer(Tracer):
         layers = backend.module.modules() if isinstance(backend.module, torch.nn.Module) else ()
         # Each size would be compiled, and count towards the limit of the user's own module. Others
         # keep the compiler, which torch.cond needs for its gradient.
-        if any(hasattr(x, "_orig_mod") or getattr(x, "_compiled_call_impl", None) for x in layers):
+        if any(map(_compat.is_compiled, layers)):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
 
     def hooks(self, backend: Any, trace: ModelTrace) -> contextlib.AbstractContextManager[None]:

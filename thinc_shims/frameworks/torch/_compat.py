@@ -1,0 +1,304 @@
+"""Every use of torch's private names."""
+
+import contextlib
+import ctypes
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from thinc_shims.backend.changes import ChangeDetector
+from thinc_shims.hosting.host import Host
+from thinc_shims.private_api import PrivateAttribute, PrivateName
+
+# Modules
+
+_MODULE = "torch.nn.Module"
+_SLOWER = "each step takes longer"
+_NO_TABLES = f"{_SLOWER}, and as_torch is not available"
+
+_MODULES = PrivateAttribute(_MODULE, "_modules", _SLOWER)
+_PARAMETERS = PrivateAttribute(_MODULE, "_parameters", _NO_TABLES)
+_BUFFERS = PrivateAttribute(_MODULE, "_buffers", _NO_TABLES)
+_UNSAVED = PrivateAttribute(_MODULE, "_non_persistent_buffers_set", "wrapping takes longer")
+_DROPOUT_BASE = PrivateName(
+    "torch.nn.modules.dropout",
+    "_DropoutNd",
+    "`dropout` sets only the rates of torch's public classes and their subclasses",
+)
+
+# These are only skipped or carried along where they are present.
+SUBLAYER_TABLE = "_modules"
+BOOKKEEPING = ("_parameters", "_buffers", "_flat_weight", "_all_weights")
+CONTAINERS = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+_ORIGINAL = "_orig_mod"
+
+
+def tensor_tables(layers: Sequence[nn.Module]) -> list[tuple[Any, Any]]:
+    """Return each layer's own parameters and buffers, by name. A value may be None."""
+    try:
+        return list(map(operator.attrgetter(_PARAMETERS.name, _BUFFERS.name), layers))
+    except AttributeError:
+        (_BUFFERS if hasattr(layers[0], _PARAMETERS.name) else _PARAMETERS).warn()
+    own = {"recurse": False, "remove_duplicate": False}
+    return [(dict(x.named_parameters(**own)), dict(x.named_buffers(**own))) for x in layers]
+
+
+def is_transient(layer: nn.Module, buffer: str) -> bool:
+    """Tell whether a buffer is left out of the layer's state dict."""
+    unsaved = _UNSAVED.get(layer)
+    return buffer not in layer.state_dict() if unsaved is None else buffer in unsaved
+
+
+def change_detector(layers: Sequence[nn.Module]) -> ChangeDetector | None:
+    """Watch the layers' tables, if that can be done. A script module keeps its own in C++."""
+    tables = (_MODULES, _PARAMETERS, _BUFFERS)
+    if not all(isinstance(table.get(layer), dict) for layer in layers for table in tables):
+        return None
+    return ChangeDetector(layers, *[table.name for table in tables])
+
+
+def dropout_classes() -> Any:
+    """Return, for `isinstance`, the classes whose `p` is a dropout rate."""
+    plain = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+    return _DROPOUT_BASE.get() or (*plain, nn.AlphaDropout, nn.FeatureAlphaDropout)
+
+
+def uncompiled(module: nn.Module) -> Any:
+    """Return the module that `torch.compile` wrapped, or else the module itself."""
+    return getattr(module, _ORIGINAL, module)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return hasattr(module, _ORIGINAL) or bool(getattr(module, "_compiled_call_impl", None))
+
+
+def plain_path(path: str) -> str:
+    """Drop the step that `torch.compile` adds, so that compiled and plain models share files."""
+    return path.replace(f"{_ORIGINAL}.", "")
+
+
+# Steps
+
+_MULTIPLY_ALL = PrivateName("torch", "_foreach_mul_", "a step with a loss scale takes longer")
+_RAW_STREAM = PrivateName("torch", "_C._cuda_getCurrentRawStream", _SLOWER)
+_LIBRARY = PrivateName("torch", "_C.__file__", _SLOWER)
+
+
+def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
+    """Multiply the tensors in place."""
+    if multiply := _MULTIPLY_ALL.get():
+        multiply(tensors, factor)
+        return
+    for tensor in tensors:
+        tensor.mul_(factor)
+
+
+def stream_address(gpu_id: int) -> int:
+    """Return the address of the CUDA stream that torch now uses on a GPU."""
+    find = _RAW_STREAM.get()
+    return find(gpu_id) if find else torch.cuda.current_stream(gpu_id).cuda_stream
+
+
+def openmp_parallel() -> Any:
+    """Return `GOMP_parallel` of the very OpenMP runtime that torch uses, or None."""
+    library = _LIBRARY.get()
+    return None if library is None else _parallel_in(library)
+
+
+@functools.cache
+def _parallel_in(library: str) -> Any:
+    return getattr(ctypes.CDLL(library), "GOMP_parallel", None)
+
+
+# Hosts and PyLayers
+
+_IN_TRANSFORM = PrivateName(
+    "torch",
+    "_C._are_functorch_transforms_active",
+    "a PyLayer can't be compiled, and a host fails less clearly inside torch.func",
+)
+_KEEPS_GRAPH = PrivateName(
+    "torch",
+    "_C._autograd._get_current_graph_task_keep_graph",
+    "a host holds the memory of a pass until its outputs are gone",
+)
+_VERSION = PrivateAttribute("torch.Tensor", "_version", "a PyLayer can't run on torch's tensors")
+
+# The compiler traces `is_compiling_transform`, and can't trace a name's first look-up.
+_ = _IN_TRANSFORM.value
+
+
+def is_in_transform() -> bool:
+    """Tell whether a `torch.func` transform is running. The answer is False if it is unknown."""
+    ask = _IN_TRANSFORM.get()
+    return ask is not None and ask()
+
+
+def is_compiling_transform() -> bool:
+    """Tell the compiler whether a `torch.func` transform is running, where it must be known."""
+    return _IN_TRANSFORM.require()()
+
+
+def keeps_graph() -> bool:
+    """Tell whether the running backward pass may be followed by another."""
+    ask = _KEEPS_GRAPH.get()
+    return ask is None or ask()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Count the changes that have been made to a tensor in place."""
+    return _VERSION.require(tensor)
+
+
+class HostModule(Host, nn.Module):
+    """A host whose Thinc model follows when torch saves, loads, moves or casts the weights."""
+
+    def _tables(self) -> tuple[Any, Any]:
+        return _PARAMETERS.require(self), _BUFFERS.require(self)
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self._joined().follow()
+        super()._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._joined().follow()
+        super()._load_from_state_dict(*args)
+        self._guest.follow()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "HostModule":
+        super()._apply(*args, **kwargs)
+        self._guest.follow()
+        return self
+
+
+# Exported programs and signatures
+
+_NO_PROGRAMS = "exported programs can't run"
+_NO_OPERATORS = f"{_NO_PROGRAMS}, and torch models have no signatures or exports"
+_NO_COPIES = "exported programs can't be copied or pickled"
+_PROGRAM = "torch.export.ExportedProgram"
+
+_LEAVES = PrivateName("torch.utils._pytree", "tree_leaves", _NO_OPERATORS)
+_SCHEMA = PrivateAttribute("torch._ops.OpOverload", "_schema", _NO_OPERATORS)
+_DISPATCH_MODE = PrivateName(
+    "torch.utils._python_dispatch",
+    "TorchDispatchMode",
+    "torch models have no signatures or exports",
+)
+_FLATTEN = PrivateName("torch.fx._pytree", "tree_flatten_spec", _NO_PROGRAMS)
+_INPUT_SPEC = PrivateAttribute("torch.fx.GraphModule", "_in_spec", _NO_PROGRAMS)
+_KEEP_VERSIONS = PrivateName(
+    "torch.autograd",
+    "_unsafe_preserve_version_counter",
+    "a program that was exported in training mode can't be trained",
+)
+_STATE = PrivateAttribute(_PROGRAM, "_state_dict", _NO_COPIES)
+_CONSTANTS = PrivateAttribute(_PROGRAM, "_constants", _NO_COPIES)
+_CODEGEN = PrivateAttribute("torch.fx.Graph", "_codegen", _NO_COPIES)
+_OPERATOR = PrivateName("torch._ops", "OpOverload", _NO_COPIES)
+_HIGHER_ORDER = PrivateName("torch._ops", "HigherOrderOperator", _NO_COPIES)
+
+
+def tree_leaves(obj: Any) -> list[Any]:
+    return _LEAVES.require()(obj)
+
+
+def schema_of(target: Any) -> Any:
+    """Return the schema of an ATen operator, or None for any other target of a graph's node."""
+    schema = getattr(target, _SCHEMA.name, None)
+    if schema is None:
+        _SCHEMA.require(torch.ops.aten.relu.default)
+    return schema
+
+
+def is_program_module(module: Any) -> bool:
+    """Recognize what `ExportedProgram.module` gives, by name, as the import takes seconds."""
+    return any(each.__name__ == "_StatefulGraphModule" for each in type(module).__mro__)
+
+
+def is_guards_module(obj: Any) -> bool:
+    """Recognize the submodule that checks a program's inputs."""
+    return type(obj).__name__ == "GuardsFn"
+
+
+def program_inputs(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    """Flatten a call's arguments into the order of the graph's placeholders."""
+    return _FLATTEN.require()((args, kwargs), _INPUT_SPEC.require(module))
+
+
+def preserved_versions(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager:
+    """Hide from autograd the changes that the block makes to these tensors."""
+    return _KEEP_VERSIONS.require()(tuple(tensors))
+
+
+def program_tensors(program: Any) -> dict[str, Any]:
+    """Return, by name, the attributes in which a program holds its state and its constants."""
+    return {each.name: each.require(program) for each in (_STATE, _CONSTANTS)}
+
+
+def codegen_of(graph: torch.fx.Graph) -> Any:
+    return _CODEGEN.require(graph)
+
+
+def operator_name(obj: Any) -> str | None:
+    """Return an operator's path in `torch.ops`, or None for any other object."""
+    if isinstance(obj, _OPERATOR.require()):
+        return str(obj)
+    return f"higher_order.{obj.name()}" if isinstance(obj, _HIGHER_ORDER.require()) else None
+
+
+_ModeBase: Any = _DISPATCH_MODE.value or object
+
+
+class PassiveMode(_ModeBase):
+    """A mode that sees each operation, and lets `torch.cond` and `torch.compile` work as usual."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        _DISPATCH_MODE.require()
+        super().__init__()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise the compiler would give up for good on each function it met here.
+
+
+# Exports
+
+_NO_PACKING = "a model that packs its sequences can't be exported"
+
+_KERNELS = PrivateName("torch.nn.utils.rnn", "_VF", _NO_PACKING)
+_PACK = PrivateAttribute("torch._VF", "_pack_padded_sequence", _NO_PACKING)
+_UNPACK = PrivateAttribute("torch._VF", "_pad_packed_sequence", _NO_PACKING)
+_SYMBOL = PrivateAttribute("torch.SymInt", "node", "only TorchScript can be exported from torch")
+
+
+def packing_kernels() -> list[Callable[..., Any]]:
+    """Return the functions under `pack_padded_sequence` and `pad_packed_sequence`."""
+    return [each.require(_KERNELS.require()) for each in (_PACK, _UNPACK)]
+
+
+@contextlib.contextmanager
+def replaced_packing_kernels(replacements: Sequence[Callable[..., Any]]) -> Iterator[None]:
+    """Replace the `packing_kernels`, for the whole process."""
+    kernels = _KERNELS.require()
+    with contextlib.ExitStack() as stack:
+        for attribute, replacement in zip((_PACK, _UNPACK), replacements, strict=True):
+            stack.callback(attribute.set, kernels, attribute.require(kernels))
+            attribute.set(kernels, replacement)
+        yield
+
+
+def bounds_of(size: torch.SymInt) -> tuple[Any, Any]:
+    """Return the least and the greatest value for which a traced program holds."""
+    symbol = _SYMBOL.require(size)
+    try:
+        limits = symbol.shape_env.bound_sympy(symbol.expr)
+    except AttributeError as error:
+        raise _SYMBOL.error() from error
+    return limits.lower, limits.upper
