@@ -6,7 +6,7 @@ from thinc_shims.framework import Framework
 
 
 class _NotToStatic:
-    """Stands for what `paddle.jit.not_to_static` sets, which is needed before any import."""
+    """A stand-in for the mark of `paddle.jit.not_to_static`, for use before any import."""
 
     def need_transform(self, mode: Any) -> bool:
         return False

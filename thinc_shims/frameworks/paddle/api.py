@@ -14,6 +14,8 @@ from . import FRAMEWORK
 
 
 class PaddleShim(FrameworkShim):
+    """The shim for a `paddle.nn.Layer`."""
+
     def _new_backend(self, module: Any) -> Backend:
         return backend_among(module, type(self).__name__, "paddle")(module)
 

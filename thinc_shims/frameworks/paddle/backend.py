@@ -31,11 +31,13 @@ _AS_IT_IS = contextlib.nullcontext()
 
 
 class PaddleBackend(EagerBackend):
+    """The backend for a layer, whether it is eager, static or loaded."""
+
     name = "paddle"
     passes_masks = True
 
     _contents: Contents | None = None
-    _home: devices.Device = None  # For a layer that has no tensors.
+    _home: devices.Device = None  # This is the device of a layer that has no tensors.
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -206,13 +208,13 @@ def backward(
     weights: Sequence[paddle.Tensor],
     retain_graph: bool,
 ) -> tuple[list[Any], list[Array | None]]:
-    """A tensor or None for each input, and an array or None for each weight.
+    """Backpropagate, and return a tensor or None for each input, and an array or None per weight.
 
     Their own `grad` stays as it was. `paddle.grad` would miss the weights inside `recompute`, which
     runs its own backward pass.
     """
     pairs = [
-        # A copy, because Paddle sums into the gradient that it is given.
+        # It is copied, because Paddle sums into the gradient that it is given.
         (root, _like(root, gradient.detach()).clone())
         for root, gradient in zip(roots, gradients, strict=True)
         if gradient is not None and not root.stop_gradient
@@ -235,11 +237,14 @@ def _like(root: paddle.Tensor, gradient: paddle.Tensor) -> paddle.Tensor:
 
 
 def _take(sources: Sequence[paddle.Tensor]) -> list[Any]:
-    """A PyLayer may give one tensor as two gradients, so read all first, and part those."""
+    """Remove the tensors' gradients, and return them as arrays.
+
+    A PyLayer may give one tensor as two gradients, so all are read first, and those are copied.
+    """
     taken: list[Any] = []
     addresses = set()
     for source in sources:
-        gradient = source._grad_ivar()
+        gradient = source.grad
         if gradient is not None:
             address, gradient = gradient.is_dense() and gradient.data_ptr(), to_array(gradient)
             gradient = gradient.copy() if address and address in addresses else gradient
@@ -247,5 +252,5 @@ def _take(sources: Sequence[paddle.Tensor]) -> list[Any]:
         taken.append(gradient)
     for source, gradient in zip(sources, taken, strict=True):
         if gradient is not None:
-            source.clear_gradient(False)  # By keyword, set_to_zero is ignored.
+            source.clear_gradient(False)  # Paddle ignores set_to_zero as a keyword.
     return taken

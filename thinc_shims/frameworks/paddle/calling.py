@@ -1,30 +1,28 @@
-"""What is changed in a layer for one pass: modes, 16-bit weights, and checks of the inputs."""
+"""The changes made to a layer for one pass: modes, 16-bit weights, and checks of the inputs."""
 
 import contextlib
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy
 import paddle
 from paddle import nn
-from paddle.nn.layer.rnn import RNNBase
 
 from thinc_shims.arrays import BFLOAT16, FLOAT32, aligned_copy
 from thinc_shims.backend import modes
 from thinc_shims.errors import ShimError
 
-from . import tensors
+from . import _compat, tensors
 from .tensors import to_array
-from .variables import BATCH_NORMS, NamedTensor
+from .variables import NamedTensor, batch_norms
 
 _HALVES = {paddle.float16: numpy.dtype("float16"), paddle.bfloat16: BFLOAT16}
 
 
 class PassLock:
-    """Threads take turns, because a pass swaps weights, gradients and Paddle's global caches."""
+    """The lock for passes, which swap weights, gradients and Paddle's global caches."""
 
     lock = threading.RLock()
 
@@ -33,33 +31,27 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(PassLock, "lock", threading.RLock()))
 
 
-@contextlib.contextmanager
-def swapped(obj: Any, name: str, value: Any) -> Iterator[None]:
-    before, vars(obj)[name] = vars(obj)[name], value
-    try:
-        yield
-    finally:
-        vars(obj)[name] = before
-
-
 def in_mode(layers: Sequence[nn.Layer], training: bool) -> contextlib.AbstractContextManager[None]:
+    """Put the layers in the mode for one pass, and then back in their own."""
     if training:
-        layers = modes.to_train(layers, lambda layer: isinstance(layer, BATCH_NORMS))
+        norms = batch_norms()
+        layers = modes.to_train(layers, lambda layer: isinstance(layer, norms))
     return modes.switched(layers, training, _set_mode)
 
 
 def _set_mode(layer: nn.Layer, training: bool) -> None:
     name = "train" if training else "eval"
     if getattr(type(layer), name) is not getattr(nn.Layer, name):
-        # Layer.train and Layer.eval also switch a flag for the whole process.
-        tracer = paddle.base.framework._dygraph_tracer()
-        with modes.preserved(layer.sublayers()), swapped(tracer, "_train_mode", training):
+        with modes.preserved(layer.sublayers()), _compat.global_mode(training):
             getattr(layer, name)()
     vars(layer)["training"] = training
 
 
 def in_float32(named: Sequence[NamedTensor]) -> contextlib.AbstractContextManager[None]:
-    """Paddle has no CPU kernels for 16-bit floats, not even addition, so compute in float32."""
+    """Cast half-precision variables to float32 inside the block.
+
+    Paddle has no CPU kernels for 16-bit floats, not even for addition.
+    """
     halves = {id(each.tensor): each for each in named if each.tensor.element_size() == 2}
     halves = {key: each for key, each in halves.items() if each.tensor.dtype in _HALVES}
     return _in_float32(halves.values()) if halves else contextlib.nullcontext()
@@ -93,22 +85,19 @@ def guarded(layers: Sequence[nn.Layer], traced: bool) -> Iterator[None]:
             hook: Any = None
             if isinstance(layer, nn.Embedding):
                 # The sparse gradient trains the padding row, and would be made dense anyway.
-                stack.enter_context(swapped(layer, "_sparse", False))
+                _compat.make_dense(stack, layer)
                 hook = _check_ids_in_graph if traced else _check_ids
-            elif isinstance(layer, RNNBase):
-                stack.enter_context(_unfrozen(vars(layer).get("_all_weights", ())))
+            elif isinstance(layer, _compat.RECURRENT.value):
+                stack.enter_context(_unfrozen(vars(layer).get(_compat.FUSED_WEIGHTS, ())))
                 hook = _check_steps if traced else _check_lengths
-            if hook and type(layer).forward in (nn.Embedding.forward, RNNBase.forward):
-                for name, value in (("hooks", hook), ("hooks_with_kwargs_flag", True)):
-                    name = f"_forward_pre_{name}"
-                    table = OrderedDict([*vars(layer)[name].items(), (-1, value)])
-                    stack.enter_context(swapped(layer, name, table))
+            if hook and type(layer).forward in (nn.Embedding.forward, nn.LSTM.forward):
+                _compat.add_pre_hook(stack, layer, hook)
         yield
 
 
 @contextlib.contextmanager
 def _unfrozen(weights: Sequence[paddle.Tensor]) -> Iterator[None]:
-    """An RNN's backward kernel fails unless it may write the gradient of every weight."""
+    """Unfreeze an RNN's weights, as its backward kernel must write the gradient of each."""
     frozen = [weight for weight in weights if weight.stop_gradient]
     try:
         for weight in frozen:
@@ -120,7 +109,7 @@ def _unfrozen(weights: Sequence[paddle.Tensor]) -> Iterator[None]:
 
 
 def _check_ids(layer: nn.Embedding, args: tuple, kwargs: dict[str, Any]) -> None:
-    """The kernel checks no id if there is a `padding_idx`, and otherwise lets -1 through."""
+    """Check the ids. The kernel lets -1 through, and any id if there is a `padding_idx`."""
     for ids in (*args, *kwargs.values()):
         _check_range(layer, "ids", ids, layer.weight.shape[0] - 1)
 
@@ -134,7 +123,7 @@ def _check_ids_in_graph(layer: nn.Embedding, args: tuple, kwargs: dict[str, Any]
     return (paddle.reshape(checked, paddle.shape(ids)),), {}
 
 
-def _check_steps(layer: RNNBase, args: tuple, kwargs: dict[str, Any]) -> None:
+def _check_steps(layer: nn.Layer, args: tuple, kwargs: dict[str, Any]) -> None:
     shape = tuple((args[0] if args else kwargs["inputs"]).shape)
     if 0 in shape:
         raise ShimError(
@@ -143,7 +132,7 @@ def _check_steps(layer: RNNBase, args: tuple, kwargs: dict[str, Any]) -> None:
         )
 
 
-def _check_lengths(layer: RNNBase, args: tuple, kwargs: dict[str, Any]) -> None:
+def _check_lengths(layer: nn.Layer, args: tuple, kwargs: dict[str, Any]) -> None:
     _check_steps(layer, args, kwargs)
     steps = (args[0] if args else kwargs["inputs"]).shape[0 if layer.time_major else 1]
     lengths = args[2] if len(args) > 2 else kwargs.get("sequence_length")

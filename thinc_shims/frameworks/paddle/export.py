@@ -1,4 +1,4 @@
-"""Paddle's layers, through our own translation of their programs."""
+"""The export of Paddle's layers, through our own translation of their programs."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ from .onnx import to_onnx as translate
 
 
 def to_onnx(call: ModelCall) -> Fragment:
+    """Trace one call of a wrapped layer to an ONNX graph."""
+
     # Paddle rewrites the source of every function that it meets, and breaks the nested walks.
     @paddle.jit.not_to_static
     def arguments(tensors: Any) -> Any:

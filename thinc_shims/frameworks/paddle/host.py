@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import paddle
-from paddle.base.framework import EagerParamBase
 
 from thinc_shims.arrays import aligned_copy
 from thinc_shims.devices import moved
 from thinc_shims.errors import ShimError
 from thinc_shims.hosting.guest import NOT_EXPORTABLE, SECOND_DERIVATIVE, Guest, GuestPass, HostCall
-from thinc_shims.hosting.host import Host, TableStore, free_name
+from thinc_shims.hosting.host import TableStore, free_name
 
+from . import _compat
 from .tensors import assign, gpu_id_of, to_array, to_tensor
 
 
@@ -25,6 +25,8 @@ def _outputs(done: GuestPass, tensors: Sequence[paddle.Tensor]) -> list[paddle.T
 
 
 class _Hosted(paddle.autograd.PyLayer):
+    """The node that joins a finished pass of the guest to Paddle's graph."""
+
     @staticmethod
     def forward(ctx: Any, done: GuestPass, *tensors: paddle.Tensor) -> tuple:
         outputs = _outputs(done, tensors)
@@ -46,6 +48,8 @@ class _Hosted(paddle.autograd.PyLayer):
 
 
 class _Final(paddle.autograd.PyLayer):
+    """A gradient that refuses to be differentiated."""
+
     @staticmethod
     def forward(ctx: Any, gradient: paddle.Tensor, *sources: paddle.Tensor) -> paddle.Tensor:
         return gradient.clone()
@@ -55,7 +59,9 @@ class _Final(paddle.autograd.PyLayer):
         raise ShimError(SECOND_DERIVATIVE)
 
 
-class ThincLayer(Host, paddle.nn.Layer):
+class ThincLayer(_compat.HostLayer):
+    """The layer that `as_paddle` returns."""
+
     def __init__(self, guest: Guest) -> None:
         super().__init__()
         guest.warn_of_constraints()
@@ -68,20 +74,37 @@ class ThincLayer(Host, paddle.nn.Layer):
             if weight.kind == "buffer":
                 self.register_buffer(name, tensor)
             else:
-                parameter = EagerParamBase.from_tensor(tensor, trainable=weight.kind == "trainable")
+                parameter = _compat.as_parameter(tensor, trainable=weight.kind == "trainable")
                 self.add_parameter(name, parameter)
         self._joined()
 
     def _store(self) -> TableStore:
-        return TableStore(self._names, (self._parameters, self._buffers), to_array, assign)
+        return TableStore(self._names, self._tables(), to_array, assign)
 
     # With *args alone, to_static would complain of the signature and hide the real reason.
     def forward(self, first: Any = Ellipsis, /, *args: Any, **kwargs: Any) -> Any:
-        return _run(self, args if first is Ellipsis else (first, *args), kwargs)
+        return self._run(args if first is Ellipsis else (first, *args), kwargs)
 
-    def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
-        self._joined().follow()
-        return super()._state_dict_impl(*args, **kwargs)
+    @paddle.jit.not_to_static
+    def _run(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if not paddle.in_dynamic_mode():
+            raise ShimError(NOT_EXPORTABLE)
+        guest = self._joined()
+        call, inputs = HostCall.of(
+            args, kwargs, lambda x: isinstance(x, paddle.Tensor), self.training
+        )
+        weights = [getattr(self, name) for name in self._names]
+        if not guest.host_owns:
+            weights = [paddle.to_tensor(0.0, stop_gradient=False)]
+        tensors = [*inputs, *weights]
+        wanted = [not x.stop_gradient and x.is_floating_point() for x in tensors]
+        records = paddle.is_grad_enabled() and any(wanted)
+        done = guest.forward(call, [to_array(x) for x in tensors], wanted if records else None)
+        for index, array in done.statistics.items():
+            to_array(weights[index])[...] = moved(array, gpu_id_of(weights[index]))
+        if records:
+            return done.treedef.unflatten(_Hosted.apply(done, *tensors))
+        return done.treedef.unflatten(_outputs(done, tensors))
 
     def __getstate__(self) -> dict[str, Any]:
         self._guest.follow()
@@ -89,26 +112,6 @@ class ThincLayer(Host, paddle.nn.Layer):
 
     def extra_repr(self) -> str:
         return self._guest.model.name
-
-
-@paddle.jit.not_to_static
-def _run(layer: ThincLayer, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if not paddle.in_dynamic_mode():
-        raise ShimError(NOT_EXPORTABLE)
-    guest = layer._joined()
-    call, inputs = HostCall.of(args, kwargs, lambda x: isinstance(x, paddle.Tensor), layer.training)
-    weights = [getattr(layer, name) for name in layer._names]
-    if not guest.host_owns:
-        weights = [paddle.to_tensor(0.0, stop_gradient=False)]
-    tensors = [*inputs, *weights]
-    wanted = [not x.stop_gradient and x.is_floating_point() for x in tensors]
-    records = paddle.is_grad_enabled() and any(wanted)
-    done = guest.forward(call, [to_array(x) for x in tensors], wanted if records else None)
-    for index, array in done.statistics.items():
-        to_array(weights[index])[...] = moved(array, gpu_id_of(weights[index]))
-    if records:
-        return done.treedef.unflatten(_Hosted.apply(done, *tensors))
-    return done.treedef.unflatten(_outputs(done, tensors))
 
 
 HOST = ThincLayer

@@ -4,17 +4,19 @@ from typing import Any
 
 import paddle
 from paddle import nn
-from paddle.jit.pir_translated_layer import PirTranslatedLayer
-from paddle.nn.layer.rnn import RNNBase
 
 from thinc_shims.backend.masks import call_masked, cannot_pass_mask
 
-_RECURRENT = (RNNBase.forward, nn.RNN.forward, nn.BiRNN.forward)
+from . import _compat
+
+# LSTM, GRU and SimpleRNN have the same method.
+_RECURRENT = (nn.LSTM.forward, nn.RNN.forward, nn.BiRNN.forward)
 _ENCODERS = (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward)
 
 
 def call_with_mask(layer: nn.Layer, padded: paddle.Tensor, mask: paddle.Tensor) -> Any:
-    # By the method, because a subclass that has its own forward is the user's.
+    """Call a layer on a padded batch, whose mask is True for the real steps."""
+    # Layers are told apart by the method, because a subclass with its own is the user's.
     forward = type(layer).forward
     if forward in _RECURRENT:
         steps = padded.transpose([1, 0, 2]) if layer.time_major else padded
@@ -28,7 +30,7 @@ def call_with_mask(layer: nn.Layer, padded: paddle.Tensor, mask: paddle.Tensor) 
         for inner in layer.sublayers():
             if type(inner).forward in (*_RECURRENT, nn.MultiHeadAttention.forward):
                 raise cannot_pass_mask(layer, inner)
-    if isinstance(layer, PirTranslatedLayer):  # Its signature is (*input).
-        return layer(*(padded, mask)[: len(layer._input_spec())])
+    if _compat.has_loaded_program([layer]):  # Its signature is (*input).
+        return layer(*(padded, mask)[: _compat.count_inputs(layer)])
     signature_of = getattr(layer.forward, "dygraph_function", layer.forward)
     return call_masked(layer, signature_of, padded, mask)

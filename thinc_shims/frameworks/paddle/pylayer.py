@@ -7,21 +7,22 @@ from importlib import resources
 from typing import Any
 
 import paddle
-from paddle.framework import core
-from paddle.jit.dy2static.program_translator import convert_to_static
-from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 from paddle.static.nn import static_pylayer
 
 from thinc_shims.errors import ShimError
 from thinc_shims.pylayer.node import Autograd, Node, PyLayerSupport, UsedOutputs
 from thinc_shims.pylayer.ops import TensorSpec
 
+from . import _compat
+
 # Where `to_static(full_graph=False)` can't keep a call in its graph, it should just run our code.
 # Its bytecode translator fails on that.
-core.eval_frame_skip_file_prefix((str(resources.files(__name__.partition(".")[0])) + os.sep,))
+_compat.never_translate(str(resources.files(__name__.partition(".")[0])) + os.sep)
 
 
 class EagerAutograd(Autograd):
+    """Paddle's autograd in dynamic mode."""
+
     def is_tensor(self, obj: Any) -> bool:
         return isinstance(obj, paddle.Tensor | paddle.pir.Value)
 
@@ -41,19 +42,20 @@ class EagerAutograd(Autograd):
         return paddle.zeros(spec.shape, spec.dtype)
 
     def conform(self, gradient: Any, spec: TensorSpec, name: str) -> Any:
-        # A copy, because Paddle sums into the gradient that it is given.
+        # It is copied, because Paddle sums into the gradient that it is given.
         return gradient.astype(spec.dtype).clone()
 
     @contextlib.contextmanager
     def untracked(self, name: str) -> Iterator[None]:
-        translator = core.set_eval_frame(None)
+        translator = _compat.set_translator(None)
         try:
             with paddle.no_grad():
                 yield
         finally:
-            core.set_eval_frame(translator)
+            _compat.set_translator(translator)
 
     def wanted(self, inputs: Sequence) -> list[int]:
+        """List the positions of the inputs that need a gradient."""
         return [i for i, x in enumerate(inputs) if not x.stop_gradient and self.is_float(x)]
 
     def attach(self, node: Node, inputs: Sequence, outputs: Sequence, kept: Sequence) -> Sequence:
@@ -63,7 +65,10 @@ class EagerAutograd(Autograd):
 
 
 class Joint:
-    """Holds no output, since the outputs hold it, and Paddle would never free that cycle."""
+    """The link between one call of a PyLayer and Paddle's graph.
+
+    It holds no output, since the outputs hold it, and Paddle would never free that cycle.
+    """
 
     def __init__(self, node: Node, inputs: Sequence, kept: Sequence) -> None:
         self.node, self.inputs, self.kept = node, inputs, kept
@@ -71,11 +76,14 @@ class Joint:
         self.versions = [tensor.inplace_version for tensor in inputs]
 
     def join(self, outputs: Sequence) -> tuple[list, Sequence]:
-        """The hidden tensors are further outputs, so a second derivative that needs them shows."""
+        """Attach the outputs to the graph, and return them and the hidden tensors.
+
+        The hidden tensors are further outputs, so that a second derivative that needs them shows.
+        """
         outputs = [EAGER.detach(tensor) for tensor in outputs]
         values = self.node.select(outputs)
         results = (*values, *[tensor.detach() for tensor in self.node.hidden(self.kept)])
-        # In a function, as Paddle would take tensors in a tuple for inputs.
+        # They are passed in a function, as Paddle would take tensors in a tuple for inputs.
         attached = Joined.apply(self, lambda: results, *[self.inputs[i] for i in self.wanted])
         attached = [attached] if EAGER.is_tensor(attached) else attached
         return self.node.merge(attached[: len(values)], outputs), attached[len(values) :]
@@ -118,12 +126,14 @@ class Joined(paddle.autograd.PyLayer):
 
 
 class StaticAutograd(EagerAutograd):
+    """Paddle's autograd while it builds a static graph."""
+
     def is_traced(self, tensor: Any) -> bool:
         return True
 
     def read(self, argument: Any, name: str) -> Any:
         # `to_static` turns a tensor into a value of its graph only where code names it.
-        return paddle.jit.dy2static.Ld(argument)
+        return _compat.graph_value(argument)
 
     def detach(self, tensor: Any) -> Any:
         result = tensor.clone()
@@ -131,7 +141,7 @@ class StaticAutograd(EagerAutograd):
         return result
 
     def copy(self, tensor: Any) -> Any:
-        return self.detach(tensor)  # Or a PyLayer in `backward` would nest two operators.
+        return self.detach(tensor)  # Otherwise a PyLayer in `backward` would nest two operators.
 
     def version(self, tensor: Any) -> int:
         return 0
@@ -143,7 +153,7 @@ class StaticAutograd(EagerAutograd):
         return gradient
 
     def convert(self, method: Callable) -> Callable:
-        return convert_to_static(method)
+        return _compat.convert_to_static(method)
 
     def attach(self, node: Node, inputs: Sequence, outputs: Sequence, kept: Sequence) -> Sequence:
         outputs = [self.detach(tensor) for tensor in outputs]
@@ -152,7 +162,7 @@ class StaticAutograd(EagerAutograd):
             return outputs
         kept = [self.detach(self.read(tensor, "")) for tensor in kept]
         sources = [inputs[i].clone() for i in wanted]
-        ctx, arrivals = StaticPyLayerContext(), UsedOutputs(node)
+        ctx, arrivals = _compat.static_context(), UsedOutputs(node)
 
         def forward(sources: list, outputs: list, kept: list) -> list:
             ctx.save_for_backward(
@@ -178,7 +188,7 @@ class StaticAutograd(EagerAutograd):
 
 
 def _like(tensor: Any, gradient: Any) -> Any:
-    """The operator wants the very type of the input, unknown sizes included."""
+    """Give a gradient the very type of its input, unknown sizes included, for the operator."""
     if gradient is None:
         return paddle.zeros_like(tensor)
     gradient = gradient.astype(tensor.dtype)
@@ -189,6 +199,8 @@ def _like(tensor: Any, gradient: Any) -> Any:
 
 
 def _hook(tensor: Any, notify: Callable[[], None]) -> Any:
+    """Return a copy of the tensor that calls `notify` when its gradient is traced."""
+
     def backward(gradient: Any) -> Any:
         notify()
         return gradient.clone()

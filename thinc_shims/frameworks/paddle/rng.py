@@ -1,4 +1,4 @@
-"""Paddle's global random streams, as plain data."""
+"""Paddle's global random state, as plain data."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ def _devices() -> set[str]:
     return {"cpu", "gpu"} if paddle.get_device().startswith("gpu") else {"cpu"}
 
 
-def _plain(stream: Any) -> list[Any]:
-    device, seed, offset, engine = stream.__getstate__()
+def _plain(rng: Any) -> list[Any]:
+    device, seed, offset, engine = rng.__getstate__()
     return [device, seed, offset, bytes(engine)]
 
 
@@ -26,13 +26,13 @@ class PaddleRng(GlobalRng):
 
     def set_state(self, state: dict[str, Any]) -> None:
         for kind in _devices() & state.keys():
-            streams = paddle.get_rng_state(kind)
-            for index, (_, seed, offset, engine) in enumerate(state[kind][: len(streams)]):
-                old = streams[index]
-                stream_type: Any = type(old)
-                streams[index] = stream_type.__new__(stream_type)
-                streams[index].__setstate__((old.__getstate__()[0], seed, offset, list(engine)))
-            paddle.set_rng_state(streams, kind)
+            states = paddle.get_rng_state(kind)
+            for index, (_, seed, offset, engine) in enumerate(state[kind][: len(states)]):
+                old = states[index]
+                state_type: Any = type(old)
+                states[index] = state_type.__new__(state_type)
+                states[index].__setstate__((old.__getstate__()[0], seed, offset, list(engine)))
+            paddle.set_rng_state(states, kind)
 
     def arrays(self) -> dict[str, numpy.ndarray]:
         *_, engine = self.get_state()["cpu"][0]

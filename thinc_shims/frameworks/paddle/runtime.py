@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
-import paddle
-
 from thinc_shims.backend.contract import Backend
 from thinc_shims.backend.runtime import Runtime
 
-from . import tensors
+from . import _compat, tensors
 from .backend import PaddleBackend
 
 
@@ -22,8 +20,7 @@ class PaddleRuntime(Runtime):
 
     def survive_fork(self, backend: Backend) -> bool:
         # The child has none of OpenMP's threads, and would wait for them.
-        paddle.base.core.set_num_threads(1)
-        return backend.gpu_id is None
+        return _compat.use_one_thread() and backend.gpu_id is None
 
 
 RUNTIME = PaddleRuntime()

@@ -5,35 +5,28 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from paddle import nn
-from paddle.jit.dy2static.program_translator import ProgramCache, StaticFunction
-from paddle.jit.pir_translated_layer import PirTranslatedLayer
-from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
-from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache
 
 from thinc_shims.backend.trace_cache import BoundedCache
 
-from .calling import swapped
+from . import _compat
 from .variables import NamedTensor, dropout_rates
 
 
-def static_functions(layers: Sequence[nn.Layer]) -> list[StaticFunction]:
-    found = []
+def static_functions(layers: Sequence[nn.Layer]) -> list[Any]:
+    """Find the layers' methods that went through `to_static`."""
+    static, found = _compat.static_class(), []
     decorated: dict[type, list[str]] = {}
     for layer in layers:
         kind = type(layer)
         if kind not in decorated:
             own = [base for base in kind.__mro__ if not base.__module__.startswith("paddle.")]
-            decorated[kind] = [name for base in own for name in _static_names(base)]
-        found += [getattr(layer, name) for name in (*decorated[kind], *_static_names(layer))]
-    return [function for function in found if isinstance(function, StaticFunction)]
+            decorated[kind] = [name for base in own for name in _names(base, static)]
+        found += [getattr(layer, name) for name in (*decorated[kind], *_names(layer, static))]
+    return [function for function in found if isinstance(function, static)]
 
 
-def has_loaded_program(layers: Sequence[nn.Layer]) -> bool:
-    return any(isinstance(x, PirTranslatedLayer) for x in layers)
-
-
-def _static_names(obj: Any) -> list[str]:
-    return [name for name, value in vars(obj).items() if isinstance(value, StaticFunction)]
+def _names(obj: Any, kind: type) -> list[str]:
+    return [name for name, value in vars(obj).items() if isinstance(value, kind)]
 
 
 class ProgramCaches:
@@ -49,10 +42,11 @@ class ProgramCaches:
     @contextlib.contextmanager
     def current(
         self,
-        functions: Sequence[StaticFunction],
+        functions: Sequence[Any],
         layers: Sequence[nn.Layer],
         named: Sequence[NamedTensor],
     ) -> Iterator[None]:
+        """Make Paddle use the caches for the layers' present state inside the block."""
         parameters = [each.tensor for each in named if each.kind != "transient"]
         key: Hashable = (
             tuple((layer, layer.training) for layer in layers),
@@ -61,11 +55,9 @@ class ProgramCaches:
         )
         # The entry holds the tensors, so that their ids stay theirs.
         caches = self._caches.get(key) or self._caches.put(key, {None: parameters})
-        places = [(function, "_program_cache", ProgramCache) for function in functions]
-        places += [(OpcodeExecutorCache(), "cache", dict), (CompileSIRCache(), "cache", dict)]
         with contextlib.ExitStack() as stack:
-            for owner, name, make in places:
+            for owner, name, make in _compat.program_caches(functions):
                 if owner not in caches:
                     caches[owner] = make()
-                stack.enter_context(swapped(owner, name, caches[owner]))
+                stack.enter_context(_compat.swapped(owner, name, caches[owner]))
             yield

@@ -4,31 +4,21 @@ from typing import Any
 
 import numpy
 import paddle
-from paddle.base import core
 
 from thinc_shims import devices
-from thinc_shims.arrays import BFLOAT16, Array, Span, aligned_empty
+from thinc_shims.arrays import BFLOAT16, Array, Span, aligned_copy, aligned_empty
 from thinc_shims.errors import ShimError
 
+from . import _compat
+
 HAS_CUDA = paddle.is_compiled_with_cuda()
-_CPU = paddle.CPUPlace()
-_NOTHING = numpy.zeros(1, "float32")
 
 
-def _adopting(array: numpy.ndarray) -> paddle.Tensor:
-    # The public constructor passes keywords on, which leaks a list in each call.
-    tensor = core.eager.Tensor.__new__(core.eager.Tensor)
-    paddle.original_init(tensor, array, _CPU, False, True)  # Not persistable, and with zero_copy.
-    return tensor
-
-
-class _Memory:
-    """Owns what an array shows. `numpy()` copies, and DLPack can't carry bfloat16 to NumPy."""
+class _Memory(_compat.PinnedMemory):
+    """The owner of what an array shows. `numpy()` copies, and DLPack can't carry bfloat16."""
 
     def __init__(self, tensor: paddle.Tensor, dtype: numpy.dtype) -> None:
-        # Not detach(), whose result follows the tensor when that is cleared or given new memory.
-        self.tensor = _adopting(_NOTHING)
-        self.tensor.get_tensor()._share_data_with(tensor.get_tensor())
+        super().__init__(tensor)
         self.__array_interface__ = {
             "version": 3,
             "data": (tensor.data_ptr(), False),
@@ -60,6 +50,7 @@ def place(gpu_id: devices.Device) -> str:
 
 
 def span(tensor: paddle.Tensor) -> Span | None:
+    """Locate the memory of a contiguous float32 tensor. Any other gives None."""
     if not (_is_plain(tensor) and tensor.is_contiguous()):
         return None
     gpu_id = gpu_id_of(tensor)
@@ -68,29 +59,20 @@ def span(tensor: paddle.Tensor) -> Span | None:
 
 
 def _is_plain(tensor: paddle.Tensor) -> bool:
-    return tensor.is_dense() and tensor.dtype == paddle.float32 and tensor._is_initialized()
-
-
-class _Capsule:
-    """Paddle's own __dlpack__ refuses a tensor that needs a gradient."""
-
-    def __init__(self, tensor: paddle.Tensor) -> None:
-        self.dense = tensor.get_tensor()
-
-    def __dlpack__(self, **_: Any) -> Any:
-        return self.dense._to_dlpack_versioned()
+    is_float32 = tensor.is_dense() and tensor.dtype == paddle.float32
+    return is_float32 and _compat.IS_INITIALIZED.value(tensor)
 
 
 def to_array(tensor: paddle.Tensor) -> Array:
-    """As `value_of`, and quicker, for a tensor whose array won't be assigned to a variable."""
+    """Do as `value_of`, but faster, for an array that won't be assigned to a variable."""
     if _is_plain(tensor) and tensor.place.is_cpu_place():
-        return numpy.from_dlpack(_Capsule(tensor))
+        return numpy.from_dlpack(_compat.Capsule(tensor))
     return value_of(tensor)
 
 
 def value_of(tensor: paddle.Tensor) -> Array:
-    """A view of a dense tensor on the CPU or a GPU, and a copy of any other."""
-    if tensor.is_selected_rows():  # The gradient of a sparse embedding.
+    """Return a view of a dense tensor on the CPU or a GPU, and a copy of any other."""
+    if tensor.is_selected_rows():  # A sparse embedding has such a gradient.
         rows = tensor.numpy()
         array = numpy.zeros((tensor.get_selected_rows().height(), *rows.shape[1:]), rows.dtype)
         numpy.add.at(array, tensor.rows(), rows)
@@ -101,7 +83,7 @@ def value_of(tensor: paddle.Tensor) -> Array:
     gpu_id = gpu_id_of(tensor)
     if 0 in tensor.shape:
         return aligned_empty(tuple(tensor.shape), dtype, gpu_id)
-    if not tensor._is_initialized():
+    if not _compat.IS_INITIALIZED.value(tensor):
         raise ShimError(f"The tensor {tensor.name!r} has no value. Assign one to it first.")
     if gpu_id is not None:
         with devices.selected(gpu_id):
@@ -111,7 +93,7 @@ def value_of(tensor: paddle.Tensor) -> Array:
 
 
 def to_tensor(array: Array) -> paddle.Tensor:
-    """Shares the memory of a C-contiguous array, or of one that `value_of` gave."""
+    """Make a tensor, on the memory of an array that is C-contiguous or came from `value_of`."""
     if not isinstance(array, numpy.ndarray):
         with devices.selected(array.device.id):
             return paddle.from_dlpack(array)
@@ -120,21 +102,24 @@ def to_tensor(array: Array) -> paddle.Tensor:
         owner = owner.base
     if isinstance(owner, _Memory):
         layout = (array.dtype, array.__array_interface__["data"], array.shape, array.strides)
-        if layout == owner.layout:
-            # Or each round trip would add a link to a chain of owners, which is freed recursively.
-            return _Memory(owner.tensor, array.dtype).tensor
+        # Adopting the array would add a link to a chain of owners in each round trip, and that
+        # chain is freed recursively.
+        if owner.tensor is None:
+            array = aligned_copy(array)
+        elif layout == owner.layout:
+            return _compat.PinnedMemory(owner.tensor).tensor
     if not array.flags.c_contiguous:
         array = array.copy()
     if array.dtype == BFLOAT16:
-        array = array.view("uint16")  # Which Paddle takes to mean bfloat16.
-    return _adopting(array)
+        array = array.view("uint16")  # Paddle takes this to mean bfloat16.
+    return _compat.adopt(array)
 
 
 def assign(tensor: paddle.Tensor, array: Array) -> None:
-    """Unlike `set_value`, this leaves pending graphs valid."""
+    """Give the tensor a new value. Unlike `set_value`, this leaves pending graphs valid."""
     point(tensor, devices.moved(array, gpu_id_of(tensor)))
 
 
 def point(tensor: paddle.Tensor, array: Array) -> None:
     """Give the tensor the array's memory, on whichever device that is."""
-    to_tensor(array)._share_underline_tensor_to(tensor)
+    _compat.GIVE_MEMORY.value(to_tensor(array), tensor)

@@ -8,10 +8,12 @@ from thinc_shims import pytree
 from thinc_shims.backend.contract import Backend
 from thinc_shims.signatures.tracer import ModelTrace, Tracer, positional_names
 
+from . import _compat
+
 
 class PaddleTracer(Tracer):
-    sublayer_tables: Mapping[str, str] = {"_sub_layers": ""}
-    bookkeeping = ("_parameters", "_buffers", "_flat_weight", "_all_weights")
+    sublayer_tables: Mapping[str, str] = {_compat.SUBLAYER_TABLE: ""}
+    bookkeeping = _compat.BOOKKEEPING
 
     def argument_names(self, backend: Backend) -> list[str]:
         return positional_names(backend.module.forward)

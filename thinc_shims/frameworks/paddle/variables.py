@@ -1,20 +1,15 @@
 """Finding a layer's tensors and dropout rates by position, as Paddle's own names are global."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import nn
-from paddle.nn.layer.norm import _BatchNormBase
-from paddle.nn.layer.rnn import RNNBase
 
 from thinc_shims.backend.contract import Kind
 from thinc_shims.backend.modes import dropout_attributes
 
-BATCH_NORMS = (_BatchNormBase, nn.BatchNorm)
-
-# Paddle lists these as parameters, but it is the forward pass that updates them.
-_STATISTICS = ((BATCH_NORMS, ("_mean", "_variance")), (nn.SpectralNorm, ("weight_u", "weight_v")))
+from . import _compat
 
 
 class NamedTensor(NamedTuple):
@@ -23,46 +18,56 @@ class NamedTensor(NamedTuple):
     kind: Kind
 
 
+def batch_norms() -> tuple[Any, ...]:
+    """Return, for `isinstance`, the classes that keep statistics of their batches."""
+    return _compat.BATCH_NORM.value, nn.BatchNorm
+
+
 def named_tensors(module: nn.Layer) -> Iterator[NamedTensor]:
-    for prefix, layer in module.named_sublayers(include_self=True, remove_duplicate=False):
-        for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
+    """Yield the parameters and buffers that have a value, under each of their paths."""
+    named = module.named_sublayers(include_self=True, remove_duplicate=False)
+    prefixes, layers = zip(*named, strict=True)
+    tables = _compat.tensor_tables(layers)
+    for prefix, layer, (parameters, buffers) in zip(prefixes, layers, tables, strict=True):
+        for name, tensor in (*parameters.items(), *buffers.items()):
             if tensor is None:
                 continue
             path = f"{prefix}.{name}" if prefix else name
-            if not tensor._is_initialized():
-                if getattr(tensor, "_init_func", None) is not None:
-                    tensor.initialize()  # Made under LazyGuard, with its shape known already.
+            if not _compat.IS_INITIALIZED.value(tensor):
+                if _compat.awaits_initializer(tensor):
+                    tensor.initialize()  # Its shape is known already.
                 elif 0 not in tensor.shape:
                     continue
-            yield NamedTensor(path, tensor, _kind(layer, name, tensor))
+            yield NamedTensor(path, tensor, _kind(layer, name, tensor, name in parameters))
 
 
-def _kind(layer: nn.Layer, name: str, tensor: paddle.Tensor) -> Kind:
-    if name not in layer._parameters:
-        return "transient" if name in layer._non_persistable_buffer_names_set else "buffer"
-    if any(name in names and isinstance(layer, kind) for kind, names in _STATISTICS):
+def _kind(layer: nn.Layer, name: str, tensor: paddle.Tensor, is_parameter: bool) -> Kind:
+    if not is_parameter:
+        return "transient" if _compat.is_transient(layer, name) else "buffer"
+    # Paddle lists these as parameters, but it is the forward pass that updates them.
+    if name in _compat.BATCH_STATISTICS and isinstance(layer, batch_norms()):
+        return "buffer"
+    if name in ("weight_u", "weight_v") and isinstance(layer, nn.SpectralNorm):
         return "buffer"
     return "frozen" if tensor.stop_gradient else "trainable"
 
 
 def replace(module: nn.Layer, path: str, tensor: paddle.Tensor) -> None:
-    *steps, name = path.split(".")
-    layer = module
-    for step in steps:
-        layer = layer._sub_layers[step]
-    table = layer._parameters if name in layer._parameters else layer._buffers
-    old, table[name] = table[name], tensor
-    for each in module.sublayers(include_self=True):
-        if weights := vars(each).get("_all_weights"):  # What an RNN's fused kernel reads.
+    """Put `tensor` in the place of the variable at `path`."""
+    prefix, _, name = path.rpartition(".")
+    layers = dict(module.named_sublayers(include_self=True, remove_duplicate=False))
+    ((parameters, buffers),) = _compat.tensor_tables([layers[prefix]])
+    old = {**buffers, **parameters}[name]
+    _compat.set_tensor(layers[prefix], name, tensor)
+    for each in layers.values():
+        if weights := vars(each).get(_compat.FUSED_WEIGHTS):
             weights[:] = [tensor if weight is old else weight for weight in weights]
 
 
-_RATES = (
-    ((nn.Dropout, nn.Dropout2D, nn.Dropout3D, nn.AlphaDropout, nn.FeatureAlphaDropout), "p"),
-    ((nn.MultiHeadAttention, RNNBase), "dropout"),
-)
+_DROPOUTS = (nn.Dropout, nn.Dropout2D, nn.Dropout3D, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
 def dropout_rates(layers: Sequence[nn.Layer]) -> list[tuple[nn.Layer, str]]:
-    """Each layer that has a rate, and the name of the attribute."""
-    return dropout_attributes(layers, _RATES)
+    """Pair each layer that has a dropout rate with the name of that attribute."""
+    others = (nn.MultiHeadAttention, _compat.RECURRENT.value)
+    return dropout_attributes(layers, ((_DROPOUTS, "p"), (others, "dropout")))

@@ -19,9 +19,11 @@ Function = Callable[..., Any]
 
 
 class Operand(NamedTuple):
+    """A tensor of the ONNX graph."""
+
     name: str
     dtype: numpy.dtype
-    shape: tuple[int, ...]  # With -1 for a dynamic size.
+    shape: tuple[int, ...]  # A dynamic size is -1.
 
     @property
     def ndim(self) -> int:
@@ -29,15 +31,19 @@ class Operand(NamedTuple):
 
 
 class Translation(NamedTuple):
+    """A rule, and the attributes that its operator may have."""
+
     function: Function
     honoured: frozenset[str]
-    inert: frozenset[str]  # Attributes that have no bearing on the result in inference.
+    inert: frozenset[str]  # These attributes have no bearing on the result in inference.
 
 
 RULES: dict[str, Translation] = {}
 
 
 def rule(*names: str, inert: str = "") -> Callable[[Function], Function]:
+    """Register a rule for these operators. `inert` lists the attributes that it may ignore."""
+
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters.values()
         honoured = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
@@ -50,6 +56,7 @@ def rule(*names: str, inert: str = "") -> Callable[[Function], Function]:
 
 
 def known(value: Any) -> list[Any]:
+    """Return the elements of an input that must be constant."""
     if isinstance(value, list):
         return [each for item in value for each in known(item)]
     if not isinstance(value, numpy.ndarray):
@@ -58,14 +65,15 @@ def known(value: Any) -> list[Any]:
 
 
 class Builder:
-    """`g.Add(x, 1.0)` appends a node and gives its output's name.
+    """The nodes of a graph, to which `g.Add(x, 1.0)` appends one.
 
-    A Python float becomes a constant of `dtype`, and an int or a list of them one of int64.
+    That call returns the name of the output. A Python float becomes a constant of `dtype`, and an
+    int or a list of them one of int64.
     """
 
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        # Those of the first result of the operator that is being translated.
+        # These describe the first result of the operator that is being translated.
         self.dtype = numpy.dtype("float32")
         self.shape: tuple[int, ...] = ()
 
@@ -97,14 +105,14 @@ class Builder:
         return self.Cast(value, to=helper.np_dtype_to_tensor_dtype(dtype))
 
     def scalar(self, value: Any, dtype: Any = None) -> Any:
-        """Paddle holds a scalar argument as a tensor of one element, of any type."""
+        """Make a scalar of an argument, which Paddle holds as one element of any type."""
         value = self.cast(value, dtype)
         if isinstance(value, numpy.ndarray):
             return value.reshape(())
         return self.Reshape(value, [])
 
     def ints(self, value: Any) -> Any:
-        """A vector of int64, from a tensor or a list of scalars."""
+        """Make a vector of int64 from a tensor or a list of scalars."""
         if isinstance(value, list):
             return self.Concat(*map(self.ints, value), axis=0)
         if isinstance(value, numpy.ndarray):
@@ -112,7 +120,7 @@ class Builder:
         return self.Reshape(self.cast(value, "int64"), [-1])
 
     def size(self, x: Any, axis: int) -> str:
-        """As a vector of one element."""
+        """Return the size of an axis, as a vector of one element."""
         return self.Shape(x, start=axis, end=axis + 1 or None)
 
     def channels_first(self, x: Any, data_format: str) -> Any:

@@ -80,7 +80,7 @@ def instance_norm(g: Builder, x: Any, scale: Any, bias: Any, *, epsilon: float) 
 def group_norm(
     g: Builder, x: Any, scale: Any, bias: Any, *, epsilon: float, groups: int, data_format: str
 ) -> str:
-    """ONNX's own operator is deprecated in this opset."""
+    """Normalise each group as an instance, as ONNX's own operator is deprecated in this opset."""
     trailing, x = [1] * (x.ndim - 2), g.channels_first(x, data_format)
     plain = _affine(g, None, None, [groups])
     y = g.InstanceNormalization(g.Reshape(x, [0, groups, -1]), *plain, epsilon=epsilon)
@@ -88,7 +88,7 @@ def group_norm(
     return g.channels_back(g.Add(g.Mul(g.Reshape(y, g.Shape(x)), scale), bias), data_format)
 
 
-# The operator, where its gates are among Paddle's, and its attributes.
+# Each mode has an operator, the positions of its gates among Paddle's, and its attributes.
 _RECURRENT: dict[str, tuple[str, list[int], dict[str, Any]]] = {
     "LSTM": ("LSTM", [0, 3, 1, 2], {}),
     "GRU": ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
@@ -112,7 +112,10 @@ def rnn(
     is_bidirec: bool,
     is_test: bool,
 ) -> tuple:
-    """The weights are those of the input and the state of each cell, and then their biases."""
+    """Translate a stack of recurrent layers, with one operator for each.
+
+    The weights are those of the input and the state of each cell, and then their biases.
+    """
     check_attribute("training", not is_test, False)
     operator, order, attributes = _RECURRENT[mode]
     ways = 1 + is_bidirec

@@ -1,7 +1,6 @@
 """Tracing a layer to a static program, and walking that."""
 
 import contextlib
-import functools
 import keyword
 import re
 from collections.abc import Sequence
@@ -11,13 +10,17 @@ import numpy
 import onnx
 import paddle
 from onnx import helper, numpy_helper
-from paddle.autograd.backward_utils import ValueDict, ValueSet
-from paddle.base.framework import name_struct
 
 from thinc_shims.errors import ShimError
 from thinc_shims.exporting.exporter import Unsupported
 from thinc_shims.exporting.onnx_graphs import model_of
 from thinc_shims.frameworks.paddle import tensors
+from thinc_shims.frameworks.paddle._compat import (
+    IS_INITIALIZED,
+    label_operators,
+    value_dict,
+    value_set,
+)
 from thinc_shims.frameworks.paddle.calling import PassLock, in_float32, in_mode
 from thinc_shims.frameworks.paddle.variables import named_tensors
 
@@ -30,7 +33,7 @@ _SOURCES = ("builtin.parameter", "pd_op.data")
 
 
 def to_onnx(layer: paddle.nn.Layer, inputs: Sequence[Input]) -> onnx.ModelProto:
-    """The layer in inference mode, with its weights named by their paths.
+    """Translate the layer in inference mode, with its weights named by their paths.
 
     `inputs` has the name, dtype and shape of each argument, with a string for a dynamic size.
     """
@@ -40,9 +43,9 @@ def to_onnx(layer: paddle.nn.Layer, inputs: Sequence[Input]) -> onnx.ModelProto:
             traced = _trace(layer, inputs)
         paths = {id(each.tensor): each.path for each in reversed(named)}
         g, initializers = Builder(), []
-        found = ValueDict()
+        found = value_dict()
         for index, (tensor, value) in enumerate(zip(*traced.parameters, strict=True)):
-            if not tensor._is_initialized():  # An RNN's state for dropout.
+            if not IS_INITIALIZED.value(tensor):  # An RNN's dropout state has no value.
                 found[value] = None
                 continue
             name, array = paths.get(id(tensor), f"constant@{index}"), tensors.to_array(tensor)
@@ -84,7 +87,8 @@ def _trace(layer: paddle.nn.Layer, inputs: Sequence[Input]) -> Any:
         for path, inner in layer.named_sublayers(include_self=True):
             # Tracing leaves converted methods and hooks on the layers.
             stack.callback(_restore, inner, dict(vars(inner)))
-            vars(inner)["_dygraph_call_func"] = functools.partial(_call_as, path, inner)
+            # Paddle labels each operator only with the classes of the layers around it.
+            label_operators(inner, f"<{path}>")
         try:
             function = paddle.jit.to_static(call, [specs], backend=None, full_graph=True)
             return function.concrete_program
@@ -102,15 +106,9 @@ def _restore(layer: paddle.nn.Layer, attributes: dict[str, Any]) -> None:
     vars(layer).update(attributes)
 
 
-def _call_as(path: str, layer: paddle.nn.Layer, *args: Any, **kwargs: Any) -> Any:
-    """Paddle labels each operator with the classes of the layers around it. Add their paths."""
-    with name_struct(f"<{path}>"):
-        return type(layer)._dygraph_call_func(layer, *args, **kwargs)
-
-
-def _live(traced: Any) -> tuple[list[Any], ValueSet]:
-    """The operators that the outputs depend on or that write in place, and what they read."""
-    ops, needed = [], ValueSet(paddle.utils.flatten(traced.outputs))
+def _live(traced: Any) -> tuple[list[Any], Any]:
+    """Find the operators that the outputs need or that write in place, and what they read."""
+    ops, needed = [], value_set(paddle.utils.flatten(traced.outputs))
     for op in reversed(traced.main_program.global_block().ops):
         if op.name().endswith("_") or op.num_regions() or any(x in needed for x in op.results()):
             ops.append(op)
@@ -118,7 +116,7 @@ def _live(traced: Any) -> tuple[list[Any], ValueSet]:
     return ops[::-1], needed
 
 
-def _translate(g: Builder, op: Any, found: ValueDict, needed: ValueSet) -> None:
+def _translate(g: Builder, op: Any, found: Any, needed: Any) -> None:
     name = op.name().removeprefix("pd_op.")
     inputs = [found[x] if x.initialized() else None for x in op.operands_source()]
     try:
@@ -154,7 +152,7 @@ def _place(op: Any) -> str:
 
 
 def _parts(value: Any) -> list[Any]:
-    """What has the dtype and shape of each tensor in the value."""
+    """List, for each tensor in the value, an object that has its dtype and shape."""
     return value.type().as_vec_type().as_list() if value.is_combine() else [value]
 
 

@@ -67,7 +67,10 @@ def flatten(g: Builder, x: Any, *, start_axis: int, stop_axis: int) -> str:
 
 @rule("squeeze")
 def squeeze(g: Builder, x: Any, axes: Any) -> Any:
-    """Paddle leaves an axis whose size is not 1, so a dynamic one would make the rank dynamic."""
+    """Drop the axes of size 1.
+
+    Paddle leaves an axis whose size is not 1, so a dynamic one would make the rank dynamic.
+    """
     asked = {axis % x.ndim for axis in known(axes)} or set(range(x.ndim))
     if any(x.shape[axis] < 0 for axis in asked) and not known(axes):
         raise Unsupported("no axis, on a tensor whose shape is dynamic")
@@ -77,13 +80,13 @@ def squeeze(g: Builder, x: Any, axes: Any) -> Any:
 
 @rule("unsqueeze")
 def unsqueeze(g: Builder, x: Any, axes: Any) -> Any:
-    """Each axis counts in the result of the one before."""
+    """Add the axes in turn, as each counts in the result of the one before."""
     return functools.reduce(lambda x, axis: g.Unsqueeze(x, [axis]), known(axes), x)
 
 
 @rule("expand")
 def expand(g: Builder, x: Any, shape: Any) -> str:
-    """Paddle's -1 for "as it is" becomes ONNX's 1."""
+    """Broadcast to a shape, in which Paddle's -1 for "as it is" becomes ONNX's 1."""
     return g.Expand(x, g.Abs(g.ints(shape)))
 
 
@@ -167,7 +170,7 @@ _MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "ci
 
 @rule("pad3d")
 def pad3d(g: Builder, x: Any, pads: Any, *, mode: str, pad_value: float, data_format: str) -> str:
-    """The pads are in pairs, from the last spatial axis to the first."""
+    """Pad the spatial axes, whose pads come in pairs from the last axis to the first."""
     check_attribute("mode", mode, *_MODES)
     axes = [4, 3, 2] if data_format == "NCDHW" else [3, 2, 1]
     order = [0, 2, 4, 1, 3, 5]

@@ -126,7 +126,7 @@ def max_pool_with_index(
 
 
 def _adaptive(g: Builder, x: Any, counts: Ints, is_max: bool) -> str:
-    """An axis at a time, with a mask that says which of its places each window has."""
+    """Pool one axis at a time, with a mask that says which of its places each window has."""
     if max(counts) == 1:
         return g.GlobalMaxPool(x) if is_max else g.GlobalAveragePool(x)
     for axis, count in enumerate(counts, 2):
