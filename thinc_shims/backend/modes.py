@@ -2,47 +2,104 @@
 
 import contextlib
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from thinc_shims.interrupts import guarded
+
+UNCHANGED_MODES = contextlib.nullcontext()
+
 _lock = threading.RLock()
-# For each layer that is switched: the user's own mode, and how many calls are relying on ours.
+# For each layer that is switched: its own mode, the mode that it is in, and how many passes run.
 _switched: dict[int, list[Any]] = {}
 
 
-@contextlib.contextmanager
-def switched(
-    layers: Sequence[Any], training: bool, set_mode: Callable[[Any, bool], None]
-) -> Iterator[None]:
-    """Put the layers in one mode, and restore each one's own when the last thread is done."""
-    with _lock:
-        for layer in layers:
-            _switched.setdefault(id(layer), [layer.training, 0])[1] += 1
-    try:
-        for layer in layers:
-            if layer.training != training:
-                set_mode(layer, training)
-        yield
-    finally:
-        with _lock:
-            for layer in layers:
-                entry = _switched[id(layer)]
-                entry[1] -= 1
-                if not entry[1]:
-                    del _switched[id(layer)]
-                    if layer.training != entry[0]:
-                        set_mode(layer, entry[0])
+class ModeSwitch(ABC):
+    """Puts a framework's layers into a mode for one pass, and then back into their own.
 
+    A layer may have its own `train` method, which keeps a part in evaluation mode or has side
+    effects. That is called as the framework would call it. Other layers only get their flag set.
+    """
 
-@contextlib.contextmanager
-def preserved(layers: Iterable[Any]) -> Iterator[None]:
-    """Restore these layers' modes after a parent's own `train`, which sets them all."""
-    before = [(layer, layer.training) for layer in layers]
-    try:
-        yield
-    finally:
-        for layer, mode in before:
-            layer.training = mode
+    is_recursive: bool
+    """Whether a layer's `train` calls that of its sublayers, and doesn't only set their flags."""
+
+    @abstractmethod
+    def has_own_method(self, layer: Any) -> bool: ...
+
+    @abstractmethod
+    def call_method(self, layer: Any, training: bool) -> None: ...
+
+    @abstractmethod
+    def set_flag(self, layer: Any, training: bool) -> None: ...
+
+    @abstractmethod
+    def sublayers(self, layer: Any) -> Iterable[Any]: ...
+
+    @abstractmethod
+    def has_statistics(self, layer: Any) -> bool: ...
+
+    def for_pass(
+        self, layers: Sequence[Any], training: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """Switch all layers of a model, each listed before its sublayers, as `to_train` says."""
+        if training and any(layer.training for layer in layers):
+            return UNCHANGED_MODES
+        return self._switched(layers, training)
+
+    def for_update(self, layers: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+        """Switch as for a training pass, if a layer's own method may change its weights."""
+        is_needed = any(map(self.has_own_method, layers))
+        return self.for_pass(layers, True) if is_needed else UNCHANGED_MODES
+
+    @contextlib.contextmanager
+    def _switched(self, layers: Sequence[Any], training: bool) -> Iterator[None]:
+        with guarded():
+            try:
+                with _lock:
+                    self._enter(layers, training)
+                yield
+            finally:
+                with _lock:
+                    self._leave(layers)
+
+    def _enter(self, layers: Sequence[Any], training: bool) -> None:
+        is_due = False
+        for layer in layers:
+            entry = _switched.setdefault(id(layer), [layer.training, layer.training, 0])
+            is_due = is_due or entry[1] != training
+            entry[1:] = training, entry[2] + 1
+        if not is_due:
+            return
+        fixed = [layer for layer in layers if self.has_statistics(layer)] if training else []
+        decided = set(map(id, fixed))
+        for layer in layers:
+            if not self.has_own_method(layer):
+                if id(layer) not in decided:
+                    self.set_flag(layer, training)
+            elif id(layer) not in decided or (not self.is_recursive and layer.training == training):
+                self.call_method(layer, training)
+                decided.update(map(id, self.sublayers(layer)))
+        for layer in fixed:
+            self.set_flag(layer, False)
+
+    def _leave(self, layers: Sequence[Any]) -> None:
+        """Give each layer its own mode back, unless another thread's pass is still running."""
+        done = []
+        for layer in layers:
+            entry = _switched[id(layer)]
+            entry[2] -= 1
+            if not entry[2]:
+                del _switched[id(layer)]
+                done.append((layer, entry[0], layer.training != entry[0]))
+        if not any(has_changed for _, _, has_changed in done):
+            return
+        for layer, own, has_changed in done:
+            is_wrong = layer.training != own  # A parent's method may have set it just now.
+            if (is_wrong or (has_changed and not self.is_recursive)) and self.has_own_method(layer):
+                self.call_method(layer, own)
+            self.set_flag(layer, own)
 
 
 def to_train(layers: Sequence[Any], has_statistics: Callable[[Any], bool]) -> list[Any]:
@@ -66,6 +123,3 @@ def dropout_attributes(
 ) -> list[tuple[Any, str]]:
     """Pair each layer that has a dropout rate with that attribute's name, from a table by class."""
     return [(layer, name) for layer in layers for kind, name in table if isinstance(layer, kind)]
-
-
-UNCHANGED_MODES = contextlib.nullcontext()

@@ -19,5 +19,7 @@ FRAMEWORK = Framework(
     "paddle",
     packages=("paddle",),
     tensor_types=(("paddle", "Tensor"), ("paddle", "Value")),
+    control_flow_errors=(("paddle", "EOFException"),),
+    out_of_memory_texts=("ResourceExhaustedError", "(ResourceExhausted)"),
     unconverted_marks={"___jit_transform_options___": _NotToStatic()},
 )

@@ -17,9 +17,10 @@ from thinc_shims.backend.contract import Gradients
 from thinc_shims.backend.pickling import Picklable
 from thinc_shims.backend.runtime import refuse_fork
 from thinc_shims.errors import ShimError
+from thinc_shims.interrupts import interruptible
 
 from . import tensors
-from .calling import PassLock, guarded, in_float32, in_mode
+from .calling import MODES, PassLock, checked_inputs, in_float32
 from .contents import Contents
 from .masks import call_with_mask
 from .pickling import PaddleRules
@@ -141,9 +142,10 @@ class PaddleBackend(EagerBackend):
         inputs = self.cloned(inputs)
         with PassLock.lock, contextlib.ExitStack() as stack:
             self._prepare(stack, mode.training)
-            if mode.masked:
-                return call_with_mask(self.module, *inputs.args)
-            return self.module(*inputs.args, **inputs.kwargs)
+            with interruptible():
+                if mode.masked:
+                    return call_with_mask(self.module, *inputs.args)
+                return self.module(*inputs.args, **inputs.kwargs)
 
     def _prepare(self, stack: contextlib.ExitStack, training: bool) -> None:
         # The shim has just listed the variables for a training pass.
@@ -155,14 +157,19 @@ class PaddleBackend(EagerBackend):
         if tensors.HAS_CUDA:  # Tensors that the model makes go to the current device.
             stack.enter_context(paddle.device.device_guard(tensors.place(self.gpu_id)))
         if not (training and self.module.training):
-            stack.enter_context(in_mode(layers, training))
+            stack.enter_context(MODES.for_pass(layers, training))
         stack.enter_context(in_float32(named))
         if contents.needs_guards:
-            stack.enter_context(guarded(layers, bool(functions)))
+            stack.enter_context(checked_inputs(layers, bool(functions)))
         if functions:
             stack.enter_context(self._programs.current(functions, layers, named))
 
     # Training
+
+    def updating(self) -> contextlib.AbstractContextManager[None]:
+        if self.module.training:
+            return modes.UNCHANGED_MODES
+        return MODES.for_update(self.contents.layers)
 
     def set_dropout(self, rate: float) -> None:
         for layer, name in self.contents.dropouts:

@@ -31,20 +31,28 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(PassLock, "lock", threading.RLock()))
 
 
-def in_mode(layers: Sequence[nn.Layer], training: bool) -> contextlib.AbstractContextManager[None]:
-    """Put the layers in the mode for one pass, and then back in their own."""
-    if training:
-        norms = batch_norms()
-        layers = modes.to_train(layers, lambda layer: isinstance(layer, norms))
-    return modes.switched(layers, training, _set_mode)
+class _PaddleModes(modes.ModeSwitch):
+    is_recursive = False
+
+    def has_own_method(self, layer: Any) -> bool:
+        cls = type(layer)
+        return cls.train is not nn.Layer.train or cls.eval is not nn.Layer.eval
+
+    def call_method(self, layer: Any, training: bool) -> None:
+        with _compat.global_mode(training):
+            layer.train() if training else layer.eval()
+
+    def set_flag(self, layer: Any, training: bool) -> None:
+        vars(layer)["training"] = training
+
+    def sublayers(self, layer: Any) -> Iterable[Any]:
+        return layer.sublayers()
+
+    def has_statistics(self, layer: Any) -> bool:
+        return isinstance(layer, batch_norms())
 
 
-def _set_mode(layer: nn.Layer, training: bool) -> None:
-    name = "train" if training else "eval"
-    if getattr(type(layer), name) is not getattr(nn.Layer, name):
-        with modes.preserved(layer.sublayers()), _compat.global_mode(training):
-            getattr(layer, name)()
-    vars(layer)["training"] = training
+MODES = _PaddleModes()
 
 
 def in_float32(named: Sequence[NamedTensor]) -> contextlib.AbstractContextManager[None]:
@@ -75,7 +83,7 @@ Arguments = tuple[tuple, dict[str, Any]]
 
 
 @contextlib.contextmanager
-def guarded(layers: Sequence[nn.Layer], traced: bool) -> Iterator[None]:
+def checked_inputs(layers: Sequence[nn.Layer], traced: bool) -> Iterator[None]:
     """Check the inputs of those of Paddle's CPU kernels that would read outside their memory.
 
     With `traced`, the checks may become part of a program, and can't look at values.

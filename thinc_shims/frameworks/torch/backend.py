@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -17,6 +17,7 @@ from thinc_shims.backend import modes
 from thinc_shims.backend.builtin import Mode
 from thinc_shims.backend.contract import Variable
 from thinc_shims.errors import ShimError
+from thinc_shims.interrupts import interruptible
 from thinc_shims.registry.recipes import recipe_of
 
 from . import _compat, masks
@@ -78,12 +79,14 @@ class TorchBackend(Autocasting):
         return numpy.dtype(str(first.dtype).removeprefix("torch."))
 
     def in_mode(self, training: bool) -> contextlib.AbstractContextManager[None]:
-        if not training:
-            return modes.switched(self.contents.layers, False, _set_mode)
+        if training and self.module.training:
+            return modes.UNCHANGED_MODES
+        return _MODES.for_pass(self.contents.layers, training)
+
+    def updating(self) -> contextlib.AbstractContextManager[None]:
         if self.module.training:
-            return contextlib.nullcontext()
-        layers = modes.to_train(self.contents.layers, lambda layer: hasattr(layer, "running_mean"))
-        return modes.switched(layers, True, _set_mode)
+            return modes.UNCHANGED_MODES
+        return _MODES.for_update(self.contents.layers)
 
     def evaluating_layers(self) -> list[int]:
         return modes.evaluating(self.contents.layers)
@@ -96,9 +99,10 @@ class TorchBackend(Autocasting):
                 return self._invoke(inputs, mode), None
 
     def _invoke(self, inputs: ArgsKwargs, mode: Mode) -> Any:
-        if mode.masked:
-            return masks.call(self.module, *inputs.args)
-        return self.module(*inputs.args, **inputs.kwargs)
+        with interruptible():
+            if mode.masked:
+                return masks.call(self.module, *inputs.args)
+            return self.module(*inputs.args, **inputs.kwargs)
 
     def set_dropout(self, rate: float) -> None:
         for layer, attribute in self.contents.dropouts:
@@ -151,16 +155,37 @@ class TorchBackend(Autocasting):
         return copied
 
 
-def _set_mode(layer: torch.nn.Module, training: bool) -> None:
-    if type(layer).train is not torch.nn.Module.train:
-        # A layer may do more in its own train(), but its sublayers have their own modes.
-        with modes.preserved(layer.modules()):
-            layer.train(training)
-    # Module.__setattr__ is slow, and is needed only where the flag lies in the script object.
-    if "training" in vars(layer):
-        vars(layer)["training"] = training
-    else:
-        layer.training = training
+class _TorchModes(modes.ModeSwitch):
+    is_recursive = True
+
+    def has_own_method(self, layer: Any) -> bool:
+        cls, plain = type(layer), torch.nn.Module
+        if cls.train is not plain.train or cls.eval is not plain.eval:
+            return True
+        # An exported program is given a `train` that only raises an error.
+        return "train" in vars(layer) and not _compat.is_program_module(layer)
+
+    def call_method(self, layer: Any, training: bool) -> None:
+        if training:
+            layer.train(True)
+        else:
+            layer.eval()
+
+    def set_flag(self, layer: Any, training: bool) -> None:
+        # Module.__setattr__ is slow, and is needed only where the flag lies in the script object.
+        if "training" in vars(layer):
+            vars(layer)["training"] = training
+        else:
+            layer.training = training
+
+    def sublayers(self, layer: Any) -> Iterable[Any]:
+        return layer.modules()
+
+    def has_statistics(self, layer: Any) -> bool:
+        return hasattr(layer, "running_mean")
+
+
+_MODES = _TorchModes()
 
 
 # torch writes a loaded program in other bytes than it read. This maps those back.

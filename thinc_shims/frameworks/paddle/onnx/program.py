@@ -21,7 +21,7 @@ from thinc_shims.frameworks.paddle._compat import (
     value_dict,
     value_set,
 )
-from thinc_shims.frameworks.paddle.calling import PassLock, in_float32, in_mode
+from thinc_shims.frameworks.paddle.calling import MODES, PassLock, in_float32
 from thinc_shims.frameworks.paddle.variables import named_tensors
 
 from .builder import RULES, Builder, Operand
@@ -39,7 +39,7 @@ def to_onnx(layer: paddle.nn.Layer, inputs: Sequence[Input]) -> onnx.ModelProto:
     """
     with PassLock.lock:
         named = list(named_tensors(layer))
-        with in_mode(layer.sublayers(include_self=True), False), in_float32(named):
+        with MODES.for_pass(layer.sublayers(include_self=True), False), in_float32(named):
             traced = _trace(layer, inputs)
         paths = {id(each.tensor): each.path for each in reversed(named)}
         g, initializers = Builder(), []
