@@ -24,7 +24,8 @@ CODE = """
     model = thinc_shims.wrap(None).from_disk(sys.argv[1] + "/from_tensorflow")
     numpy.save(sys.argv[1] + "/outputs", [model.predict(X), train(model, Adam(0.1)).predict(X)])
     model.to_disk(sys.argv[1] + "/back")
-    suites = ["tests/conformance", "tests/frameworks/keras/test_backend.py"]
+    own = [f"tests/frameworks/keras/test_{name}.py" for name in ("backend", "compat")]
+    suites = ["tests/conformance", *own]
     core = ["-k", "not (new_process or 500 or damaged or sharing_inside or deep_compiled)"]
     sys.exit(pytest.main([*suites, *core, "--frameworks", "keras", "-qp", "no:cacheprovider"]))
 """

@@ -57,7 +57,7 @@ def as_keras(
 ) -> Any:
     """Make a Keras layer of an initialized Thinc model. `owner` is as in `as_torch`.
 
-    output_shape: For a model whose shapes can't be found by running it on ones. A shape such as
-        `(None, 10)`, a tuple, list or dict of shapes, or a function from the inputs' shapes.
+    output_shape: A shape such as `(None, 10)`, a tuple, list or dict of shapes, or a function from
+        the inputs' shapes. Give it if the shapes can't be found by running the model on ones.
     """
     return FRAMEWORK.host(Guest(model, owner, output_shape), name=name)

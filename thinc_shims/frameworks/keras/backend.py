@@ -16,7 +16,7 @@ from thinc_shims.backend.contract import Variable
 from thinc_shims.backend.pickling import Picklable
 from thinc_shims.backend.tensors import copied_tensors
 
-from . import calling, masks, preprocessing
+from . import _compat, calling, masks, members, preprocessing
 from .contents import Contents
 from .files import load_h5
 from .from_config import from_config
@@ -25,6 +25,8 @@ from .to_config import to_config
 
 
 class KerasModel(BuiltinBackend):
+    """The base of the three backends for a Keras model or layer."""
+
     name = "keras"
     outputs_with_inputs = False
     passes_masks = True
@@ -58,7 +60,7 @@ class KerasModel(BuiltinBackend):
         return super().input_dtype(dtype)
 
     def check_inputs(self, inputs: ArgsKwargs, mode: Mode) -> None:
-        """An `Input` converts to its own type whatever it is given."""
+        """Refuse integers that an `Input` would corrupt by converting them to its own type."""
         given = pytree.leaves(inputs, self.is_tensor)
         if not any("int" in str(tensor.dtype) for tensor in given):
             return
@@ -78,9 +80,13 @@ class KerasModel(BuiltinBackend):
                 outputs = self.module(*args, **{"training": training, **kwargs})
             losses = self.module.losses if training else []
         finally:
-            self.module._clear_losses()
+            self.clear_losses()
         totals = [keras.ops.sum(keras.ops.cast(loss, "float32")) for loss in losses]
         return outputs, sum(totals[1:], totals[0]) if totals else None
+
+    def clear_losses(self) -> None:
+        """Drop the losses that the last call added, which may be tensors of a finished graph."""
+        _compat.clear_losses(self.module)
 
     def constraint(self, handle: keras.Variable) -> Any:
         return handle.constraint
@@ -97,12 +103,13 @@ class KerasModel(BuiltinBackend):
         for layer, attribute in self.contents.dropouts:
             if getattr(layer, attribute) == rate:
                 continue
-            setattr(layer, attribute, rate)
-            # Layers that were made with a rate of zero have no random stream.
+            # Layers that were made with a rate of zero have no random state.
             if attribute == "rate" and not hasattr(layer, "seed_generator"):
-                layer._tracker.unlock()
-                layer.seed_generator = keras.random.SeedGenerator(layer.seed)
-                layer._lock_state()
+                _compat.add_seed_generator(layer)
+            if isinstance(layer, keras.layers.MultiHeadAttention):
+                _compat.set_attention_rate(layer, rate)
+            else:
+                setattr(layer, attribute, rate)
 
     def reseed(self, generator: numpy.random.Generator) -> None:
         super().reseed(generator)
@@ -110,7 +117,7 @@ class KerasModel(BuiltinBackend):
         for value in (
             x for layer in self.layers() if not layer.built for x in vars(layer).values()
         ):
-            if isinstance(value, keras.Initializer) and getattr(value, "_init_seed", 0) is None:
+            if isinstance(value, keras.Initializer) and _drew_its_seed(value):
                 value.seed = int(generator.integers(1, 2**30))
         for _, variable, kind in self.variables():
             if kind == "rng":
@@ -125,7 +132,7 @@ class KerasModel(BuiltinBackend):
         return not self._has_run
 
     def build_on(self, inputs: ArgsKwargs, mode: Mode) -> None:
-        # With a real call: build(shape) on a subclass may make no weights.
+        # This makes a real call, because build(shape) on a subclass may make no weights.
         stateful = [x for x in self.layers() if not x.built and getattr(x, "stateful", False)]
         self.call(copied_tensors(self, inputs), mode)
         self.check_inputs(inputs, mode)
@@ -156,14 +163,15 @@ class KerasModel(BuiltinBackend):
         if not shapes or any(None in shape[1:] or dtype == "string" for shape, dtype in shapes):
             return None
         arrays = [numpy.zeros([n or 2 for n in shape], dtype) for shape, dtype in shapes]
-        structure = getattr(self.module, "_inputs_struct", None)
+        structure = calling.input_structure(self.module)
         given = arrays[0] if structure is None else keras.tree.pack_sequence_as(structure, arrays)
         return ArgsKwargs((given,), {})
 
     def freeze(self, handle: keras.Variable) -> None:
         handle.trainable = False
         for layer in self.layers():  # A frozen BatchNormalization also keeps its statistics.
-            if layer.trainable and layer._trainable_variables and not layer.trainable_variables:
+            has_parameters = layer.trainable and members.own_variables(layer)[0]
+            if has_parameters and not layer.trainable_variables:
                 layer.trainable = False
 
     def extra_state(self) -> dict[str, Any] | None:
@@ -178,7 +186,7 @@ class KerasModel(BuiltinBackend):
     def architecture(self) -> dict[str, Any] | None:
         if (config := to_config(self.module)) is not None:
             return {"kind": "keras", "config": config}
-        # Thinc's way to name a factory that is registered in keras_model_fns.
+        # This is how Thinc names a factory that is registered in keras_model_fns.
         name = getattr(self.module, "catalogue_name", None)
         if name is None or hasattr(self.module, "eg_args"):
             return None
@@ -195,7 +203,7 @@ class KerasModel(BuiltinBackend):
 
     def summary(self) -> str:
         lines = [f"{type(self.module).__name__} {self.module.name!r}"]
-        for layer in self.module._flatten_layers(include_self=False, recursive=False):
+        for layer in members.flatten(self.module, recursive=False)[1:]:
             size = f"{layer.count_params():,} params" if layer.built else "not built"
             lines.append(f"  {layer.name} ({type(layer).__name__}): {size}")
         return "\n".join(lines)
@@ -206,3 +214,9 @@ class KerasModel(BuiltinBackend):
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, state["module"])
         self._has_run = state["_has_run"]
+
+
+def _drew_its_seed(initializer: keras.Initializer) -> bool:
+    """Tell whether an initializer has a seed that the user didn't give it."""
+    has_seed = isinstance(getattr(initializer, "seed", None), int)
+    return has_seed and initializer.get_config().get("seed", 0) is None

@@ -9,19 +9,26 @@ from thinc.types import ArgsKwargs
 from thinc_shims.backend.builtin import Mode
 from thinc_shims.backend.masks import POSITIONAL
 
+from . import _compat
+
 
 def is_graph(model: keras.Layer) -> bool:
+    """Tell whether it is a Sequential or functional model."""
     return isinstance(model, keras.Sequential | keras.Function)
 
 
 def arguments(model: keras.Layer, inputs: ArgsKwargs, mode: Mode) -> tuple[tuple, dict[str, Any]]:
-    """Keras's convention is one argument that holds all inputs, so gather those `call` lacks."""
+    """Return the arguments and keywords with which to call the model.
+
+    By Keras's convention one argument holds all inputs, so they are gathered unless `call` has
+    a parameter for each.
+    """
     args, kwargs = tuple(inputs.args), dict(inputs.kwargs)
     if mode.masked and len(declared(model)) != 2:
         args = args[:1]
     if len(args) == 1:
         return args, kwargs
-    parameters = model._call_signature.parameters
+    parameters = _compat.call_parameters(model)
     kinds = {parameter.kind for parameter in parameters.values()}
     names = [name for name, parameter in parameters.items() if parameter.kind in POSITIONAL]
     if args:
@@ -34,26 +41,31 @@ def arguments(model: keras.Layer, inputs: ArgsKwargs, mode: Mode) -> tuple[tuple
     return ((), kwargs) if not names or names[0] in kwargs else ((kwargs,), {})
 
 
+def input_structure(model: keras.Layer) -> Any:
+    """Return a functional model's inputs, nested as it takes them, or None for another model."""
+    return model.input if isinstance(model, keras.Function) else None
+
+
 def _input_names(model: keras.Layer) -> list[str]:
-    structure = getattr(model, "_inputs_struct", None)
+    structure = input_structure(model)
     return list(structure) if isinstance(structure, dict) else [x.name for x in declared(model)]
 
 
 def declared(model: keras.Layer) -> list[keras.KerasTensor]:
-    graph = model._functional if isinstance(model, keras.Sequential) else model
-    return graph.inputs if isinstance(graph, keras.Function) else []
+    """List the `Input`s of a functional model, or of a Sequential that has built its graph."""
+    return getattr(model, "inputs", []) if is_graph(model) else []
 
 
 def declared_for(
     model: keras.Layer, inputs: ArgsKwargs, mode: Mode
 ) -> list[tuple[Any, keras.KerasTensor]]:
-    """Each given tensor of a Sequential or functional model, with the `Input` that it feeds."""
+    """Pair each given tensor of a Sequential or functional model with the `Input` that it feeds."""
     slots = declared(model)
     if not slots:
         return []
     args, kwargs = arguments(model, inputs, mode)
     given = args[0] if args else kwargs["inputs"]
-    if isinstance(given, dict) and not isinstance(getattr(model, "_inputs_struct", None), dict):
+    if isinstance(given, dict) and not isinstance(input_structure(model), dict):
         return [(given[slot.name], slot) for slot in slots if slot.name in given]
     tensors = keras.tree.flatten(given)
     return list(zip(tensors, slots, strict=True)) if len(tensors) == len(slots) else []

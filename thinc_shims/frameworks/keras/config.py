@@ -5,6 +5,7 @@ node indices, which go wrong when a layer is shared between nested models. Every
 config is resolved here, so Keras's own resolver, which imports modules, never sees one.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -15,20 +16,27 @@ import keras
 from thinc_shims.errors import LoadError
 
 from . import keras2_layers  # noqa: F401  (registers what converted Keras 2 models refer to)
+from ._compat import OP_MODULES
 
 Config = dict[str, Any]
 
 _RUN_CODE = {"Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "__lambda__"}
 DATA = {"__numpy__", "__tensor__", "__bytes__", "__slice__", "__ellipsis__", "__keras_tensor__"}
-_OP_MODULES = ("keras.src.ops.", "keras.src.activations.")
 
 
 def tagged(kind: str, value: Any) -> Config:
-    """A value that JSON has no type for."""
+    """Describe a value that JSON has no type for."""
     return {"class_name": kind, "config": {"value": value}}
 
 
+def snake_case(name: str) -> str:
+    """Spell a class's name as Keras does in the automatic names of its instances."""
+    name = re.sub(r"(.)([A-Z][a-z]+)", r"\1_\2", re.sub(r"\W+", "", name))
+    return re.sub(r"([a-z])([A-Z])", r"\1_\2", name).lower()
+
+
 def label(spec: Config) -> str:
+    """Name a described object for an error message."""
     name = spec.get("name") or spec["config"].get("name")
     return f"layer '{name}' ({spec['class_name']})" if name else spec["class_name"]
 
@@ -52,6 +60,7 @@ def is_layer(spec: Config) -> bool:
 
 @cache
 def built_ins() -> dict[str, dict[str, Any]]:
+    """Return Keras's own classes, functions and ops that a config may name, by kind and name."""
     spaces = ("initializers", "regularizers", "constraints", "dtype_policies", "quantizers")
     classes = {
         name: cls
@@ -62,19 +71,19 @@ def built_ins() -> dict[str, dict[str, Any]]:
     functions = {
         name: function
         for name, function in vars(keras.activations).items()
-        if getattr(function, "__module__", None) == "keras.src.activations.activations"
+        if getattr(function, "__module__", None) == keras.activations.relu.__module__
     }
     ops, pending = {}, [keras.Operation]
     while pending:
         for cls in pending.pop().__subclasses__():
-            if cls.__module__.startswith(_OP_MODULES) and cls is not keras.Function:
+            if cls.__module__.startswith(OP_MODULES) and cls is not keras.Function:
                 ops[cls.__name__] = cls
                 pending.append(cls)
     return {"class": classes, "function": functions, "op": ops}
 
 
 def resolve(spec: Config, custom_objects: Mapping[str, Any]) -> Any:
-    """The class or function that a spec names, if it is one that a file may name."""
+    """Find the class or function that a spec names, and refuse one that a file may not name."""
     is_function = spec["class_name"] == "function"
     name = spec["config"] if is_function else spec["class_name"]
     if isinstance(spec["config"], dict) and isinstance(spec["config"].get("vocabulary"), str):
@@ -92,7 +101,7 @@ def resolve(spec: Config, custom_objects: Mapping[str, Any]) -> Any:
             "it would run code or read files that the saved data chooses. Write it as a "
             "registered layer class, or build the model in code and load the weights into it."
         )
-    kind = "function" if is_function else "op" if module.startswith(_OP_MODULES) else "class"
+    kind = "function" if is_function else "op" if module.startswith(OP_MODULES) else "class"
     if (from_keras or module in ("", "builtins")) and name in built_ins()[kind]:
         if name == "Identity" and not is_layer(spec):  # A layer and an initializer share it.
             return keras.initializers.Identity

@@ -1,4 +1,4 @@
-"""Keras models export through the framework under Keras."""
+"""The exporter of Keras models, which is that of the framework under Keras."""
 
 from .runtime import BELOW
 

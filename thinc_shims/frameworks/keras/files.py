@@ -1,22 +1,22 @@
-"""Opens the `.keras` and `.h5` files of Keras 2 and 3."""
+"""Opening the `.keras` and `.h5` files of Keras 2 and 3."""
 
 import io
 import json
 import os
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import h5py
 import keras
 import numpy
-from keras.src.saving import saving_lib
 
 from thinc_shims.errors import LoadError
 from thinc_shims.storage.hdf5 import open_checked
 
+from . import _compat, members
 from .config import Config, label, load_context
 from .from_config import from_config
 from .keras2_config import convert, legal_name, parse, specs_in
@@ -63,7 +63,7 @@ def load_h5(data: bytes) -> keras.Model:
 
 
 def h5_weights(data: bytes, model: keras.Model) -> list[numpy.ndarray]:
-    """The weights in a whole-model h5 file, in the order of the built `model`'s `weights`.
+    """Read the weights in a whole-model h5 file, in the order of the built `model`'s `weights`.
 
     Nothing in the file is constructed, and the model isn't changed. It is needed because the
     file lists each layer's trainable weights first, and doesn't say which those are.
@@ -87,7 +87,7 @@ def _text(value: str | bytes) -> str:
 
 
 def _architecture(file: h5py.File) -> tuple[Config, bool]:
-    """The saved config, and whether Keras 2 wrote it."""
+    """Return the saved config, and whether Keras 2 wrote it."""
     if "model_config" not in file.attrs or "model_weights" not in file:
         raise LoadError(
             "The HDF5 data doesn't hold both a Keras architecture and weights. If it came from "
@@ -113,9 +113,8 @@ def _load_h5(source: bytes | BinaryIO, custom_objects: Mapping[str, Any]) -> ker
         model = from_config(convert(saved, keras2, custom_objects), custom_objects)
         values = read_weights(file["model_weights"], saved, model, keras2)
     model.set_weights(values)
-    for layer in model._flatten_layers():
-        if hasattr(layer, "finalize_state"):  # Normalization computes with copies of its weights.
-            layer.finalize_state()
+    for layer in members.flatten(model):
+        _compat.refresh_statistics(layer)
     return model
 
 
@@ -154,16 +153,19 @@ def _member(archive: zipfile.ZipFile, name: str) -> bytes:
 
 @contextmanager
 def _saved_order(model: keras.Model, saved: Config) -> Iterator[None]:
-    """An archive finds weights by a layer's position, and versions sort some graphs differently."""
+    """Put each graph's layers in their saved order inside the block.
+
+    An archive finds weights by a layer's position, and versions sort some graphs differently.
+    """
     graphs = [spec["config"] for spec in specs_in(saved) if spec["class_name"] == "Functional"]
     with ExitStack() as restore:
-        for part in model._flatten_layers():
+        for part in members.flatten(model):
             names = {layer.name for layer in getattr(part, "layers", ())}
             for graph in graphs if isinstance(part, keras.Function) else ():
                 places = {legal_name(x["name"]): i for i, x in enumerate(graph["layers"])}
                 if legal_name(graph["name"]) == part.name and names <= places.keys():
-                    restore.callback(vars(part).update, _operations=part._operations)
-                    vars(part)["_operations"] = sorted(part.layers, key=lambda x: places[x.name])
+                    layers = sorted(part.layers, key=lambda x: places[x.name])
+                    _compat.reorder_layers(part, layers, restore)
                     break
         yield
 
@@ -174,15 +176,12 @@ def _read_archive(archive: zipfile.ZipFile, custom_objects: Mapping[str, Any]) -
     with open_checked(weights), ExitStack() as stores:
         saved = parse(_member(archive, "config.json"))
         model = from_config(convert(saved, keras2, custom_objects), custom_objects)
-        store = stores.enter_context(closing(saving_lib.H5IOStore(io.BytesIO(weights))))
+        store = stores.enter_context(_compat.weights_store(io.BytesIO(weights)))
         assets = None
         if any(name.startswith("assets/") for name in archive.namelist()):
-            assets = stores.enter_context(closing(saving_lib.DiskIOStore("assets", archive, "r")))
-        errors: dict[int, tuple[Any, Exception]] = {}
+            assets = stores.enter_context(_compat.assets_store(archive))
         with _saved_order(model, saved):
-            saving_lib._load_state(
-                model, store, assets, "", False, set(), failed_saveables=set(), error_msgs=errors
-            )
-    for layer, error in errors.values():
+            errors = _compat.load_state(model, store, assets)
+    for layer, error in errors:
         raise LoadError(f"Can't load the weights of layer '{layer.name}': {error}") from error
     return model

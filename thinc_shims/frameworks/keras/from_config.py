@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
-from keras.src.saving.serialization_lib import SafeModeScope
-from keras.src.utils.naming import to_snake_case
 
 from thinc_shims.registry.recipes import rebuild
 
-from .config import DATA, Config, built_ins, is_layer, label, load_context, resolve
+from . import _compat
+from .config import DATA, Config, built_ins, is_layer, label, load_context, resolve, snake_case
 
 _MADE = "thinc_shims>made"
 
@@ -19,7 +18,7 @@ def from_config(config: Config, custom_objects: Mapping[str, Any] | None = None)
     """Rebuild what `to_config` described, with fresh weights."""
     builder = _Builder(custom_objects or {})
     scope = keras.saving.custom_object_scope({**builder.custom_objects, _MADE: builder})
-    with scope, SafeModeScope(True), warnings.catch_warnings(), load_context("the model"):
+    with scope, _compat.safe_mode(), warnings.catch_warnings(), load_context("the model"):
         warnings.filterwarnings("ignore", "When providing `inputs` as a dict")
         model = builder.make(config)
         if not isinstance(model, keras.Layer):
@@ -28,6 +27,8 @@ def from_config(config: Config, custom_objects: Mapping[str, Any] | None = None)
 
 
 class _Builder:
+    """The maker of one config's objects, which makes each shared one once."""
+
     def __init__(self, custom_objects: Mapping[str, Any]) -> None:
         # Keras copies some layers through their config, which has the objects' own names.
         named = [obj for obj in custom_objects.values() if hasattr(obj, "__name__")]
@@ -36,11 +37,11 @@ class _Builder:
         self.sublayers: list[keras.Operation] = []
 
     def from_config(self, config: Config) -> keras.Operation:
-        """Keras calls this for a sublayer that `argument` has made already."""
+        """Return a sublayer that `argument` has made already. Keras calls this."""
         return self.sublayers[config["index"]]
 
     def make(self, spec: Config) -> Any:
-        if "function" in spec and callable(spec["function"]):  # A converted Keras 2 op.
+        if "function" in spec and callable(spec["function"]):  # It is a converted Keras 2 op.
             return spec["function"]
         key = spec.get("shared_object_id")
         if key in self.shared:
@@ -81,6 +82,7 @@ class _Builder:
         return made
 
     def connect(self, layers: list[Any], config: Config) -> tuple[Any, Any]:
+        """Make a graph's calls, and return its symbolic inputs and outputs."""
         results: list[list[keras.KerasTensor]] = []
         for call in config["calls"]:
             layer = layers[call["layer"]]
@@ -96,7 +98,7 @@ class _Builder:
         return inputs, outputs
 
     def value(self, value: Any, results: list[list[keras.KerasTensor]]) -> Any:
-        """A call's argument, as a live object."""
+        """Make a live object of a call's argument."""
         if isinstance(value, list):
             return [self.value(item, results) for item in value]
         if not isinstance(value, dict):
@@ -116,7 +118,7 @@ class _Builder:
         return self.make(value)
 
     def argument(self, value: Any) -> Any:
-        """Part of a layer's config, in the serialized form that its `from_config` expects."""
+        """Put a part of a layer's config in the serialized form that its `from_config` expects."""
         if isinstance(value, list):
             return [self.argument(item) for item in value]
         if not isinstance(value, dict):
@@ -140,12 +142,6 @@ class _Builder:
 
 def _rename_ops(outputs: Any) -> None:
     """Keep ops' automatic names, such as "add_1", apart from the layers' saved ones."""
-    pending, seen = keras.tree.flatten(outputs), set()
-    while pending:
-        operation, index, _ = pending.pop()._keras_history
-        node = operation._inbound_nodes[index]
-        if id(node) not in seen:
-            seen.add(id(node))
-            pending.extend(node.input_tensors)
-            if not isinstance(operation, keras.Layer):
-                operation.name = f"{to_snake_case(type(operation).__name__)}_op_{len(seen)}"
+    for count, operation in enumerate(_compat.called_operations(outputs), 1):
+        if not isinstance(operation, keras.Layer):
+            operation.name = "_".join([snake_case(type(operation).__name__), "op", str(count)])

@@ -14,6 +14,7 @@ from thinc_shims.hosting.host import Host, HostedCall
 from thinc_shims.hosting.shapes import ArraySpec
 from thinc_shims.tree import Weight
 
+from . import _compat
 from .runtime import BELOW
 
 _BACKEND = BELOW.name
@@ -26,10 +27,13 @@ def _unchanged(variable: keras.Variable) -> Any:
 
 
 class _Variable(keras.Variable):
-    """Tells the Thinc model of new values, which TensorFlow and JAX put in new memory."""
+    """A variable that tells the Thinc model of each new value.
 
-    def _direct_assign(self, value: Any) -> None:
-        super()._direct_assign(value)
+    TensorFlow and JAX put such a value in new memory.
+    """
+
+    def assign_and_follow(self, value: Any) -> None:
+        _compat.plain_assign(self, value)
         store = _stores.get(id(self))
         ownership = None if store is None else store.guest.ownership
         if store is None or ownership is None:
@@ -40,39 +44,48 @@ class _Variable(keras.Variable):
             # An optimizer assigns each weight its constrained value, in order, after a step.
             variables = [x for x in store.variables if x.trainable]
             if self is variables[-1]:
-                _bridge.after_assignment(ownership.follow, [x._value for x in variables])
+                values = list(map(_compat.hosted_value, variables))
+                _bridge.after_assignment(ownership.follow, values)
 
 
-# By the ids of their variables. Not an attribute, which each copy of a variable would take along.
+_compat.override_assignment(_Variable, _Variable.assign_and_follow)
+
+
+# The keys are the ids of variables. An attribute would go along with each copy of a variable.
 _stores: WeakValueDictionary[int, "_Variables"] = WeakValueDictionary()
 
 
 class _Variables:
+    """The store through which the Thinc model reads and replaces a host's variables."""
+
     def __init__(self, guest: Guest, variables: list[_Variable]) -> None:
+        _compat.require_hosting(variables)
         self.guest, self.variables = guest, variables
         self.positions = {id(variable): index for index, variable in enumerate(variables)}
         _stores.update(dict.fromkeys(self.positions, self))
 
     def get(self, index: int) -> Array | None:
-        value = self.variables[index]._value  # None while `fit` on JAX holds it.
+        value = _compat.hosted_value(self.variables[index])  # It is None during `fit` on JAX.
         return None if value is None else _bridge.view(value)
 
     def put(self, index: int, array: Array) -> None:
         variable = self.variables[index]
         if _BACKEND == "jax":
-            variable._direct_assign(keras.ops.convert_to_tensor(on(numpy, array)))
+            variable.assign_and_follow(keras.ops.convert_to_tensor(on(numpy, array)))
         else:
-            _bridge.rebind(variable._value, array)
+            _bridge.rebind(_compat.hosted_value(variable), array)
 
 
 @keras.saving.register_keras_serializable("thinc_shims")
 class ThincLayer(Host, keras.Layer):
+    """The Keras layer that `as_keras` makes."""
+
     def __init__(self, guest: Guest, **options: Any) -> None:
         super().__init__(**{**options, "autocast": False})
         self._guest = guest
         # XLA can't call Python from TensorFlow, though it can from JAX.
         self.supports_jit = _BACKEND != "tensorflow"
-        self._allow_non_tensor_positional_args = True
+        _compat.allow_plain_arguments(self)
         self._hosted = [self._variable(weight) for weight in guest.weights]
         if not guest.host_owns:
             self._hosted = [self.add_weight((), "zeros", "float32", name="anchor")]
@@ -94,7 +107,7 @@ class ThincLayer(Host, keras.Layer):
         variable.constraint = constraint_of(weight)
         if variable.constraint is None and _BACKEND == "tensorflow":
             variable.constraint = _unchanged  # Without one, an optimizer bypasses `assign`.
-        self._track_variable(variable)
+        _compat.track_variable(self, variable)
         return variable
 
     def _store(self) -> _Variables:

@@ -8,15 +8,15 @@ from typing import Any
 
 import keras
 
+from ._compat import KERAS2_CONSTANT, OP_MODULES
 from .config import Config, label, load_context, tagged
 from .keras2_layers import MASKING, PACKAGE, RECURRENT, RECURRENT_CONVOLUTIONS
 from .keras2_ops import convert_op
 
 _GRAPHS = ("Functional", "Model")
-_CONSTANT = "_CONSTANT_VALUE"
 _MASK_SOURCE = re.compile(r'"class_name": "Masking"|"mask_zero": true|mask": \[')
 
-# Keras 2 options that don't change the outputs, by a part of the class name.
+# These Keras 2 options don't change the outputs. Each key is a part of a class's name.
 _KERNEL = ("kernel_initializer", "kernel_regularizer", "kernel_constraint")
 _DROPPED = {
     "BatchNormalization": ("fused",),
@@ -32,11 +32,12 @@ _DROPPED = {
     "SimpleRNN": ("implementation",),
     "SpatialDropout": ("trainable", "noise_shape"),
 }
-# Options that Keras 3 lacks, with the value at which that doesn't matter.
+# Keras 3 lacks these options, which doesn't matter at these values.
 _GONE = {"time_major": False, "robust_masking": False, "softmax_robust_masking": False}
 
 
 def convert(saved: Config, keras2: bool, custom_objects: Mapping[str, Any]) -> Config:
+    """Rewrite the config of a Keras file as one for `from_config`."""
     with load_context("the model"):
         return _Converter(saved, keras2, custom_objects).value(saved)
 
@@ -59,11 +60,12 @@ def parse(text: str | bytes) -> Config:
 
 
 def legal_name(name: str) -> str:
-    """Keras 2's own applications have slashes in their layers' names. Keras 3 allows none."""
+    """Replace the slashes that Keras 2's applications have in names. Keras 3 allows none."""
     return name.replace("/", "_")
 
 
 def specs_in(value: Any) -> Iterator[Config]:
+    """Yield the description of each object in a config, at any depth."""
     if isinstance(value, dict) and "class_name" in value:
         yield value
     if isinstance(value, dict | list):
@@ -77,7 +79,7 @@ def _items(value: Any) -> Any:
 
 
 def _is_reference(value: Any) -> bool:
-    """Whether it is [layer name, call, output], perhaps followed by keyword arguments."""
+    """Tell whether it is [layer name, call, output], perhaps followed by keyword arguments."""
     return (
         isinstance(value, list)
         and len(value) in (3, 4)
@@ -105,10 +107,13 @@ def _references(value: Any) -> list[list[Any]]:
 
 
 def _keras2_call(kind: str, node: Any) -> tuple[list[Any], Config]:
-    """Keras 2 saves a call as its first argument, with the others beside each tensor in it."""
+    """Return the arguments and keywords of a call that Keras 2 saved.
+
+    It saves the first argument, with the others beside each tensor in it.
+    """
     first = _references(node)[0]
     kwargs = dict(first[3]) if len(first) == 4 else {}
-    inputs = _items(_map_references(lambda r: r[2] if r[0] == _CONSTANT else r[:3], node))
+    inputs = _items(_map_references(lambda r: r[2] if r[0] == KERAS2_CONSTANT else r[:3], node))
     if isinstance(inputs, list) and not _is_reference(inputs) and not kind.endswith("OpLambda"):
         if len(inputs) == 1:
             inputs = inputs[0]
@@ -120,6 +125,8 @@ def _keras2_call(kind: str, node: Any) -> tuple[list[Any], Config]:
 
 
 class _Converter:
+    """The rewriter of one saved config."""
+
     def __init__(self, saved: Config, keras2: bool, custom_objects: Mapping[str, Any]) -> None:
         self.keras2 = keras2
         self.custom_objects = custom_objects
@@ -166,7 +173,7 @@ class _Converter:
 
     def stack(self, spec: Config) -> Config:
         config = spec["config"]
-        if isinstance(config, list):  # Before Keras 2.2.3.
+        if isinstance(config, list):  # Keras wrote this before 2.2.3.
             config = {"layers": config}
         layers = config["layers"]
         if layers and layers[0]["class_name"] != "InputLayer":
@@ -239,7 +246,7 @@ class _Converter:
         is_layer = hasattr(keras.layers, kind) and ("dtype" in spec["config"] or not is_op)
         is_layer = is_layer or kind in (*_GRAPHS, "Sequential")
         if not (self.keras2 or "module" in spec or is_layer or self.is_custom(kind)):
-            spec["module"] = "keras.src.ops."
+            spec["module"] = OP_MODULES[0]
         return self.value(spec)
 
     def upgrade(self, spec: Config) -> Any:
@@ -254,7 +261,7 @@ class _Converter:
             return config["name"]
         if kind in ("TFOpLambda", "SlicingOpLambda"):
             return {**spec, "function": convert_op(config["function"])}
-        if "name" not in config:  # An initializer, regularizer or constraint.
+        if "name" not in config:  # It is an initializer, regularizer or constraint.
             if not kind.startswith("__"):
                 config.pop("dtype", None)
             return spec

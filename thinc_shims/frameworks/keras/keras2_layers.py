@@ -10,6 +10,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from . import _compat
+
 PACKAGE = "thinc_shims"
 
 RECURRENT = ("RNN", "SimpleRNN", "GRU", "LSTM", "Bidirectional")
@@ -18,17 +20,17 @@ RECURRENT_CONVOLUTIONS = ("ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D")
 
 @keras.saving.register_keras_serializable(PACKAGE)
 def keras2_hard_sigmoid(x: Any) -> Any:
-    """The slope is 1/6 in Keras 3."""
+    """Compute Keras 2's hard sigmoid, whose slope is 0.2 and not the 1/6 of Keras 3."""
     return ops.clip(0.2 * x + 0.5, 0.0, 1.0)
 
 
 def _unmasked(x: Any) -> Any:
-    """A mask is attached to a tensor object, so any new tensor has none."""
+    """Return an equal tensor without the mask, which is attached to the tensor object."""
     return ops.multiply(x, ops.ones((), x.dtype))
 
 
 class _PassesMask(keras.Layer):
-    # A property, because the parent's constructor assigns its own answer.
+    # This is a property, because the parent's constructor assigns its own answer.
     supports_masking = property(lambda self: True, lambda self, value: None)
 
 
@@ -52,7 +54,7 @@ class _TimeDistributed(_PassesMask):
         extra_axes = () if mask is None else tuple(range(2, len(mask.shape)))
         if isinstance(self.layer, keras.Model):
             outputs = getattr(self.layer, "outputs", ())
-            if extra_axes or any(getattr(x, "_keras_mask", None) is not None for x in outputs):
+            if extra_axes or any(_compat.mask_of(x) is not None for x in outputs):
                 raise ValueError("masks aren't converted through a model inside TimeDistributed.")
         elif self.layer.supports_masking:
             inner = self.layer.compute_mask(inputs, mask)
@@ -61,11 +63,13 @@ class _TimeDistributed(_PassesMask):
         return ops.any(mask, axis=extra_axes) if extra_axes else mask
 
 
-class _Merge(_PassesMask):
-    """Keras 3 leaves masked values out of the result, and keeps a step if any input does."""
+class _Merge(_compat.MergeHook, _PassesMask):
+    """A merging layer that treats masks as Keras 2 did.
 
-    def _merge_function(self, inputs: list[Any]) -> Any:
-        return super()._merge_function([_unmasked(x) for x in inputs])
+    Keras 3 leaves masked values out of the result, and keeps a step if any input does.
+    """
+
+    before_merge = staticmethod(_unmasked)
 
     def compute_mask(self, inputs: list[Any], mask: Any = None) -> Any:
         present = [m for m in mask or () if m is not None]
@@ -77,7 +81,10 @@ class _Merge(_PassesMask):
 
 
 def _lower(scores: Any, mask: Any) -> Any:
-    """A wholly masked row then gets equal weights, where Keras 3 gives zeros."""
+    """Lower the masked scores, as Keras 2 did.
+
+    A wholly masked row then gets equal weights, where Keras 3 gives zeros.
+    """
     if mask is None:
         return scores
     lowest = -65504.0 if keras.backend.standardize_dtype(scores.dtype) == "float16" else -1e9
@@ -89,15 +96,11 @@ class _Softmax(keras.Layer):
         return super().call(_lower(inputs, mask))
 
 
-class _Attention(keras.Layer):
-    def _compute_attention(self, *args: Any) -> Any:
-        # Asking for the scores avoids the backends' fused kernels, which mask in their own ways.
-        return super()._compute_attention(*args[:5], return_attention_scores=True)
-
-    def _masked_softmax(self, scores: Any, mask: Any = None) -> Any:
+class _Attention(_compat.AttentionHook):
+    def mask_scores(self, scores: Any, mask: Any) -> Any:
         while mask is not None and len(mask.shape) < len(scores.shape):
-            mask = ops.expand_dims(mask, -2 * len(self._attention_axes) - 1)
-        return super()._masked_softmax(_lower(scores, mask))
+            mask = ops.expand_dims(mask, -2 * len(self.attention_axes) - 1)
+        return _lower(scores, mask)
 
 
 _MERGES = ("Add", "Average", "Concatenate", "Maximum", "Minimum", "Multiply", "Subtract")

@@ -14,7 +14,7 @@ Op = Callable[..., Any]
 
 
 def _like(value: Any, *others: Any) -> Any:
-    """TensorFlow gives a constant the type of the tensor that it meets."""
+    """Give a constant the type of the tensor that it meets, as TensorFlow does."""
     if not isinstance(value, list | tuple):
         return value
     return numpy.array(value, next(x.dtype for x in others if isinstance(x, keras.KerasTensor)))
@@ -87,7 +87,7 @@ _UNARY = "abs ceil cos erf exp floor log log1p negative rsqrt sigmoid sign sin s
 _BINARY = "add equal greater greater_equal less less_equal maximum minimum multiply not_equal"
 _REDUCTIONS = "all any logsumexp max mean min prod std sum"
 
-# By the last part of the name: "math.add", "compat.v1.add" and "__operators__.add" are one op.
+# A key is a name's last part, since "math.add", "compat.v1.add" and "__operators__.add" are one op.
 OPS: dict[str, Op] = {
     **{
         name: _unary(getattr(ops, name))
@@ -126,6 +126,7 @@ _NAMESPACES = ("", "math", "nn", "linalg", "__operators__", "compat.v1", "compat
 
 
 def convert_op(function: str) -> Op:
+    """Return the Keras 3 form of the TensorFlow function with this saved name."""
     namespace, _, name = function.rpartition(".")
     # The first `where` chooses whole rows where the second broadcasts.
     if namespace not in _NAMESPACES or name not in OPS or function == "compat.v1.where":

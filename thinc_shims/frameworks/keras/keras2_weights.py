@@ -1,4 +1,4 @@
-"""Pairs the arrays in a whole-model h5 file with the variables of a Keras 3 model."""
+"""Pairing the arrays in a whole-model h5 file with the variables of a Keras 3 model."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy
 
 from thinc_shims.errors import LoadError
 
+from . import _compat, members
 from .config import Config
 from .keras2_config import legal_name
 
@@ -15,7 +16,8 @@ _ADVICE = "Build the model as it was when it was saved. Nothing was changed."
 
 
 def read_weights(group: h5py.Group, saved: Config, model: keras.Layer, keras2: bool) -> list[Any]:
-    """The saved values in the order of `model.weights`."""
+    """Read the saved values, in the order of `model.weights`."""
+    _compat.require_tracked_lists(model)  # The file depends on their order.
     names = [n for n in _strings(group, "layer_names") if _strings(group[n], "weight_names")]
     layers = [layer for layer in _children(model) if layer.weights]
     if len(names) != len(layers):
@@ -28,12 +30,12 @@ def read_weights(group: h5py.Group, saved: Config, model: keras.Layer, keras2: b
     for name, layer in zip(names, _in_order(layers, names), strict=True):
         trainable, rest = _variables(layer, specs.get(legal_name(name)), True, keras2)
         values.update(_read_group(group[name], trainable + rest, name))
-    own = model._trainable_variables + model._non_trainable_variables
+    own = [v for part in members.own_variables(model) for v in part]
     if "top_level_model_weights" in group:
         own = [v for v in own if any(v is weight for weight in model.weights)]
         values.update(_read_group(group["top_level_model_weights"], own, model.name))
     if keras2:  # It didn't save a stateful layer's states.
-        states = [v for layer in model._flatten_layers() for v in _states(layer)]
+        states = [v for layer in members.flatten(model) for v in _states(layer)]
         values.update({id(v): numpy.zeros(v.shape, v.dtype) for v in states})
     for variable in model.weights:
         if id(variable) not in values:
@@ -42,7 +44,7 @@ def read_weights(group: h5py.Group, saved: Config, model: keras.Layer, keras2: b
 
 
 def _strings(group: h5py.Group, key: str) -> list[str]:
-    """A list of names, which Keras splits over numbered attributes when it is long."""
+    """Read a list of names, which Keras splits over numbered attributes when it is long."""
     parts = [group.attrs[key]] if key in group.attrs else []
     while key not in group.attrs and f"{key}{len(parts)}" in group.attrs:
         parts.append(group.attrs[f"{key}{len(parts)}"])
@@ -64,12 +66,15 @@ def _layer_specs(spec: Config | None) -> list[Config]:
 
 
 def _children(layer: keras.Layer) -> list[keras.Layer]:
-    children = layer.layers if isinstance(layer, keras.Model) else layer._layers
+    children = layer.layers if isinstance(layer, keras.Model) else members.sublayers(layer)
     return list({id(child): child for child in children}.values())
 
 
 def _in_order(layers: list[keras.Layer], names: list[str]) -> list[keras.Layer]:
-    """Follow the names if they are the saved ones: Keras 2 and 3 sort some graphs differently."""
+    """Sort the layers by the saved names, if they have them.
+
+    Keras 2 and 3 sort some graphs differently.
+    """
     by_name = {layer.name: layer for layer in layers}
     names = [legal_name(name) for name in names]
     return [by_name[name] for name in names] if sorted(by_name) == sorted(names) else layers
@@ -81,7 +86,7 @@ def _states(layer: keras.Layer) -> list[keras.Variable]:
 
 
 def _sublayers(layer: keras.Layer, spec: Config | None) -> list[tuple[keras.Layer, Config | None]]:
-    """The sublayers in their saved order, each with its saved config where there is one."""
+    """List the sublayers in their saved order, each with its saved config where there is one."""
     children, config = _children(layer), _config(spec)
     if isinstance(layer, keras.layers.Wrapper):
         return [(child, config.get("layer")) for child in children]
@@ -106,16 +111,13 @@ def _kind(spec: Config) -> str:
 def _variables(
     layer: keras.Layer, spec: Config | None, trainable: bool, keras2: bool
 ) -> tuple[list[keras.Variable], list[keras.Variable]]:
-    """The variables that were trainable when the file was written, and the others.
+    """List the variables that were trainable when the file was written, and the others.
 
     The file lists them in that order, so the saved flags count, not the present ones.
     """
     trainable = trainable and _config(spec).get("trainable", True)
     weights = {id(v) for v in layer.weights} - {id(v) for v in _states(layer) if keras2}
-    own = (
-        [v for v in layer._trainable_variables if id(v) in weights],
-        [v for v in layer._non_trainable_variables if id(v) in weights],
-    )
+    own = tuple([v for v in part if id(v) in weights] for part in members.own_variables(layer))
     parts = [own if trainable else ([], own[0] + own[1])]
     for child, child_spec in _sublayers(layer, spec):
         frozen = child_spec is None and (not trainable or (layer.trainable and not child.trainable))

@@ -11,10 +11,13 @@ from thinc_shims.errors import LoadError
 from thinc_shims.shims.serialization import LegacyReader, SavedShim
 from thinc_shims.storage.legacy import KerasH5
 
+from . import members
 from .files import h5_weights
 
 
 class KerasReader(LegacyReader):
+    """The reader of the h5 data, or the name and list of weights, that Thinc saved."""
+
     def read(self, old: Any) -> SavedShim:
         if isinstance(old, KerasH5):
             return SavedShim(
@@ -57,13 +60,17 @@ def _require_built(backend: Backend) -> None:
 
 
 def _in_keras2_order(layer: keras.Layer) -> Iterator[keras.Variable]:
-    """A model lists its layers' weights and then its own; a layer, trainable ones first."""
+    """Yield the weights in the order of Keras 2's `get_weights`.
+
+    A model lists its layers' weights and then its own. A layer lists its trainable ones first.
+    """
     if not isinstance(layer, keras.Model):
         yield from sorted(layer.weights, key=lambda variable: not variable.trainable)
         return
     for each in layer.layers:
         yield from _in_keras2_order(each)
-    yield from (*layer._trainable_variables, *layer._non_trainable_variables)
+    for variables in members.own_variables(layer):
+        yield from variables
 
 
 def _by_path(backend: Backend, variables: Sequence[Any], arrays: Sequence[Any]) -> dict[str, Any]:

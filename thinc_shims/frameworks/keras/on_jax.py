@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import keras
 from thinc.types import ArgsKwargs
 
@@ -10,24 +9,41 @@ from thinc_shims import pytree
 from thinc_shims.backend.builtin import Mode
 from thinc_shims.frameworks.jax.runner import OnJax, Values
 
+from . import _compat
 from .backend import KerasModel
 
 
 class KerasOnJax(KerasModel, OnJax):
-    def value_of(self, handle: keras.Variable) -> jax.Array:
-        return handle._value
-
-    def set_value(self, handle: keras.Variable, value: jax.Array) -> None:
-        handle._direct_assign(value)
+    value_of = staticmethod(_compat.stored_value)
+    set_value = staticmethod(_compat.assign)
 
     def apply(self, values: Values, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, Any, Values]:
-        with keras.StatelessScope(collect_losses=True) as scope:
-            # Past the constructor, whose casts would make each value look updated.
-            scope.state_mapping.update(values)
+        scope = keras.StatelessScope(collect_losses=True)
+        if (held := _compat.scope_values(scope)) is None:
+            return self._apply_with_casts(values, inputs, mode)
+        # This bypasses the constructor, whose casts would make each value look updated.
+        held.update(values)
+        return *self._call_in(scope, inputs, mode), held
+
+    def _apply_with_casts(
+        self, values: Values, inputs: ArgsKwargs, mode: Mode
+    ) -> tuple[Any, Any, Values]:
+        """Do as `apply` does, through the scope's public API."""
+        handles = {id(handle): handle for _, handle, _ in self.variables()}
+        pairs = [(handles[key], value) for key, value in values.items()]
+        scope = keras.StatelessScope(pairs, collect_losses=True)
+        before = {key: scope.get_current_value(handles[key]) for key in values}
+        outputs, loss = self._call_in(scope, inputs, mode)
+        after = {key: scope.get_current_value(handles[key]) for key in values}
+        return outputs, loss, {key: x for key, x in after.items() if x is not before[key]}
+
+    def _call_in(
+        self, scope: keras.StatelessScope, inputs: ArgsKwargs, mode: Mode
+    ) -> tuple[Any, Any]:
+        with scope:
             outputs, loss = self.call(inputs, mode)
             # Outside the scope, a variable among the outputs would be a constant.
-            outputs = pytree.map_leaves(_value, outputs)
-        return outputs, loss, scope.state_mapping
+            return pytree.map_leaves(_value, outputs), loss
 
 
 def _value(leaf: Any) -> Any:

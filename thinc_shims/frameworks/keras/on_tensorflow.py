@@ -7,25 +7,26 @@ import keras
 import tensorflow as tf
 from thinc.types import ArgsKwargs
 
+from thinc_shims import pytree
 from thinc_shims.backend.builtin import Mode
 from thinc_shims.frameworks.tensorflow import pickling, runner
 from thinc_shims.frameworks.tensorflow.runner import OnTensorFlow
 
-from . import calling
+from . import _compat, calling, members
 from .backend import KerasModel
 from .pickling import KerasRules
 
 
 class _Rules(KerasRules):
+    """Keras's rules, with those for the TensorFlow objects inside a layer."""
+
     def reduce(self, obj: Any) -> Any:
         return pickling.reduce_object(obj) or super().reduce(obj)
 
 
 class KerasOnTensorFlow(KerasModel, OnTensorFlow):
     rules = _Rules()
-
-    def variable_of(self, handle: keras.Variable) -> tf.Variable:
-        return handle._value
+    variable_of = staticmethod(_compat.stored_value)
 
     def trainable(self) -> list[tuple[Any, tf.Variable]]:
         for layer in self.layers():
@@ -40,25 +41,27 @@ class KerasOnTensorFlow(KerasModel, OnTensorFlow):
 
     def has_own_code(self) -> bool:
         return any(
-            isinstance(layer, keras.layers.Lambda)
-            or not type(layer).__module__.startswith("keras.")
+            isinstance(layer, keras.layers.Lambda) or not members.is_stock(layer)
             for layer in self.layers()
         )
 
     def fixed_axes(self, inputs: ArgsKwargs, mode: Mode) -> dict[int, Any]:
         # A graph with open axes would pass shapes that the model refuses.
+        if (check := _compat.input_checker(self.module)) is None:
+            return {id(x): (None, *x.shape[1:]) for x in pytree.leaves(inputs, self.is_tensor)}
         args, _ = calling.arguments(self.module, inputs, mode)
         if args:
-            self.module._assert_input_compatibility(args[0])
+            check(args[0])
         pairs = calling.declared_for(self.module, inputs, mode)
         return {id(tensor): slot.shape for tensor, slot in pairs if slot.shape[:1] == (None,)}
 
     def to_device(self, gpu_id: int | None) -> None:
         device = self.chosen_device = runner.device_name(gpu_id)
         for _, variable, _ in self.variables():
-            if not variable._value.device.endswith(device):
+            value = self.variable_of(variable)
+            if not value.device.endswith(device):
                 with tf.device(device):
-                    variable._initialize(tf.identity(variable._value))
+                    _compat.reallocate(variable, tf.identity(value))
                 self.forget_graphs()
 
 

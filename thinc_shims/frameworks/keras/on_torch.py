@@ -3,23 +3,22 @@
 from typing import Any
 
 import keras
-import torch
 from thinc.types import ArgsKwargs
 
 from thinc_shims.backend.builtin import Mode
 from thinc_shims.frameworks.torch.runner import OnTorch, torch_device
 
+from . import _compat
 from .backend import KerasModel
 
 
 class KerasOnTorch(KerasModel, OnTorch):
+    tensor_of = staticmethod(_compat.stored_value)
+
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         held = module.variables
         self.device = (self.tensor_of(held[0]) if held else keras.ops.zeros(())).device
-
-    def tensor_of(self, handle: keras.Variable) -> torch.Tensor:
-        return handle._value
 
     def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, Any]:
         self.check_inputs(inputs, mode)
@@ -30,7 +29,8 @@ class KerasOnTorch(KerasModel, OnTorch):
         self.device = torch_device(gpu_id)
         self.module.to(self.device)
         for _, variable, _ in self.variables():  # torch doesn't know of all, such as the seeds.
-            variable._value.data = variable._value.data.to(self.device)
+            tensor = self.tensor_of(variable)
+            tensor.data = tensor.data.to(self.device)
 
 
 BACKEND = KerasOnTorch

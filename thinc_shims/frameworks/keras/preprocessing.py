@@ -8,14 +8,16 @@ from keras.layers import Discretization, IntegerLookup, Normalization
 
 from thinc_shims.backend.trace_cache import IdentityKey
 
+from . import _compat
+
 
 def constants(layers: Iterable[keras.Layer]) -> Hashable:
-    """Changes when one of the layers is adapted or loaded, and a traced graph is out of date."""
+    """Return a key that changes when a layer is adapted or loaded, which outdates a graph."""
     return tuple(
         IdentityKey(vars(layer).get(name))
         for layer in layers
         if hasattr(type(layer), "adapt")
-        for name in ("mean", "bin_boundaries", "lookup_table")
+        for name in _compat.ADAPTED_CONSTANTS
     )
 
 
@@ -31,6 +33,7 @@ def _values(layer: Any) -> list[int] | list[float]:
 
 
 def state(layers: Iterable[keras.Layer]) -> dict[str, Any]:
+    """Return the vocabularies and bin boundaries of these layers, by their positions."""
     return {path: _values(layer) for path, layer in _by_path(layers).items()}
 
 
@@ -45,7 +48,7 @@ def set_state(layers: Iterable[keras.Layer], saved: Mapping[str, Sequence[Any]])
 
 
 def refresh(layers: Iterable[keras.Layer]) -> None:
-    """Normalization computes with copies of its variables."""
+    """Update the copies of its variables with which each `Normalization` computes."""
     for layer in layers:
         if isinstance(layer, Normalization):
-            layer.finalize_state()
+            _compat.refresh_statistics(layer)

@@ -19,6 +19,7 @@ from .runtime import RUNTIME
 def decorator(
     name: str, X: Any, Y: Any, input_shape: tuple[int, ...], compile_args: dict | None
 ) -> Callable[[Any], Any]:
+    """Make the class decorator that `keras_subclass` returns."""
     known = {
         "catalogue_name": name,
         "eg_x": X,
@@ -47,6 +48,7 @@ def decorator(
 
 
 def handshake(model: Any) -> Any:
+    """Build a decorated model on its example input, and compile it."""
     backend = RUNTIME.backends()[0](model)
     try:
         build(backend, input_tensors(backend, backend.example()))

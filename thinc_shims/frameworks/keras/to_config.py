@@ -6,37 +6,47 @@ import warnings
 from typing import Any
 
 import keras
-from keras.src.models.functional import Functional
-from keras.src.utils.naming import to_snake_case
 
 from thinc_shims.registry.recipes import recipe_of
 
-from .config import DATA, Config, is_layer, resolve, tagged
+from . import _compat, members
+from .calling import declared
+from .config import DATA, Config, is_layer, resolve, snake_case, tagged
 
 
 def to_config(model: keras.Layer) -> Config | None:
     """Describe a model or layer, or return None if the description couldn't rebuild it."""
+    # These may warn of a missing private name, which the filter below would hide.
+    layers = members.flatten(model)
+    calls = {id(layer): _compat.graph_calls(layer) for layer in layers if _is_plain_graph(layer)}
+    if _compat.sublayers(model) is None or None in calls.values():
+        return None
     try:
         # An object that is known only through the caller's scope would be unknown on load.
         with keras.saving.custom_object_scope({}), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _ConfigWriter(model).layer(model, in_graph=False)
+            return _ConfigWriter(layers, calls).layer(model, in_graph=False)
     except Exception:  # A user's get_config can raise anything.
         return None
 
 
-class _ConfigWriter:
-    """Describes one model, numbering its layers and their automatic names as it meets them."""
+def _is_plain_graph(layer: keras.Operation) -> bool:
+    """Tell whether it is a functional model, and not a subclass of one."""
+    return members.is_functional(layer) and members.is_stock(layer)
 
-    def __init__(self, model: keras.Layer) -> None:
-        layers = model._flatten_layers()
+
+class _ConfigWriter:
+    """The writer of one model's config, which numbers layers and automatic names as they come."""
+
+    def __init__(self, layers: list[keras.Layer], calls: dict[int, Any]) -> None:
+        self.calls = calls
         self.taken = {layer.name for layer in layers if not self.automatic_prefix(layer)}
         self.stateful = any(getattr(layer, "stateful", False) for layer in layers)
         self.specs: dict[int, Config] = {}
 
     @staticmethod
     def automatic_prefix(layer: keras.Layer) -> str | None:
-        kind = re.escape(to_snake_case(type(layer).__name__))
+        kind = re.escape(snake_case(type(layer).__name__))
         pattern = rf"((?:forward_|backward_)*{kind}|keras_tensor)(_\d+)?(CLONE)*"
         match = re.fullmatch(pattern, layer.name)
         return match[1] if match else None
@@ -61,8 +71,8 @@ class _ConfigWriter:
         if (recipe := recipe_of(layer)) is not None:
             spec.update(class_name="__recipe__", config={"recipe": recipe})
             spec["config"].update(trainable=layer.trainable)
-        elif type(layer) in (keras.Sequential, Functional):
-            config = self.graph(layer) if type(layer) is Functional else self.stack(layer, in_graph)
+        elif type(layer) is keras.Sequential or id(layer) in self.calls:
+            config = self.graph(layer) if id(layer) in self.calls else self.stack(layer, in_graph)
             config.update(trainable=layer.trainable, dtype=layer.dtype_policy.name)
             spec.update(class_name=type(layer).__name__, config=config)
         else:
@@ -80,7 +90,7 @@ class _ConfigWriter:
             raise ValueError("the name belongs to another class")
         if hasattr(layer, "get_vocabulary") and saved["config"].get("vocabulary") is None:
             raise ValueError("an adapted vocabulary is neither in the config nor in the weights")
-        children = getattr(layer, "_layers", ())
+        children = members.sublayers(layer) if isinstance(layer, keras.Layer) else []
         spec = self.named(saved)
         spec["config"] = self.value(saved["config"], {c.name: c for c in children}, in_graph)
         if "build_config" in saved and not in_graph:
@@ -88,27 +98,27 @@ class _ConfigWriter:
         return spec
 
     def stack(self, model: keras.Sequential, in_graph: bool) -> Config:
-        layers = [self.layer(x, in_graph or bool(model._functional)) for x in model._layers]
+        stacked = members.sublayers(model)
+        layers = [self.layer(x, in_graph or bool(declared(model))) for x in stacked]
         if layers and layers[0]["class_name"] == "InputLayer":
             # A lazy Sequential records the size of the first batch that it happened to see.
-            shape = self.unbatched(tuple(model._layers[0].batch_shape))
+            shape = self.unbatched(tuple(stacked[0].batch_shape))
             config = {**layers[0]["config"], "batch_shape": self.value(shape, {})}
             layers[0] = {**layers[0], "config": config}
         return {"layers": layers}
 
-    def graph(self, model: Functional) -> Config:
+    def graph(self, model: keras.Model) -> Config:
         layers: dict[int, Config] = {}
         tensors: dict[Any, Any] = {}
         calls: list[Config] = []
-        for depth in sorted(model._nodes_by_depth, reverse=True):
-            for node in model._nodes_by_depth[depth]:
-                spec = self.layer(node.operation, in_graph=True)
-                layers.setdefault(spec["shared_object_id"], spec)
-                args = self.value(list(node.arguments.args), tensors)
-                kwargs = self.value(dict(sorted(node.arguments.kwargs.items())), tensors)
-                for index, tensor in enumerate(node.outputs):
-                    tensors[id(tensor)] = [len(calls), index]
-                calls.append({"layer": spec["shared_object_id"], "args": args, "kwargs": kwargs})
+        for operation, given, keywords, outputs in self.calls[id(model)]:
+            spec = self.layer(operation, in_graph=True)
+            layers.setdefault(spec["shared_object_id"], spec)
+            args = self.value(list(given), tensors)
+            kwargs = self.value(dict(sorted(keywords.items())), tensors)
+            for index, tensor in enumerate(outputs):
+                tensors[id(tensor)] = [len(calls), index]
+            calls.append({"layer": spec["shared_object_id"], "args": args, "kwargs": kwargs})
         positions = {key: position for position, key in enumerate(layers)}
         return {
             "layers": list(layers.values()),
@@ -118,7 +128,7 @@ class _ConfigWriter:
         }
 
     def value(self, value: Any, known: dict[Any, Any], in_graph: bool = True) -> Any:
-        """`known` holds a graph's tensors by id, or a layer's sublayers by name."""
+        """Describe a value. `known` holds a graph's tensors by id, or sublayers by name."""
         if isinstance(value, keras.KerasTensor):
             return tagged("__output__", known[id(value)])
         if isinstance(value, list | tuple):
@@ -142,6 +152,7 @@ class _ConfigWriter:
         return {**self.named(value), "config": self.value(value["config"], known, in_graph)}
 
     def unbatched(self, shapes: Any) -> Any:
+        """Open the batch axis of each shape, unless a stateful layer depends on its size."""
         if self.stateful:
             return shapes
         return keras.tree.map_shape_structure(
@@ -152,6 +163,6 @@ class _ConfigWriter:
     def named(saved: Config) -> Config:
         name = saved.get("registered_name")
         if name is not None and keras.saving.get_registered_object(name) is not None:
-            # Not the module: that differs between a script and the same code imported.
+            # The module is left out, since it differs between a script and the same code imported.
             return {"class_name": saved["class_name"], "registered_name": name}
         return {"class_name": saved["class_name"], "module": saved["module"]}

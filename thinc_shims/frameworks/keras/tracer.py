@@ -8,14 +8,18 @@ import keras
 
 from thinc_shims.signatures.tracer import ModelTrace, Tracer, noting_loss
 
+from . import _compat
 from .runtime import BELOW
 
 _BELOW: Tracer = BELOW.tracer
 
 
 class KerasTracer(Tracer):
-    sublayer_tables: Mapping[str, str] = {**_BELOW.sublayer_tables, "_layers": "layers."}
-    bookkeeping = (*_BELOW.bookkeeping, "_losses", "_functional", "_operations", "eg_")
+    sublayer_tables: Mapping[str, str] = {
+        **_BELOW.sublayer_tables,
+        _compat.SUBLAYER_TABLE: "layers.",
+    }
+    bookkeeping = (*_BELOW.bookkeeping, *_compat.UNTRACED, "eg_")
 
     def prepare(self, backend: Any, stack: contextlib.ExitStack) -> None:
         _BELOW.prepare(backend, stack)
@@ -28,7 +32,7 @@ class KerasTracer(Tracer):
     def sublayers(self, table: Any) -> Any:
         if not isinstance(table, list):
             return table
-        # As in the paths of the variables.
+        # The paths of the variables don't count input layers either.
         return [layer for layer in table if not isinstance(layer, keras.layers.InputLayer)]
 
 
