@@ -24,10 +24,9 @@ CODE = """
     model = thinc_shims.wrap(None).from_disk(sys.argv[1] + "/from_tensorflow")
     numpy.save(sys.argv[1] + "/outputs", [model.predict(X), train(model, Adam(0.1)).predict(X)])
     model.to_disk(sys.argv[1] + "/back")
-    suites = ["tests/conformance", "tests/frameworks/keras/test_backend.py"]
-    quick = ["-m", "not (slow or install or costly)"]
-    quick += ["--deselect", suites[1] + "::test_a_copy_of_a_deep_compiled_model"]
-    sys.exit(pytest.main([*suites, *quick, "--frameworks", "keras", "-qp", "no:cacheprovider"]))
+    own = [f"tests/frameworks/keras/test_{name}.py" for name in ("backend", "compat")]
+    quick = ["-m", "not (slow or install or costly)", "--frameworks", "keras"]
+    sys.exit(pytest.main(["tests/conformance", *own, *quick, "-qp", "no:cacheprovider"]))
 """
 
 
