@@ -68,9 +68,12 @@ class TracedRng:
             yield
             return
 
-        def replace(kind: str, inputs: Any, _attrs: Any, outputs: Any, **place: Any) -> Any:
+        # Eager operations, such as those that make the generator, give their name by position.
+        def replace(
+            kind: str, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **place: Any
+        ) -> Any:
             # Not inside the model's own tf.functions, which outlive us and would keep our variable.
-            if kind in _STAND_INS and place["graph"] is graph:
+            if kind in _STAND_INS and place.get("graph") is graph:
                 return [self._draw(kind, inputs, outputs[0])]
             self.hidden.update({kind} & _STATEFUL)
             return None
