@@ -7,6 +7,8 @@ from typing import Any
 import numpy
 import tensorflow as tf
 
+from thinc_shims.framework import get_framework
+
 from .atomic import writing_folder
 from .comparing import check_call, compare
 from .endpoint import Endpoint, arguments_of, positions_in
@@ -32,8 +34,17 @@ class Variables:
         return self.by_key[weight.key]
 
 
+class _Root(tf.Module):
+    """The object that is saved, whose attributes are the endpoints and the lists of variables."""
+
+    # These hide the read-only properties of `tf.Module`, so that any name can be assigned.
+    name = name_scope = submodules = None
+    variables = trainable_variables = non_trainable_variables = _resources = None
+
+
 def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None:
-    root, variables, signatures = tf.__internal__.tracking.AutoTrackable(), Variables(), {}
+    """Write the SavedModel, and check each of its endpoints against the live model."""
+    root, variables, signatures = _Root(), Variables(), {}
     for endpoint in endpoints:
         function, signatures[endpoint.name] = _functions(endpoint, variables, tolerance)
         setattr(root, endpoint.name, function)
@@ -67,10 +78,9 @@ def _track(root: Any, functions: list[Any]) -> None:
     root.variables = found
     root.trainable_variables = [each for each in found if each.trainable]
     root.non_trainable_variables = [each for each in found if not each.trainable]
-    # Lookup tables, which only their handles lead back to.
+    # Lookup tables must be tracked too, and only their handles lead back to them.
     handles = [handle for function in functions for handle in function.captured_inputs]
-    owners = [x._parent_trackable() for x in handles if hasattr(x, "_parent_trackable")]
-    root._resources = owners
+    root._resources = get_framework("tensorflow").module("_compat").resource_owners(handles)
 
 
 def _spec(tensor: Tensor) -> tf.TensorSpec:
@@ -95,7 +105,7 @@ def _function_of(step: Step, variables: Variables, tolerance: float) -> Function
 
 
 def _functions(endpoint: Endpoint, variables: Variables, tolerance: float) -> tuple[Any, Any]:
-    """The endpoint with the model's own structures, and its flat form for serving."""
+    """Return the endpoint with the model's own structures, and its flat form for serving."""
     plan = endpoint.plan
     steps = [(step, _function_of(step, variables, tolerance)) for step in plan.steps]
     specs = [_spec(tensor) for tensor in plan.inputs]

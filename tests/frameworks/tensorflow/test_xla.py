@@ -4,7 +4,7 @@ import pytest
 from keras import layers
 from thinc.api import Adam, PyTorchGradScaler
 
-from tests.kits import keras_kit, torch_kit
+from tests.kits import keras_kit, tf_module_kit, torch_kit
 from tests.reference import close, layer_weights, native, random, train
 from thinc_shims import ShimError, gradients, wrap
 
@@ -48,6 +48,18 @@ def test_an_id_out_of_range_is_refused(is_train):
     close(model(numpy.array([[4, 0]]), is_train)[0], table[None, [4, 0]])
     with pytest.raises(ShimError, match="range 0 to 4"):
         model(numpy.array([[5, 0]]), is_train)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_module_that_gathers_from_a_variable_compiles_and_checks_its_ids():
+    table = random(5, 3)
+    module = tf_module_kit.custom(lambda ops, own, ids: ops.take(own.table, ids), table=table)
+    model = wrap(module, jit_compile=True)
+    Y, backprop = model.begin_update(numpy.array([4, 0]))
+    backprop(Y)
+    close(gradients(model)["table"], table * [[1], [0], [0], [0], [1]])
+    with pytest.raises(ShimError, match="range 0 to 4"):
+        model.predict(numpy.array([5, 0]))
 
 
 def test_a_loop_trains_without_xla_and_says_so():

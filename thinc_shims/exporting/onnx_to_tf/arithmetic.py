@@ -65,7 +65,7 @@ for _name, _function in _PLAIN.items():
 
 @elementwise("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
-    """`saturate` concerns only the 8-bit floats, which are refused."""
+    """Convert to another type. `saturate` concerns only the 8-bit floats, which are refused."""
     dtype = helper.tensor_dtype_to_np_dtype(to)
     if dtype.name != "bfloat16" and (dtype.kind not in "biuf" or dtype.isbuiltin != 1):
         check_attribute("to", dtype.name)
@@ -158,7 +158,7 @@ def matmul(a: Value, b: Value) -> Tensor:
 
 
 def _matrices(x: Value) -> tuple[Tensor, bool]:
-    """The operand, transposed if it lies so in memory, and whether it is."""
+    """Return the operand, transposed if it lies so in memory, and whether it is."""
     last = len(x.shape) - 1
     if isinstance(x, Permuted) and x.perm[-2] == last:
         return tensor(permuted(x, [*range(last - 1), last, last - 1])), True

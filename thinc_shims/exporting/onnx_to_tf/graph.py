@@ -20,7 +20,7 @@ _DOMAINS = ("", "ai.onnx")
 
 
 def lower(model: onnx.ModelProto, weights: Mapping[str, Any]) -> Callable[..., list[tf.Tensor]]:
-    """A function from the graph's inputs to its outputs.
+    """Make a function from the graph's inputs to its outputs.
 
     It reads the initializers that are named in `weights` from there, and the rest are constants.
     Unknown operators and attributes are refused here, and unsupported values of them when the
@@ -123,7 +123,7 @@ def _refusal(node: onnx.NodeProto, detail: str) -> ShimError:
     operator = node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
     place = f"node {node.name or node.output[0]!r}"
     metadata = {each.key: each.value for each in node.metadata_props}
-    # From the root module down, with the operation itself last.
+    # The scopes run from the root module down, with the operation itself last.
     scopes = ast.literal_eval(metadata.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
     if scopes and scopes[-1]:
         place += f" in the module {scopes[-1]!r}"

@@ -13,7 +13,7 @@ from .values import Known, Sizes, Tensor, Value, dims, permuted, tensor, unpermu
 
 
 def _counted_up(indices: Value, size: Any) -> Tensor:
-    """ONNX counts a negative index from the end, and TensorFlow refuses it."""
+    """Count negative indices from the end, as ONNX does. TensorFlow refuses them."""
     if values.is_constant(indices) and (indices >= 0).all():
         return tensor(indices.astype("int64"))
     indices = tf.cast(tensor(indices), tf.int64)
@@ -36,7 +36,7 @@ def slice_(x: Value, starts: Sizes, ends: Sizes, axes: Known = None, steps: Size
 @moving("Gather")
 def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     if values.is_constant(indices) and not indices.ndim:
-        # A slice, whose gradient is dense, of the tensor as it lies.
+        # Slice the tensor as it lies in memory, because a slice's gradient is dense.
         x, perm = unpermuted(x)
         y = x[(slice(None),) * perm[axis] + (int(indices),)]
         return permuted(y, [a - (a > perm[axis]) for a in perm if a != perm[axis]])
@@ -45,7 +45,7 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 
 def _coordinates(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """For each index, the whole position that it stands for."""
+    """Return, for each index, the whole position that it stands for."""
     shape = dims(indices)
     columns = []
     for each, size in enumerate(shape):
@@ -101,7 +101,7 @@ def triangle(x: Tensor, k: Tensor = None, *, upper: int = 1) -> Tensor:
 
 @rule("TopK")
 def top_k(x: Value, k: Sizes, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple:
-    """Always sorted, which is one of the orders that `sorted=0` allows."""
+    """Return the top values and their indices, always sorted, which `sorted=0` allows too."""
     perm = list(range(len(x.shape)))
     perm.append(perm.pop(axis))
     x = tensor(permuted(x, perm))
@@ -128,7 +128,10 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Value:
-    """`roi`, `cubic_coeff_a` and `extrapolation_value` only bear on modes that are refused."""
+    """Resize one axis at a time.
+
+    `roi`, `cubic_coeff_a` and `extrapolation_value` only bear on modes that are refused.
+    """
     check_attribute("mode", mode, "nearest", "linear")
     check_attribute("antialias", antialias, 0)
     check_attribute("exclude_outside", exclude_outside, 0)

@@ -12,8 +12,8 @@ from .values import Tensor, Value, channels_first, channels_last, permuted, unpe
 
 
 def _standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
-    wide = tf.cast(x, tf.float32) if x.dtype.size < 4 else x
-    centred = wide - tf.reduce_mean(wide, axes, keepdims=True)
+    upcast = tf.cast(x, tf.float32) if x.dtype.size < 4 else x
+    centred = upcast - tf.reduce_mean(upcast, axes, keepdims=True)
     variance = tf.reduce_mean(tf.square(centred), axes, keepdims=True)
     return tf.cast(centred * tf.math.rsqrt(variance + epsilon), x.dtype)
 
@@ -55,7 +55,7 @@ def batch_norm(
 ) -> Value:
     check_attribute("training_mode", training_mode, 0)
     x = channels_last(x)
-    # The statistics are no parameters, whoever asks for their gradient.
+    # The statistics are not parameters, whoever asks for their gradient.
     mean, variance = tf.stop_gradient(mean), tf.stop_gradient(variance)
     return channels_first(tf.nn.batch_normalization(x, mean, variance, bias, scale, epsilon))
 

@@ -15,7 +15,7 @@ from .arithmetic import matmul
 from .rules import rule
 from .values import Tensor, Value, dims, permuted, vector
 
-# From (x, w, r, bias of w, bias of r, first states) to the states at every step.
+# A cell maps (x, w, r, bias of w, bias of r, first states) to the states at every step.
 Cell = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, list[Tensor]], list[Tensor]]
 
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -106,7 +106,7 @@ def _fused_lstm(x: Tensor, w: Tensor, r: Tensor, wb: Tensor, rb: Tensor, first: 
         return tf.concat([i, c, f, o], 0)
 
     none = tf.zeros([r.shape[-1]], x.dtype)
-    # Not BlockLSTMV2, whose gradient takes the gates in this one's order, and so is wrong.
+    # BlockLSTMV2 won't do: its gradient takes the gates in this one's order, and so is wrong.
     result = tf.raw_ops.BlockLSTM(
         forget_bias=0,
         cell_clip=-1,

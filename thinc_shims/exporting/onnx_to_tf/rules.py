@@ -19,6 +19,8 @@ Function = Callable[..., Any]
 
 
 class OperatorRule:
+    """A rule for one operator, which is run at once where all of its inputs are constants."""
+
     def __init__(self, function: Function) -> None:
         self.function = function
         parameters = inspect.signature(function).parameters.values()
@@ -44,7 +46,7 @@ class OperatorRule:
 
 
 class Elementwise(OperatorRule):
-    """Each element of the result depends on that element of the broadcast inputs alone."""
+    """A rule in which each element of the result depends only on that of the broadcast inputs."""
 
     def emit(self, inputs: Sequence[Any], attributes: dict[str, Any]) -> Any:
         given = [each for each in inputs if each is not None]
@@ -63,7 +65,7 @@ class Elementwise(OperatorRule):
 
 
 class Moving(OperatorRule):
-    """Only rearranges the elements of its first input, so it works on a shape's as well."""
+    """A rule that only rearranges the elements of its first input, which may thus be a shape."""
 
     def emit(self, inputs: Sequence[Any], attributes: dict[str, Any]) -> Any:
         data, *others = inputs

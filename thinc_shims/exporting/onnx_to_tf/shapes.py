@@ -190,7 +190,7 @@ def pad(
 
 
 def _pad_axis(x: Tensor, axis: int, before: Any, after: Any, value: Tensor, mode: str) -> Tensor:
-    """By gathering, which serves every mode and negative widths too."""
+    """Pad one axis by gathering, which serves every mode and negative widths too."""
     # A negative width cuts, and does so before the other side is padded.
     first, cut = (tf.maximum(tf.cast(-n, tf.int64), 0) for n in (before, after))
     size = dims(x)[axis] - first - cut

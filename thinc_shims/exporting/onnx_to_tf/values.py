@@ -1,4 +1,4 @@
-"""What flows along the edges of a graph while it is lowered.
+"""The values that flow along the edges of a graph while it is lowered.
 
 - A NumPy array is a constant.
 - A NumPy array of objects is a few numbers, each a constant or a scalar tensor. Shapes are kept
@@ -21,6 +21,8 @@ _FEW = 8
 
 @dataclass(frozen=True, eq=False)
 class Permuted:
+    """A tensor and a transposition of it that has been put off."""
+
     base: tf.Tensor
     perm: tuple[int, ...]
 
@@ -34,11 +36,12 @@ def is_constant(value: Any) -> bool:
 
 
 def is_partial(value: Any) -> bool:
+    """Tell whether the value is a few numbers, not all of which are constants."""
     return isinstance(value, numpy.ndarray) and value.dtype == object
 
 
 def is_few(value: Any) -> bool:
-    """Whether the value could be a shape, or a part of one."""
+    """Tell whether the value could be a shape, or a part of one."""
     if isinstance(value, (list, Permuted)):
         return False
     shape = tuple(value.shape)
@@ -52,6 +55,7 @@ def elements(value: Any) -> list[Any]:
 
 
 def partial(items: Sequence[Any], shape: Sequence[int]) -> numpy.ndarray:
+    """Pack scalars into a constant if they all are constants, or else into an array of objects."""
     if all(map(is_constant, items)):
         return numpy.array(items, items[0].dtype if items else "int64").reshape(shape)
     array = numpy.empty(len(items), object)
@@ -69,13 +73,14 @@ def tensor(value: Any) -> tf.Tensor:
 
 
 def known(value: Any) -> Any:
+    """Return a constant as Python numbers, and refuse any other value."""
     if not is_constant(value):
         raise Unsupported("an argument that is computed at run time, where it needs a constant")
     return value.tolist()
 
 
 def sizes(value: Any) -> list[Any]:
-    """Each an int, or a scalar of int64."""
+    """List the elements of a shape, each as an int or a scalar of int64."""
     if not isinstance(value, numpy.ndarray):
         value = tensor(value)
         if not value.shape.is_fully_defined():
@@ -84,7 +89,7 @@ def sizes(value: Any) -> list[Any]:
 
 
 def dims(value: Any) -> list[Any]:
-    """The size of each axis: an int, or a scalar of int64."""
+    """Return the size of each axis, as an int or a scalar of int64."""
     if isinstance(value, Permuted):
         base = dims(value.base)
         return [base[axis] for axis in value.perm]
@@ -104,6 +109,7 @@ def reshaped(x: tf.Tensor, shape: Sequence[Any]) -> tf.Tensor:
 
 
 def permuted(value: Any, perm: Sequence[int]) -> Any:
+    """Transpose a value lazily."""
     if isinstance(value, Permuted):
         value, perm = value.base, [value.perm[axis] for axis in perm]
     return value if list(perm) == sorted(perm) else Permuted(tensor(value), tuple(perm))
@@ -114,7 +120,7 @@ def inverse(perm: Sequence[int]) -> list[int]:
 
 
 def unpermuted(value: Any) -> tuple[tf.Tensor, Sequence[int]]:
-    """The tensor as it lies in memory, and where each of the value's axes is in it."""
+    """Return the tensor as it lies in memory, and where each of the value's axes is in it."""
     if isinstance(value, Permuted):
         return value.base, value.perm
     return tensor(value), range(len(value.shape))

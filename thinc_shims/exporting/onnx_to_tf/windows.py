@@ -43,7 +43,7 @@ class _Window:
                 self.pads[i] = halves if auto == "SAME_UPPER" else halves[::-1]
 
     def overhang(self) -> list[list[Any]]:
-        """What `ceil_mode` adds: a last window may overhang, but not start in the padding."""
+        """Return the padding that `ceil_mode` adds. The last window may not start in padding."""
         steps = zip(self.pads, self.strides, self.spans, strict=True)
         return [[0, max(min(s - 1, span - 1 - after), 0)] for (_, after), s, span in steps]
 
@@ -164,7 +164,7 @@ def max_pool(
     storage_order: int = 0,
     strides: Ints = None,
 ) -> Value:
-    """`storage_order` bears only on the indices, which are refused."""
+    """Take each window's maximum. `storage_order` bears only on the indices, which are refused."""
     x = channels_last(x)
     window = _Window(x, kernel_shape, strides, dilations, pads, auto_pad)
     lowest = -math.inf if x.dtype.is_floating else x.dtype.min

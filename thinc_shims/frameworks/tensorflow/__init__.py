@@ -11,6 +11,6 @@ FRAMEWORK = Framework(
         ("tensorflow", "Variable"),
         ("tensorflow", "CompositeTensor"),
     ),
-    # What `tf.autograph.experimental.do_not_convert` sets, which is needed before any import.
+    # `tf.autograph.experimental.do_not_convert` sets this, but it is needed before any import.
     unconverted_marks={"autograph_info__": None},
 )

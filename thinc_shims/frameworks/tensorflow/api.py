@@ -14,7 +14,7 @@ from . import FRAMEWORK
 class TensorFlowShim(FrameworkShim):
     def __init__(self, model: Any, config: Any = None, optimizer: Any = None) -> None:
         if model is None:
-            backend_named("keras")  # For its advice, if Keras isn't installed.
+            backend_named("keras")  # This raises the advice if Keras isn't installed.
         super().__init__(model, config, optimizer)
 
     def _new_backend(self, module: Any) -> Backend:

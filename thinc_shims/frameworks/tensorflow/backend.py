@@ -1,6 +1,7 @@
-"""`tf.Module`, with any Keras layers that it holds."""
+"""The backend for a `tf.Module`, with any Keras layers that it holds."""
 
 import inspect
+import sys
 from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
@@ -16,12 +17,14 @@ from thinc_shims.backend.lookup import backend_named
 from thinc_shims.backend.pickling import Picklable
 from thinc_shims.errors import ShimError
 
-from . import runner
+from . import _compat, runner
 from .members import is_keras, is_variable, members
 from .pickling import ModuleRules
 from .rng import TracedRng
 from .runner import OnTensorFlow
 from .saved_function import FLAGS
+
+_GENERATOR_STATE = f".{_compat.GENERATOR_STATE}"
 
 
 class ModuleBackend(OnTensorFlow):
@@ -48,7 +51,12 @@ class ModuleBackend(OnTensorFlow):
                     yield f"{path}.{inner}", handle, kind
 
     def variable_of(self, handle: Any) -> tf.Variable:
-        return handle if isinstance(handle, tf.Variable) else handle._value
+        if isinstance(handle, tf.Variable):
+            return handle
+        # Any Keras layer's backend can unwrap any Keras variable, but the module may hold none.
+        if not self._keras:
+            self._backend_of(sys.modules["keras"].layers.Identity(name=handle.name))
+        return next(iter(self._keras.values())).variable_of(handle)
 
     def _backend_of(self, layer: Any) -> Any:
         if id(layer) not in self._keras:
@@ -62,12 +70,12 @@ class ModuleBackend(OnTensorFlow):
         return self._keras[id(layer)]
 
     def _layers(self) -> list[Any]:
-        """A backend for each Keras layer."""
+        """Return a backend for each Keras layer."""
         found = {id(item): item for _, item in members(self.module) if is_keras(item, "Layer")}
         return [self._backend_of(layer) for layer in found.values()]
 
     def settings(self) -> Hashable:
-        # As text, because NaN differs from itself.
+        # They are compared as text, because NaN differs from itself.
         plain = [repr(x) for _, x in members(self.module) if isinstance(x, int | float | str)]
         return (*plain, *[layer.settings() for layer in self._layers()])
 
@@ -113,14 +121,15 @@ class ModuleBackend(OnTensorFlow):
             losses = self._losses() if training else []
         finally:
             for layer in self._layers():
-                layer.module._clear_losses()
+                layer.clear_losses()
         totals = [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in losses]
         return outputs, tf.add_n(totals) if totals else None
 
     def _losses(self) -> list[tf.Tensor]:
-        layers = [layer.module for layer in self._layers()]
-        inner = {id(x) for layer in layers for x in layer._flatten_layers(include_self=False)}
-        return [loss for layer in layers if id(layer) not in inner for loss in layer.losses]
+        backends = self._layers()
+        inner = {id(x) for each in backends for x in each.layers() if x is not each.module}
+        outer = [each.module for each in backends if id(each.module) not in inner]
+        return [loss for layer in outer for loss in layer.losses]
 
     # Randomness
 
@@ -141,11 +150,13 @@ class ModuleBackend(OnTensorFlow):
     def rng_warning(self) -> str | None:
         if not self.traced_rng.hidden:
             return None
-        return (
+        warning = (
             f"TensorFlow doesn't show how far its {min(self.traced_rng.hidden)} has come, so "
             "a resumed run will draw other numbers. Draw from a tf.random.Generator that the "
             "module holds."
         )
+        cause = _compat.why_no_op_callbacks()
+        return f"{warning} {cause}" if cause else warning
 
     def set_dropout(self, rate: float) -> None:
         layers = [layer for layer in self._layers() if layer.contents.dropouts]
@@ -196,8 +207,9 @@ class ModuleBackend(OnTensorFlow):
 
 
 def kind_of(path: str, variable: Any) -> Kind:
+    """Tell whether a variable is a weight, a buffer or the state of an RNG."""
     if variable.trainable:
         return "trainable"
-    # By name, which is all that a SavedModel keeps of tf.random.Generator and of Keras's seeds.
-    is_stream = path.endswith("._state_var") or "seed_generator_state" in variable.name
-    return "rng" if is_stream else "buffer"
+    # A SavedModel keeps only the names of a tf.random.Generator's state and of Keras's seeds.
+    is_rng = path.endswith(_GENERATOR_STATE) or "seed_generator_state" in variable.name
+    return "rng" if is_rng else "buffer"

@@ -1,4 +1,4 @@
-"""TensorFlow's models, and Keras models on it: as they are, or through `tf2onnx`."""
+"""Exporting TensorFlow's models, and Keras models on it, as they are or through `tf2onnx`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from thinc_shims.framework import require
 
 _PYTHON = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
-# The newest that tf2onnx writes. Its operators mean the same in ours.
+# This is the newest opset that tf2onnx writes. Its operators mean the same in ours.
 _OPSET = 18
 
 
@@ -52,7 +52,7 @@ def to_onnx(call: ModelCall) -> Fragment:
 
 
 def _erfc(graph: Any, node: Any, name: str, args: Any) -> None:
-    """Keras's GELU uses it, and ONNX has only Erf."""
+    """Write Erfc as 1 - Erf. Keras's GELU uses it, and ONNX has only Erf."""
     erf = graph.make_node("Erf", [node.input[0]])
     one = graph.make_const(f"{name}/one", numpy.ones((), "float32"))
     node.type = "Sub"

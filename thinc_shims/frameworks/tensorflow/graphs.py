@@ -18,6 +18,7 @@ from thinc_shims.backend.contract import Gradients
 from thinc_shims.pytree import TreeDef
 
 from .executing import caller
+from .members import is_variable
 from .slicing import ancestors, extract
 
 ModelFunction = Callable[[Sequence[tf.Tensor]], tuple[Any, tf.Tensor | None]]
@@ -38,19 +39,22 @@ def is_differentiable(tensor: Any) -> bool:
 
 
 class TracedPass:
-    """`casts` lists the types to which the graph converts its integer inputs, by position."""
+    """A pass that was traced for the inputs that `specs` describes.
+
+    `casts` lists the types to which the graph converts its integer inputs, by position.
+    """
 
     def __init__(self, specs: Sequence[tf.TensorSpec]) -> None:
         self.specs = specs
         self.casts: list[tuple[int, numpy.dtype]] = []
-        self.treedef = TreeDef(None)  # Of the outputs.
+        self.treedef = TreeDef(None)  # The structure of the outputs.
 
     def takes(self, tensors: Sequence[tf.Tensor]) -> bool:
         pairs = zip(self.specs, tensors, strict=True)
         return all(spec.shape.is_compatible_with(tensor.shape) for spec, tensor in pairs)
 
     def _trace(self, function: Callable[..., Any]) -> Any:
-        # Kept, because the graph's Python callbacks live only as long as it does.
+        # It is kept because the graph's Python callbacks live only as long as it does.
         self._traced = tf.function(function, autograph=False).get_concrete_function(*self.specs)
         for index, tensor in enumerate(self._traced.graph.inputs[: len(self.specs)]):
             pending = [tensor] if tensor.dtype.is_integer else []
@@ -69,6 +73,8 @@ class TracedPass:
 
 
 class InferenceGraph(TracedPass):
+    """A traced forward pass that records nothing."""
+
     def __init__(
         self, call: ModelFunction, specs: Sequence[tf.TensorSpec], xla: bool = False
     ) -> None:
@@ -86,6 +92,8 @@ class InferenceGraph(TracedPass):
 
 
 class TrainingGraph(TracedPass):
+    """A traced training pass, as a forward function and a backward function."""
+
     def __init__(
         self, call: ModelFunction, specs: Sequence[tf.TensorSpec], trainable: Trainable, xla: bool
     ) -> None:
@@ -99,7 +107,7 @@ class TrainingGraph(TracedPass):
                 roots.append(loss)
             made.update(early=set(tf.compat.v1.get_default_graph().get_operations()))
             wanted = [index for index, root in enumerate(roots) if is_differentiable(root)]
-            # Stand-ins, which the backward part is given as arguments.
+            # These are placeholders, which the backward part is given as arguments.
             seeds = [tf.identity(tf.zeros_like(roots[index])) for index in wanted]
             pairs = trainable()
             gradients = differentiate(
@@ -158,7 +166,7 @@ class TrainingGraph(TracedPass):
         self._forward = extract(graph, forward, inputs, roots + residuals, captured, xla)
         self._backward = extract(graph, backward, [*seeds, *residuals], results, captured, xla)
         self._roots = len(roots)
-        # What each output reaches: a weight that only an unused output needs must not be stepped.
+        # A weight that only an unused output needs must not be stepped, so note what each reaches.
         self._reach = [_reached(seed, results) for seed in seeds]
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> tuple[Any, VjpFunction]:
@@ -204,18 +212,14 @@ def record(
     trainable: Trainable,
     persistent: bool,
 ) -> tuple[Any, Any, tf.GradientTape]:
-    # It watches trainable variables itself too, which catches those that the call makes.
-    # A persistent one has each tf.function in the model traced for second derivatives as well.
+    """Run `call` under a tape, and return its outputs, its loss and the tape."""
+    # The tape watches trainable variables itself too, and so catches those that the call makes.
+    # A persistent tape has each tf.function in the model traced for second derivatives as well.
     with tf.GradientTape(persistent=persistent) as tape:
         tape.watch([*filter(is_differentiable, inputs), *(variable for _, variable in trainable())])
         outputs, loss = call()
         outputs = pytree.map_leaves(
-            lambda leaf: (
-                tf.convert_to_tensor(leaf)
-                if isinstance(leaf, tf.__internal__.types.Tensor)
-                else leaf
-            ),
-            outputs,
+            lambda leaf: tf.convert_to_tensor(leaf) if is_variable(leaf) else leaf, outputs
         )
     return outputs, loss, tape
 
@@ -223,6 +227,7 @@ def record(
 def differentiate(
     tape: tf.GradientTape, roots: list[Any], seeds: list[Any], sources: list[Any]
 ) -> list[Any]:
+    """Return the gradient of each source, or None where it has none."""
     wanted = [source for source in sources if is_differentiable(source)]
     if not roots or not wanted:
         return [None] * len(sources)
@@ -231,6 +236,7 @@ def differentiate(
 
 
 def seed_for(root: tf.Tensor, gradient: Any) -> tf.Tensor:
+    """Convert an output's gradient to a tensor of the output's type. None gives zeros."""
     if gradient is None:
         return tf.zeros_like(root)
     gradient = gradient if isinstance(gradient, tf.Tensor) else tf.convert_to_tensor(gradient)
@@ -238,5 +244,6 @@ def seed_for(root: tf.Tensor, gradient: Any) -> tf.Tensor:
 
 
 def split(gradients: list[Any], count: int, handles: list[Any]) -> Gradients:
+    """Separate the gradients of the `count` inputs from those of the variables."""
     pairs = zip(handles, gradients[count:], strict=True)
     return gradients[:count], [pair for pair in pairs if pair[1] is not None]

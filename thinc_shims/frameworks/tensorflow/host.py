@@ -7,8 +7,6 @@ from weakref import WeakKeyDictionary
 
 import numpy
 import tensorflow as tf
-from tensorflow.python.eager import record
-from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from thinc_shims.arrays import Array
 from thinc_shims.errors import ShimError
@@ -16,6 +14,7 @@ from thinc_shims.hosting.guest import NOT_EXPORTABLE, SECOND_DERIVATIVE, Guest, 
 from thinc_shims.hosting.residuals import ResidualStore
 from thinc_shims.hosting.shapes import ArraySpec
 
+from . import _compat
 from .runner import OnTensorFlow
 from .tensors import to_array, to_tensor
 
@@ -28,11 +27,13 @@ def is_tensor(obj: Any) -> bool:
 
 
 def view(variable: tf.Variable) -> Array:
+    """Return a variable's value without a copy, even while a graph is being traced."""
     with tf.init_scope():
         return to_array(tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype))
 
 
 def rebind(variable: tf.Variable, array: Array) -> None:
+    """Give a variable the array as its value, sharing the memory where possible."""
     with tf.init_scope():
         tf.raw_ops.AssignVariableOp(resource=variable.handle, value=to_tensor(array))
 
@@ -64,8 +65,11 @@ def run(
     return (_run_eagerly if tf.executing_eagerly() else _trace)(guest, call, tensors, wanted)
 
 
-def _apart(guest: Guest, function: Callable[..., Any], *args: Any) -> Any:
-    """Tapes belong to a thread. The host's would record a TensorFlow guest, or stop its tape."""
+def _call_apart(guest: Guest, function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function`, in the guest's own thread if the guest runs on TensorFlow too.
+
+    Tapes belong to a thread. The host's would record such a guest, or stop the guest's tape.
+    """
     if not any(isinstance(shim.backend, OnTensorFlow) for shim in guest.shims):
         return function(*args)
     if guest not in _threads:
@@ -76,9 +80,10 @@ def _apart(guest: Guest, function: Callable[..., Any], *args: Any) -> Any:
 def _run_eagerly(
     guest: Guest, call: HostCall, tensors: list[tf.Tensor], wanted: list[bool]
 ) -> tuple[Any, dict[int, tf.Tensor]]:
-    records = record.should_record_backprop(tensors)
+    record_operation = _compat.RECORD_OPERATION.require()
+    records = _compat.SHOULD_RECORD.require()(tensors)
     arrays = [to_array(x) for x in tensors]
-    done: GuestPass = _apart(guest, guest.forward, call, arrays, wanted if records else None)
+    done: GuestPass = _call_apart(guest, guest.forward, call, arrays, wanted if records else None)
     outputs = [to_tensor(x) for x in done.take_outputs()]
 
     def backward(*gradients: Any) -> list[Any]:
@@ -88,14 +93,12 @@ def _run_eagerly(
                 "Pass experimental_use_pfor=False."
             )
         given = [x if x is None else to_array(x) for x in gradients]
-        found = [x if x is None else to_tensor(x) for x in _apart(guest, done.backward, given)]
+        found = [x if x is None else to_tensor(x) for x in _call_apart(guest, done.backward, given)]
         sources = [*tensors, *(tf.convert_to_tensor(x) for x in gradients if x is not None)]
-        record.record_operation(
-            "ThincGradient", [x for x in found if x is not None], sources, _refuse
-        )
+        record_operation("ThincGradient", [x for x in found if x is not None], sources, _refuse)
         return found
 
-    record.record_operation("Thinc", outputs, tensors, backward)
+    record_operation("Thinc", outputs, tensors, backward)
     return done.treedef.unflatten(outputs), {
         index: to_tensor(x) for index, x in done.statistics.items()
     }
@@ -108,13 +111,11 @@ def _refuse(*_gradients: Any) -> Any:
 def _trace(
     guest: Guest, call: HostCall, tensors: list[tf.Tensor], wanted: list[bool]
 ) -> tuple[Any, dict[int, tf.Tensor]]:
-    graph = tf.compat.v1.get_default_graph()
-    if GraphOrParentsInXlaContext(graph):
+    if _compat.is_tracing_for_xla():
         raise ShimError(
             "A hosted model is a Python callback, which XLA can't compile. Use jit_compile=False."
         )
-    if hasattr(graph, "mark_as_unsaveable"):
-        graph.mark_as_unsaveable(NOT_EXPORTABLE)
+    _compat.forbid_saving(NOT_EXPORTABLE)
     if any(x.shape.rank is None for x in tensors):
         raise ShimError("A hosted model needs the rank of each input. Use tf.ensure_shape on it.")
     specs = [ArraySpec(tuple(x.shape), numpy.dtype(x.dtype.as_numpy_dtype)) for x in tensors]
@@ -127,7 +128,9 @@ def _trace(
 
     def forward(*given: tf.Tensor) -> list[tf.Tensor]:
         arrays = [to_array(x) for x in given]
-        done = _apart(guest, guest.forward, call, arrays, wanted if is_differentiated else None)
+        done = _call_apart(
+            guest, guest.forward, call, arrays, wanted if is_differentiated else None
+        )
         state = [done.statistics[i].astype(specs[call.size + i].dtype) for i in buffers]
         outputs = [to_tensor(x) for x in (*done.take_promised(promised), *state)]
         if not is_differentiated:
@@ -142,7 +145,7 @@ def _trace(
         done = _residuals.get(int(to_array(key)[0]), keep=True)
         arrays = iter(map(to_array, given))
         gradients = [next(arrays) if is_float else None for is_float in floats]
-        found = _apart(guest, done.backward, gradients)
+        found = _call_apart(guest, done.backward, gradients)
         return [to_tensor(done.zeros(i) if found[i] is None else found[i]) for i in sources]
 
     floats = [tf.as_dtype(spec.dtype).is_floating for spec in promised.specs]
@@ -179,7 +182,7 @@ def _trace(
 def _callback(
     function: Callable[..., Any], given: Sequence[Any], specs: list[ArraySpec]
 ) -> list[Any]:
-    # On the CPU, where Thinc gets the arrays without a copy, and a key keeps its memory.
+    # On the CPU, Thinc gets the arrays without a copy, and a key keeps its memory.
     with tf.device("CPU:0"):
         results = tf.py_function(function, given, [tf.as_dtype(spec.dtype) for spec in specs])
     for tensor, spec in zip(results, specs, strict=True):
@@ -188,9 +191,9 @@ def _callback(
 
 
 def _final(function: Callable[..., Any], seeds: list[Any], sources: list[Any]) -> list[Any]:
-    """`function(*seeds)`, with a gradient that fails when it is run.
+    """Return `function(*seeds)`, with a gradient that fails when it is run.
 
-    Not when it is traced, because TensorFlow traces higher derivatives that nobody has asked for.
+    Tracing it must not fail, because TensorFlow traces higher derivatives that nobody asked for.
     """
 
     def check(*gradients: tf.Tensor) -> tf.Tensor:

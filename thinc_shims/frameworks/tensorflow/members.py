@@ -1,4 +1,4 @@
-"""What a `tf.Module` or a loaded SavedModel holds, by attribute and position."""
+"""The members of a `tf.Module` or a loaded SavedModel, by attribute and position."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -6,10 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from ._compat import BOOKKEEPING, is_node
+
 _PLAIN = (bool, int, float, str)
 
 
 def is_keras(obj: Any, name: str) -> bool:
+    """Tell whether `obj` is an instance of `keras.<name>`, without importing Keras."""
     keras = sys.modules.get("keras")
     return keras is not None and isinstance(obj, getattr(keras, name))
 
@@ -18,18 +21,13 @@ def is_variable(obj: Any) -> bool:
     return isinstance(obj, tf.Variable) or is_keras(obj, "Variable")
 
 
-def is_node(obj: Any) -> bool:
-    """Whether TensorFlow tracks the attributes of `obj`."""
-    return isinstance(obj, tf.__internal__.tracking.AutoTrackable)
-
-
 def attributes(node: Any) -> dict[str, Any]:
-    """Without TensorFlow's own record of them."""
-    return {key: value for key, value in vars(node).items() if not key.startswith("_self_")}
+    """Return a node's attributes, without TensorFlow's own record of them."""
+    return {key: value for key, value in vars(node).items() if not key.startswith(BOOKKEEPING)}
 
 
 def members(obj: Any, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Each variable, Keras layer and plain attribute, under each of its paths."""
+    """Yield each variable, Keras layer and plain attribute, under each of its paths."""
     items: Any
     if is_node(obj):
         items = attributes(obj).items()

@@ -17,12 +17,14 @@ from .tensors import to_array
 
 
 def has_open_length(specs: Sequence[tf.TensorSpec]) -> bool:
+    """Tell whether any axis but the batch's is open."""
     return any(None in spec.shape.as_list()[1:] for spec in specs)
 
 
 def check_open_axes(
     call: ModelFunction, graph: InferenceGraph, inputs: Sequence[tf.Tensor]
 ) -> None:
+    """Raise `ValueError` if the graph and the model disagree on these inputs or shorter ones."""
     for probe in _probes(graph.specs, inputs):
         try:
             expected = call(probe)[0]
@@ -33,7 +35,7 @@ def check_open_axes(
 
 
 def _probes(specs: Sequence[tf.TensorSpec], inputs: Sequence[tf.Tensor]) -> Iterator[list[Any]]:
-    """The inputs, and then the inputs with their open lengths cut by one and to one."""
+    """Yield the inputs, and then the inputs with their open lengths cut by one and to one."""
     yield list(inputs)
     for cut in (lambda size: max(size - 1, 1), lambda _: 1):
         yield [

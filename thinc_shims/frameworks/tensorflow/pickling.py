@@ -1,6 +1,5 @@
 """Copying a `tf.Module` attribute by attribute, and a loaded SavedModel by saving it again."""
 
-import copyreg
 import sys
 import tempfile
 import types
@@ -9,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
-from tensorflow.python.saved_model.save import save_and_return_nodes
 
 from thinc_shims.backend.pickling import PickleRules
 from thinc_shims.framework import get_framework
 
-from .members import attributes, is_keras, is_node, is_variable
+from . import _compat
+from .members import attributes, is_keras, is_variable
 from .saved_function import captured, is_function, is_loaded
 
 _GRAPH = "saved_model.pb"
@@ -33,7 +31,7 @@ class ModuleRules(PickleRules):
 
     def split(self, obj: Any) -> tuple[Callable[..., Any], tuple, dict[str, Any]] | None:
         if _is_module(obj):
-            return copyreg._reconstructor, (type(obj), object, None), attributes(obj)  # type: ignore[attr-defined]
+            return object.__new__, (type(obj),), attributes(obj)
         return self.keras.split(obj)
 
     def reduce(self, obj: Any) -> Any:
@@ -45,26 +43,29 @@ class ModuleRules(PickleRules):
         if not _is_module(obj):
             self.keras.repair(obj)
             return
-        # So that checkpoints and tf.saved_model.save find the copy's variables.
+        # Otherwise checkpoints and tf.saved_model.save wouldn't find the copy's variables.
         for name, value in attributes(obj).items():
-            vars(obj)[name] = tf.__internal__.tracking.sticky_attribute_assignment(obj, name, value)
+            _compat.track(obj, name, value)
 
 
 def _is_module(obj: Any) -> bool:
-    return is_node(obj) and not is_loaded(obj) and not is_keras(obj, "Layer")
+    return _compat.is_node(obj) and not is_loaded(obj) and not is_keras(obj, "Layer")
 
 
 def _save(program: Any) -> tuple[dict[str, bytes], list[tf.Variable], dict[str, str]]:
-    """The files, in which each variable is named by its place in the list, and any notes."""
+    """Save a loaded program, and return the files, the variables and our own attributes of it.
+
+    In the files, each variable is named by its place in the list.
+    """
     holder = tf.Module()
     holder.program = program
     holder.captured = captured(program) if is_function(program) else []
     with tempfile.TemporaryDirectory() as folder:
-        nodes, _ = save_and_return_nodes(holder, folder, signatures={})
+        nodes = _compat.save_with_nodes(holder, folder)
         paths = filter(Path.is_file, Path(folder).rglob("*"))
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
     files.pop("fingerprint.pb", None)
-    saved = SavedModel.FromString(files[_GRAPH])
+    saved = _compat.parse_saved_model(files[_GRAPH])
     variables: list[tf.Variable] = []
     for node, proto in zip(nodes, saved.meta_graphs[0].object_graph_def.nodes, strict=True):
         if proto.HasField("variable"):
@@ -84,31 +85,29 @@ def _load(files: dict[str, bytes], variables: list[tf.Variable], notes: dict[str
         path.write_bytes(data)
     with tf.variable_creator_scope(lambda _, name, **__: variables[int(name)]):
         holder = tf.saved_model.load(folder.name)
-    vars(holder.program).update(notes, _self_kept=variables)
+    # With this prefix, neither TensorFlow nor `attributes` takes them for members of the program.
+    fields, prefix = vars(holder.program), _compat.BOOKKEEPING
+    fields.update(notes)
+    fields[f"{prefix}kept"] = variables
     if any(name.startswith("assets/") for name in files):
-        vars(holder.program)["_self_folder"] = folder  # The graph may read them at any time.
+        fields[f"{prefix}folder"] = folder  # The graph may read them at any time.
     else:
         folder.cleanup()
     return holder.program
 
 
 def reduce_object(obj: Any) -> Any:
-    """A value for `__reduce__`, or None for an object of another kind."""
+    """Return a value for `__reduce__`, or None for an object that needs no help."""
     if isinstance(obj, tf.distribute.Strategy):  # Keras's optimizers hold the current one.
         return tf.distribute.get_strategy, ()
     if isinstance(obj, tf.lookup.StaticHashTable | tf.lookup.experimental.MutableHashTable):
-        return _new_table, (type(obj), *obj.export(), obj._default_value)
+        return _new_table, (type(obj), *obj.export(), _compat.table_default(obj))
     if not isinstance(obj, tf.types.experimental.PolymorphicFunction):
         return None
     # Its graphs, and any closure, are tied to the variables of the original.
     function = obj.python_function
     cells = function.__closure__ if isinstance(function, types.FunctionType) else None
-    options = {
-        "input_signature": obj.input_signature,
-        "autograph": obj._autograph,
-        "jit_compile": obj._jit_compile,
-        "reduce_retracing": obj._reduce_retracing,
-    }
+    options = _compat.function_options(obj)
     return _compile, (function, [cell.cell_contents for cell in cells or ()], options)
 
 

@@ -10,10 +10,12 @@ from thinc_shims.errors import ShimError
 from thinc_shims.pylayer.node import Autograd, Node, PyLayerSupport, UsedOutputs
 from thinc_shims.pylayer.ops import TensorSpec
 
+from . import _compat
+
 
 class TensorFlowAutograd(Autograd):
     def is_tensor(self, obj: Any) -> bool:
-        return isinstance(obj, tf.Tensor | tf.Variable | tf.__internal__.CompositeTensor)
+        return isinstance(obj, tf.Tensor | tf.Variable) or _compat.is_composite(obj)
 
     def is_float(self, tensor: Any) -> bool:
         return tensor.dtype.is_floating or tensor.dtype.is_complex
@@ -52,7 +54,7 @@ class TensorFlowAutograd(Autograd):
         if spec.rest is None and gradient.shape.is_fully_defined():
             return gradient
         found, sizes = tf.shape(gradient), _sizes(spec)
-        # With the rank first, and cut to one length, as `equal` would broadcast.
+        # Each starts with its rank, and both are cut to one length, as `equal` would broadcast.
         first, second = (tf.concat([tf.shape(x), x], 0) for x in (found, sizes))
         length = tf.minimum(tf.size(first), tf.size(second))
         message = f"{name} has the wrong shape. Return the input's shape. Found and expected:"
@@ -62,10 +64,7 @@ class TensorFlowAutograd(Autograd):
             return tf.ensure_shape(tf.reshape(gradient, sizes), spec.shape)
 
     def convert(self, method: Callable) -> Callable:
-        if tf.executing_eagerly():
-            return method
-        autograph = tf.__internal__.autograph
-        return autograph.tf_convert(method, autograph.control_status_ctx())
+        return method if tf.executing_eagerly() else _compat.with_autograph(method)
 
     @contextlib.contextmanager
     def untracked(self, name: str) -> Iterator[None]:
@@ -108,7 +107,7 @@ def _sizes(spec: TensorSpec) -> Any:
 
 
 def _hook(tensor: Any, notify: Callable[[], None], sources: Sequence = ()) -> Any:
-    """`tensor`, as if it depended on `sources` too. Taking its gradient calls `notify`."""
+    """Return `tensor` as if it depended on `sources` too. Taking its gradient calls `notify`."""
 
     def backward(gradient: Any) -> list:
         notify()

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.framework import op_callbacks
-from tensorflow.python.ops import stateful_random_ops
 
 from thinc_shims.backend.runtime import GlobalRng
 from thinc_shims.rng import Seeds
 
+from . import _compat
+
 
 class GeneratorSaver:
+    """The checkpoint saver for a `tf.random.Generator`."""
+
     @staticmethod
     def accepts(obj: Any) -> bool:
         return isinstance(obj, tf.random.Generator)
@@ -39,7 +40,7 @@ _STATEFUL = {*_STAND_INS, "Multinomial", "RandomGamma", "RandomPoissonV2", "Rand
 
 
 class TracedRng:
-    """Gives a traced `tf.Module` its random numbers from a generator whose state can be saved.
+    """A generator whose state can be saved, from which a traced `tf.Module` draws its numbers.
 
     An operation such as the one in `tf.nn.dropout` keeps its state inside its kernel, where
     nothing can read or set it. So while a training pass is traced, a generator draws in its place.
@@ -54,6 +55,7 @@ class TracedRng:
 
     @contextlib.contextmanager
     def tracing(self, training: bool) -> Iterator[None]:
+        """Seed the graph that is being traced, and in training replace its random operations."""
         if not tf.inside_function():
             yield
             return
@@ -72,26 +74,26 @@ class TracedRng:
         def replace(
             kind: str, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **place: Any
         ) -> Any:
-            # Not inside the model's own tf.functions, which outlive us and would keep our variable.
+            # The model's own tf.functions are left alone: they would keep our variable alive.
             if kind in _STAND_INS and place.get("graph") is graph:
                 return [self._draw(kind, inputs, outputs[0])]
             self.hidden.update({kind} & _STATEFUL)
             return None
 
-        op_callbacks.add_op_callback(replace)
-        try:
+        with _compat.op_callback(replace):
             yield
-        finally:
-            op_callbacks.remove_op_callback(replace)
-        for function in graph._functions.values():
-            self.hidden |= {node.op for node in function.cached_definition.node_def} & _STATEFUL
+        traced = graph.as_graph_def()
+        bodies = [function.node_def for function in traced.library.function]
+        if _compat.why_no_op_callbacks():
+            bodies.append(traced.node)
+        self.hidden |= {node.op for body in bodies for node in body} & _STATEFUL
 
     def _draw(self, kind: str, inputs: Sequence[tf.Tensor], output: tf.Tensor) -> tf.Tensor:
         shape, *bounds = inputs
         seed = self._made().make_seeds(1)[:, 0]
         drawn = _STAND_INS[kind](shape, seed, *bounds, dtype=output.dtype)
         drawn.set_shape(output.shape)
-        output.op._update_input(0, tf.zeros_like(shape))  # It still runs, so leave it no work.
+        _compat.empty_random_op(output.op, shape)
         return drawn
 
     def _made(self) -> tf.random.Generator:
@@ -104,7 +106,7 @@ class TracedRng:
         return self._seed, self._generator and self._generator.state.numpy()
 
     def set_state(self, state: tuple[int | None, Any]) -> None:
-        """The graphs that were traced until now must be forgotten."""
+        """Restore what `get_state` gave. The caller must then forget the graphs traced so far."""
         self._seed, self._generator = state[0], None
         if state[1] is not None:
             self._made().reset(state[1])
@@ -117,35 +119,35 @@ class TensorFlowRng(GlobalRng):
         tf.random.set_seed(seed)
 
     def get_state(self) -> dict[str, Any]:
-        eager, generator = context.context(), stateful_random_ops.global_generator
-        is_seeded = eager._seed is not None
+        source, generator = _compat.operation_seeds(), _compat.global_generator()
         return {
-            "seed": int(eager._seed) if is_seeded else None,
-            # Under a global seed, each eager operation takes its own seed from this.
-            "operations": numpy.array(eager._rng.getstate()[1], "uint32") if is_seeded else None,
+            "seed": _compat.global_seed(),
+            "operations": None if source is None else numpy.array(source.getstate()[1], "uint32"),
             "generator": None if generator is None else generator.state.numpy(),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
         tf.random.set_seed(state["seed"])
-        if state["operations"] is not None:
-            source = context.context()._rng
+        if state["operations"] is not None and (source := _compat.operation_seeds()):
             source.setstate((source.VERSION, tuple(state["operations"].tolist()), None))
         if state["generator"] is not None:
             tf.random.get_global_generator().reset(state["generator"])
 
     def arrays(self) -> dict[str, numpy.ndarray]:
-        generator = stateful_random_ops.global_generator
+        generator = _compat.global_generator()
         return {} if generator is None else {"tensorflow": generator.state.numpy()}
 
     def preserve(self, stack: contextlib.ExitStack) -> None:
-        """Without `set_seed`, which would restart each operation that has a seed of its own."""
-        if (generator := stateful_random_ops.global_generator) is not None:
+        """Arrange for the state to be as it is now when `stack` closes.
+
+        This avoids `set_seed`, which would restart each operation that has a seed of its own.
+        """
+        if (generator := _compat.global_generator()) is not None:
             stack.callback(generator.state.assign, generator.state.numpy())
-        if hasattr(eager := context.context(), "_rng"):
-            # Other seeds for operations, because a kernel that has run with one keeps a count.
-            stack.callback(setattr, eager, "_rng", eager._rng)
-            eager._rng = random.Random("signature")
+        if source := _compat.operation_seeds():
+            # Operations get other seeds, because a kernel that has run with one keeps a count.
+            stack.callback(_compat.set_operation_seeds, source)
+            _compat.set_operation_seeds(random.Random("signature"))
 
 
 RNG = TensorFlowRng()

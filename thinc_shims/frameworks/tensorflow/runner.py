@@ -16,13 +16,15 @@ from thinc_shims.backend.effects import is_state, undone
 from thinc_shims.backend.trace_cache import BoundedCache, EagerWarning, cache_key
 from thinc_shims.errors import ShimError
 
-from . import executing, graphs, open_axes, tensors
+from . import _compat, executing, graphs, open_axes, tensors
 
 # After this many graphs for one kind of input, further shapes run eagerly.
 MAX_TRACES = 8
 
 
 class OnTensorFlow(BuiltinBackend):
+    """The base of the backends whose models compute with TensorFlow."""
+
     options = ("jit_compile",)
     outputs_with_inputs = False
     jit_compile = False
@@ -35,23 +37,25 @@ class OnTensorFlow(BuiltinBackend):
 
     @abstractmethod
     def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, tf.Tensor | None]:
-        """The outputs, and any loss that the model adds itself."""
+        """Return the outputs, and any loss that the model adds itself."""
 
     def variable_of(self, handle: Any) -> tf.Variable:
+        """Return the `tf.Variable` that holds a handle's value."""
         return handle
 
     def settings(self) -> Hashable:
+        """Return the Python state that a traced graph has built in."""
         return None
 
     def check_inputs(self, inputs: ArgsKwargs, mode: Mode) -> None:
         """Refuse values that the model would corrupt."""
 
     def has_own_code(self) -> bool:
-        """Whether tracing runs Python code that the user wrote."""
+        """Tell whether tracing runs Python code that the user wrote."""
         return True
 
     def fixed_axes(self, inputs: ArgsKwargs, mode: Mode) -> dict[int, Any]:
-        """The shapes that the model declares for these tensors, by their ids."""
+        """Return the shapes that the model declares for these tensors, by their ids."""
         return {}
 
     def is_tensor(self, obj: Any) -> bool:
@@ -78,7 +82,7 @@ class OnTensorFlow(BuiltinBackend):
         is_plain = variables and all(each.dtype is tf.float32 for each in variables)
         if not (is_plain and executing.has_one_device()):
             return super().read_all(handles)
-        values = executing.read([each.handle for each in variables])
+        values = _compat.read_variables([each.handle for each in variables])
         return list(map(tensors.to_array, values))
 
     def write_all(self, handles: Sequence[Any], arrays: Sequence[Array]) -> None:
@@ -104,7 +108,10 @@ class OnTensorFlow(BuiltinBackend):
         return tensors.gpu_id_of(self.chosen_device or device or "GPU:0")
 
     def _on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Left alone, TensorFlow computes on the first GPU wherever the variables are."""
+        """Make `function` run on the device that the model was moved to.
+
+        Otherwise TensorFlow computes on the first GPU, wherever the variables are.
+        """
         if self.chosen_device is None:
             return function
 
@@ -115,7 +122,7 @@ class OnTensorFlow(BuiltinBackend):
         return run
 
     def forget_graphs(self) -> None:
-        # For each kind of input: the outcome of each trace, and which one serves a shape.
+        # For each kind of input, this holds the outcome of each trace and which serves a shape.
         self._graphs: BoundedCache[tuple[list[Any], BoundedCache[Any]]] = BoundedCache(16)
 
     def reseed(self, generator: numpy.random.Generator) -> None:
@@ -142,7 +149,7 @@ class OnTensorFlow(BuiltinBackend):
         return result
 
     def _graph(self, inputs: ArgsKwargs, flat: list[tf.Tensor], mode: Mode, records: bool) -> Any:
-        """A graph for these inputs, or the reason that there is none."""
+        """Return a graph for these inputs, or the reason that there is none."""
         if tf.config.functions_run_eagerly():
             return ""
         kind = cache_key(self, inputs, lambda tensor: (tensor.dtype, len(tensor.shape)))
@@ -194,6 +201,7 @@ class OnTensorFlow(BuiltinBackend):
         return outcome
 
     def trainable(self) -> list[tuple[Any, tf.Variable]]:
+        """List each trainable variable once, after its handle."""
         found = {id(each): each for _, each, kind in self.variables() if kind == "trainable"}
         return [(handle, self.variable_of(handle)) for handle in found.values()]
 
@@ -230,7 +238,7 @@ def _plain(tensor: Any) -> tf.Tensor:
 def _signatures(
     flat: list[tf.Tensor], fixed: dict[int, Any], traced: list[graphs.TracedPass]
 ) -> Iterator[list[tf.TensorSpec]]:
-    """From the most general signature that might work to the exact shapes."""
+    """Yield signatures, from the most general that might work to the exact shapes."""
     general, batched = [], []
     for index, tensor in enumerate(flat):
         shape = list(tensor.shape)
@@ -258,6 +266,7 @@ def _first_line(error: Exception) -> str:
 
 
 def device_name(gpu_id: int | None) -> str:
+    """Return TensorFlow's name for a device, or raise `ShimError` if there is no such GPU."""
     if gpu_id is None:
         return "CPU:0"
     count = tensors.gpu_count()

@@ -4,12 +4,12 @@ import warnings
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.saved_model.function_deserialization import RestoredFunction
 from thinc.types import ArgsKwargs
 
 from thinc_shims.errors import ShimError
 
-from .members import attributes, is_node
+from . import _compat
+from .members import attributes
 
 FLAGS = ("training", "is_training")
 
@@ -19,22 +19,26 @@ _TRAINING_OPS = ("Random", "StatelessRandom", "Assign")
 
 
 def is_function(obj: Any) -> bool:
-    return isinstance(obj, RestoredFunction | ConcreteFunction)
+    """Tell whether `obj` is a loaded function or a concrete one."""
+    return isinstance(obj, ConcreteFunction) or _compat.is_restored_function(obj)
 
 
 def is_loaded(obj: Any) -> bool:
-    """Whether `obj` is an object that `tf.saved_model.load` made."""
-    return is_node(obj) and (
-        type(obj).__name__ == "_UserObject" or "tensorflow_git_version" in vars(obj)
+    """Tell whether `obj` is an object that `tf.saved_model.load` made."""
+    return _compat.is_node(obj) and (
+        type(obj).__name__ == _compat.LOADED_CLASS or "tensorflow_git_version" in vars(obj)
     )
 
 
 def traces(function: Any) -> list[Any]:
-    return [function] if isinstance(function, ConcreteFunction) else function.concrete_functions
+    """Return the concrete functions of a loaded function."""
+    if isinstance(function, ConcreteFunction):
+        return [function]
+    return _compat.restored_traces(function)
 
 
 def captured(function: Any) -> list[tf.Variable]:
-    """The variables that the function uses, in the order in which it first does."""
+    """List the variables that the function uses, in the order in which it first does."""
     try:
         found = [variable for trace in traces(function) for variable in trace.variables]
     except AssertionError as error:
@@ -46,6 +50,7 @@ def captured(function: Any) -> list[tf.Variable]:
 
 
 def default_function(loaded: Any) -> Any:
+    """Choose the function through which a whole SavedModel is run."""
     own = {key: x for key, x in attributes(loaded).items() if is_function(x) and traces(x)}
     signatures = dict(getattr(loaded, "signatures", {}))
     for found in (own.get("__call__"), own.get("serve"), signatures.get("serving_default")):
@@ -61,6 +66,8 @@ def default_function(loaded: Any) -> Any:
 
 
 class SavedFunction:
+    """A loaded function that is called with a layer's inputs and its mode."""
+
     def __init__(self, function: Any) -> None:
         if not traces(function):
             raise ShimError("The function was saved untraced. Save it with an input_signature.")
@@ -105,7 +112,7 @@ class SavedFunction:
         return args, kwargs
 
     def _mode(self, training: bool) -> Any:
-        """The value of the flag for which there is a trace, in this mode if possible."""
+        """Return the value of the flag for which there is a trace, in this mode if possible."""
         for mode in self.modes:
             if isinstance(mode, tf.TensorSpec):
                 return tf.constant(training)
@@ -114,6 +121,7 @@ class SavedFunction:
         return self.modes[0]
 
     def warn_if_training(self) -> None:
+        """Warn if the function has no mode in which it is deterministic and keeps its state."""
         if self.flag is not None and not all(mode is True for mode in self.modes):
             return
         graphs = [trace.graph.as_graph_def() for trace in traces(self.function)]
@@ -133,9 +141,9 @@ def describe_spec(spec: tf.TensorSpec) -> str:
 
 
 def _arguments(trace: Any) -> dict[Any, Any]:
-    """By name, the specs and plain values that a concrete function was traced for."""
-    if trace.structured_input_signature is None:  # From TensorFlow 1.
-        pairs = zip(trace._arg_keywords, trace.inputs, strict=False)
+    """Return, by name, the specs and plain values that a concrete function was traced for."""
+    if trace.structured_input_signature is None:  # TensorFlow 1 saved it.
+        pairs = zip(_compat.argument_names(trace), trace.inputs, strict=False)
         return {name: tf.TensorSpec.from_tensor(tensor) for name, tensor in pairs}
     args, kwargs = trace.structured_input_signature
     return dict(zip(trace.function_type.parameters, args, strict=False)) | kwargs

@@ -1,4 +1,4 @@
-"""A loaded SavedModel, or one of its functions."""
+"""The backend for a loaded SavedModel, or one of its functions."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,13 +13,14 @@ from thinc_shims.backend.builtin import Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients, Variable
 from thinc_shims.errors import ShimError
 
+from . import _compat
 from .backend import ModuleBackend, kind_of
 from .graphs import is_differentiable
 from .members import is_variable, members
 from .saved_function import SavedFunction, default_function, describe_spec, is_function, is_loaded
 
 # Keras lists its variables again in these, the last in an order that differs between exports.
-_REPEATS = ("trainable_variables.", "non_trainable_variables.", "_all_variables.")
+_REPEATS = ("trainable_variables.", "non_trainable_variables.", f"{_compat.ALL_VARIABLES}.")
 
 
 class SavedModelBackend(ModuleBackend):

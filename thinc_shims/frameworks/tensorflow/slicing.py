@@ -5,7 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from .executing import Run, caller, is_light
+from . import _compat
+from ._compat import Run
+from .executing import caller, is_light
 
 
 def ancestors(
@@ -13,7 +15,7 @@ def ancestors(
     stop: Callable[[tf.Operation], bool] = lambda _: False,
     controls: bool = True,
 ) -> set[tf.Operation]:
-    """The roots and all that they need, up to but without the operations where `stop` holds."""
+    """Find the roots and all that they need, up to but without the operations that `stop` picks."""
     found: set[tf.Operation] = set()
     pending = list(roots)
     while pending:
@@ -33,7 +35,7 @@ def extract(
     captured: Mapping[str, Any],
     xla: bool = False,
 ) -> Run:
-    """A function from `feeds` to `fetches` that runs `ops`.
+    """Make a function from `feeds` to `fetches` that runs `ops`.
 
     `captured` gives, by tensor name, the variable handles and constants that the graph closed over.
     """
@@ -56,7 +58,7 @@ def extract(
             copy.CopyFrom(node)
             copy.input[:] = [renamed.get(tensor.name, tensor.name) for tensor in op.inputs]
             copy.input.extend(f"^{each.name}" for each in op.control_inputs if each.name in kept)
-            copy.attr.pop("_class", None)  # Names nodes that may be in the other part.
+            copy.attr.pop(_compat.COLOCATION, None)  # It may name nodes in the other part.
 
     def importer(wanted: Sequence[tf.Tensor]) -> Callable[..., list[tf.Tensor]]:
         def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
@@ -86,8 +88,11 @@ def with_xla(
     fetches: Sequence[tf.Tensor],
     captured: Mapping[str, Any],
 ) -> Callable[..., list[tf.Tensor]]:
-    """`importer(fetches)` gives a function that computes them with `ops`."""
-    lookups = [(op, rows) for op in ops if (rows := _rows(op)) is not None]
+    """Make a function that computes `fetches` under XLA, and checks the ids of its lookups.
+
+    `importer(tensors)` gives a function that computes those tensors with `ops`.
+    """
+    lookups = [(op, rows) for op in ops if (rows := _rows(op, captured)) is not None]
     # XLA copies each weight that it returns, so those for the backward pass are read outside it.
     outside = {x.name: captured[x.op.inputs[0].name] for x in fetches if _is_weight(x, captured)}
     inside = [x for x in fetches if x.name not in outside] + [op.inputs[1] for op, _ in lookups]
@@ -111,17 +116,20 @@ def with_xla(
 
 
 def _is_weight(tensor: tf.Tensor, captured: Mapping[str, Any]) -> bool:
-    """The value of a variable that the graph only reads."""
+    """Tell whether `tensor` is the value of a variable that the graph only reads."""
     if tensor.op.type != "ReadVariableOp" or tensor.op.inputs[0].name not in captured:
         return False
     return all(op.type == "ReadVariableOp" for op in tensor.op.inputs[0].consumers())
 
 
-def _rows(op: tf.Operation) -> int | None:
-    """The size of the axis that a lookup indexes, where the graph tells it."""
+def _rows(op: tf.Operation, captured: Mapping[str, Any]) -> int | None:
+    """Return the size of the axis that a lookup indexes, where the graph tells it."""
     if op.type == "ResourceGather":
-        shape = tf.TensorShape(op.inputs[0]._handle_data.shape_and_type[0].shape)
-        return shape[op.get_attr("batch_dims")]
+        if op.inputs[0].name not in captured:
+            raise NotImplementedError(f"the ids of {op.name} can't be checked under XLA.")
+        with tf.init_scope():
+            shape = tf.raw_ops.VariableShape(input=captured[op.inputs[0].name])
+            return int(shape[op.get_attr("batch_dims")])
     if op.type == "GatherV2" and (axis := tf.get_static_value(op.inputs[2])) is not None:
         return op.inputs[0].shape[int(axis)]
     return None

@@ -9,6 +9,8 @@ import tensorflow as tf
 from thinc_shims import devices
 from thinc_shims.arrays import FLOAT32, Array, aligned_copy, is_adoptable, on
 
+from . import _compat
+
 
 @functools.cache
 def gpu_count() -> int:
@@ -21,7 +23,7 @@ def gpu_id_of(device: str) -> devices.Device:
 
 
 def to_tensor(array: Array) -> tf.Tensor:
-    """May share the array's memory."""
+    """Convert an array to a tensor, which may share its memory."""
     if not isinstance(array, numpy.ndarray):
         # TensorFlow keeps int32 tensors on the host, also those of a GPU.
         if array.size and array.dtype != "int32" and array.device.id < gpu_count():
@@ -37,9 +39,9 @@ def to_tensor(array: Array) -> tf.Tensor:
 
 
 def to_array(tensor: Any) -> Array:
-    """A view that must not be written. Without CuPy, a copy of a tensor on a GPU."""
+    """Return a view that must not be written. Without CuPy, a tensor on a GPU is copied."""
     if not isinstance(tensor, tf.Tensor):
-        tensor = tf.convert_to_tensor(tensor)  # A variable, or the sparse gradient of a lookup.
+        tensor = tf.convert_to_tensor(tensor)  # It is a variable, or a lookup's sparse gradient.
     if devices.HAS_CUPY and (gpu_id := gpu_id_of(tensor.backing_device)) is not None:
         with devices.selected(gpu_id):
             if 0 in tensor.shape:
@@ -47,7 +49,8 @@ def to_array(tensor: Any) -> Array:
             # This waits for the GPU. The tensor's own __dlpack__ refuses CuPy's stream.
             return devices.cupy().from_dlpack(tf.experimental.dlpack.to_dlpack(tensor))
     # The public numpy() copies, and the buffer protocol lacks bfloat16.
-    array = numpy.asarray(tensor._numpy()).view()
+    to_numpy = _compat.NUMPY_VIEW.value or _compat.numpy_copy
+    array = numpy.asarray(to_numpy(tensor)).view()
     array.flags.writeable = False
     return array
 

@@ -5,9 +5,11 @@ from typing import Any
 
 from thinc_shims.signatures.tracer import ModelTrace, Tracer, noting_loss
 
+from . import _compat
+
 
 class TensorFlowTracer(Tracer):
-    bookkeeping = ("_self_",)
+    bookkeeping = (_compat.BOOKKEEPING,)
 
     def hooks(self, backend: Any, trace: ModelTrace) -> contextlib.AbstractContextManager[Any]:
         return noting_loss(backend, trace)
