@@ -38,26 +38,28 @@ class JaxRules(PickleRules):
 
 
 class JaxModel(OnJax):
+    """The base of the backends for functions and Flax modules, which gives each its own RNG."""
+
     name = "jax"
     passes_masks = True
 
     rules: PickleRules = JaxRules()
     dropout_rate: float | None = None
-    # What the variables were last listed from, in two parts, and that list.
+    # This holds the two things that the variables were last listed from, and then that list.
     _known: tuple[Any, Any, tuple[Variable, ...]] = (None, None, ())
 
     def __init__(self, module: Any, stream: LeafVariable | None = None) -> None:
         super().__init__(module)
-        # For models that are given their keys, and hold none.
+        # This RNG serves models that are given their keys, and hold none.
         self.stream = stream or LeafVariable(new_key(Seeds.fresh()))
 
-    def stream_variable(self) -> Variable:
+    def rng_variable(self) -> Variable:
         return "<rng>", self.stream, "rng"
 
     def draw(
         self, values: Values, training: bool, is_used: bool = True
     ) -> tuple[jax.Array, Values]:
-        """A key for this pass, and the stream's next value. Inference doesn't move it on."""
+        """Return a key for this pass, and the RNG's next state. Inference doesn't advance it."""
         following, key = jax.random.split(values[id(self.stream)])
         return key, {id(self.stream): following} if training and is_used else {}
 
@@ -67,7 +69,7 @@ class JaxModel(OnJax):
                 state = self.read(handle)
                 if is_key(self.value_of(handle)):
                     self.write(handle, generator.integers(2**32, size=state.shape, dtype="uint32"))
-                else:  # A count of the keys that were drawn.
+                else:  # It counts the keys that were drawn.
                     self.write(handle, numpy.zeros_like(state))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -84,7 +86,7 @@ def new_key(generator: numpy.random.Generator) -> jax.Array:
 
 
 class JaxFunction:
-    """`apply(params, *inputs)`, with the pytree `params` as its weights.
+    """A function `apply(params, *inputs)`, with the pytree `params` as its weights.
 
     `frozen` is a set of paths, such as "encoder" or "encoder.W", under which nothing is trained.
     """
@@ -113,7 +115,7 @@ class JaxFunction:
 
 
 def _plain(apply: Any) -> Any:
-    """A module's own method, where it is behind a `jax.jit` or an empty `partial`."""
+    """Unwrap a module's own method from a `jax.jit` or an empty `partial`."""
     inner = inspect.unwrap(apply, stop=inspect.ismethod) if hasattr(apply, "lower") else apply
     if isinstance(inner, functools.partial) and not inner.args and not inner.keywords:
         inner = inner.func
@@ -128,7 +130,7 @@ class FunctionBackend(JaxModel):
         return isinstance(module, JaxFunction)
 
     def is_weight(self, path: str) -> bool:
-        # The variables of a Linen module, behind a function of the user's own.
+        # The params may be the variables of a Linen module, behind a function of the user's own.
         return not path.startswith("batch_stats.")
 
     def variables(self) -> tuple[Variable, ...]:
@@ -152,7 +154,7 @@ class FunctionBackend(JaxModel):
                 return "rng" if is_key(leaf.value) else "buffer"
             return "frozen" if f"{path}.".startswith(frozen) else "trainable"
 
-        return (*[(path, x, kind(path, x)) for path, x in leaves.items()], self.stream_variable())
+        return (*[(path, x, kind(path, x)) for path, x in leaves.items()], self.rng_variable())
 
     def value_of(self, handle: LeafVariable) -> jax.Array:
         return handle.value

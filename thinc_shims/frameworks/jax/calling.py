@@ -10,7 +10,7 @@ KEYS = ("rng", "key", "rng_key", "prng_key", "dropout_rng", "dropout_key")
 
 
 def flags(training: bool) -> dict[str, bool]:
-    """The usual names for the mode, each with its value."""
+    """Return the usual names for the mode, each with its value."""
     return {
         **dict.fromkeys(("train", "training", "is_train", "is_training"), training),
         **dict.fromkeys(("deterministic", "use_running_average"), not training),
@@ -18,10 +18,10 @@ def flags(training: bool) -> dict[str, bool]:
 
 
 def unfilled(function: Callable[..., Any], inputs: ArgsKwargs) -> list[inspect.Parameter]:
-    """The parameters that can be given by name, and that the inputs leave open."""
+    """List the parameters that can be given by name, and that the inputs leave open."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:  # A builtin.
+    except ValueError:  # A builtin has no signature.
         return []
     return [
         each
@@ -41,7 +41,7 @@ def takes_key(function: Callable[..., Any], inputs: ArgsKwargs) -> bool:
 def completed(
     function: Callable[..., Any], inputs: ArgsKwargs, offers: Mapping[str, Any], owner: Any = None
 ) -> ArgsKwargs:
-    """`inputs` with each offer that `function` names, unless its `owner` has that as a setting."""
+    """Add to `inputs` each offer that `function` names, unless `owner` has that as a setting."""
     settings = getattr(owner, "__dict__", {})
     taken = {
         each.name: offers[each.name]

@@ -12,15 +12,18 @@ from flax import nnx
 from thinc_shims.backend.trace_cache import IdentityKey
 from thinc_shims.errors import ShimError
 
+from . import _compat
 from .tensors import is_tensor
 
 _NUMBERS = (bool, int, float)
 _CONTAINERS = (dict, list, tuple, set)
-_BOOKKEEPING = ("_pytree__", "_object__")
 
 
 class Contents:
-    """`nnx.split` costs too much to do for each batch, and gives no paths for tied variables."""
+    """The variables, layers and constants that one walk over a module finds, by path.
+
+    `nnx.split` costs too much to do for each batch, and gives no paths for tied variables.
+    """
 
     def __init__(self, module: nnx.Module) -> None:
         self.variables: dict[str, nnx.Variable] = {}
@@ -36,13 +39,13 @@ class Contents:
         return len(now) == len(self._seen) and all(map(operator.is_, now, self._seen))
 
     def fingerprint(self) -> tuple[Any, ...]:
-        """Equal for two states of a module that compute alike."""
+        """Return a key that is equal for two states of a module that compute alike."""
         variables = [(path, IdentityKey(variable)) for path, variable in self.variables.items()]
         constants = [(path, type(x), _comparable(x)) for path, x in self.constants.items()]
         return (*variables, *constants)
 
     def arrays(self) -> dict[str, Any]:
-        """Those that are plain attributes, and not in a variable."""
+        """Return the arrays that are plain attributes, and not in a variable."""
         return {
             path: value
             for path, value in self.constants.items()
@@ -65,7 +68,7 @@ class Contents:
             self.layers.append(obj)
         self._watch(items)
         for key, item in items.items() if isinstance(items, dict) else enumerate(items):
-            if not str(key).startswith(_BOOKKEEPING):
+            if not str(key).startswith(_compat.NNX_BOOKKEEPING):
                 inner = f"{path}.{key}" if path else str(key)
                 self.places[inner] = (items, key)
                 self._visit(inner, item, (*above, id(obj)))
@@ -87,7 +90,7 @@ class Contents:
 
 
 class _Value:
-    """Shows when a variable that held no array is given one."""
+    """A view of a variable's value, which shows when one that held no array is given one."""
 
     def __init__(self, variable: nnx.Variable) -> None:
         self.variable = variable
@@ -101,7 +104,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _items(obj: Any) -> Any:
-    """What is inside a module, a container or an object of settings. None for all else."""
+    """Return the items of a module, a container or an object of settings, or else None."""
     if isinstance(obj, _CONTAINERS):
         return obj
     if isinstance(obj, nnx.Pytree):

@@ -1,13 +1,11 @@
-"""JAX functions, Flax modules and Keras models on JAX, through `jax2tf` and `jax2onnx`."""
+"""Exporting JAX functions, Flax modules and Keras models on JAX, with `jax2tf` and `jax2onnx`."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 from jax.extend.core import ClosedJaxpr
-from jax.interpreters.partial_eval import dce_jaxpr
 from onnx import numpy_helper
 
 from thinc_shims.exporting.exporter import Exporter
@@ -15,11 +13,12 @@ from thinc_shims.exporting.steps import OPSET, Fragment, ModelCall
 from thinc_shims.framework import require
 from thinc_shims.shims.slots import Slot
 
+from . import _compat
 from .export_rewrites import FOR_ONNX, FOR_TENSORFLOW, evaluate
 
 
 def _function(call: ModelCall) -> tuple[Callable[..., list[jax.Array]], list[Slot]]:
-    """A pure function of the inputs and then the weights, and those weights."""
+    """Return a pure function of the inputs and then the weights, and those weights."""
     backend: Any = call.shim.backend
     weights = call.shim.weights
     slots = [slot for slot, kind in weights.kinds.items() if kind != "rng"]
@@ -34,7 +33,10 @@ def _function(call: ModelCall) -> tuple[Callable[..., list[jax.Array]], list[Slo
 
 
 def _shapes(call: ModelCall) -> list[str]:
-    """The user's names for dimensions may be words of JAX's shape language, such as `max`."""
+    """Write each input's shape in JAX's shape language, with new names for the dimensions.
+
+    The user's own names may be words of that language, such as `max`.
+    """
     names: dict[str, str] = {}
 
     def text(size: int | str) -> str:
@@ -54,17 +56,6 @@ def to_tensorflow(call: ModelCall, variables: Any) -> Callable[..., Sequence[Any
     return lambda *inputs: converted(*inputs, *held)
 
 
-def _symbolic_shapes() -> Any:
-    """Many of jax2onnx's rules hand a symbolic size to onnx_ir, which asks it for an integer."""
-    shape = require("onnx_ir").Shape
-    init = shape.__init__
-
-    def named(self: Any, dims: Any, /, *args: Any, **kwargs: Any) -> None:
-        init(self, [str(n) if jax.export.is_symbolic_dim(n) else n for n in dims], *args, **kwargs)
-
-    return mock.patch.object(shape, "__init__", named)
-
-
 def to_onnx(call: ModelCall) -> Fragment:
     function, slots = _function(call)
     weights = [call.weight(slot) for slot in slots]
@@ -74,13 +65,13 @@ def to_onnx(call: ModelCall) -> Fragment:
         for shape, tensor in zip(_shapes(call), call.inputs, strict=True)
     ]
     specs += [jax.ShapeDtypeStruct(x.value.shape, x.value.dtype) for x in weights]
-    # Traced here, because jax2onnx traces with stand-ins for Flax's layers that take fewer options.
+    # Trace it here, because jax2onnx swaps Flax's layers for ones that take fewer options.
     traced = jax.make_jaxpr(function)(*specs)
     # Inference still draws keys that nothing reads, and ONNX has none.
-    jaxpr, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
+    jaxpr = _compat.without_dead_code(traced.jaxpr)
     primitives = functools.partial(evaluate, ClosedJaxpr(jaxpr, traced.consts), FOR_ONNX)
     names = [f"argument{index}" for index in range(len(specs))]
-    with _symbolic_shapes():
+    with _compat.symbolic_onnx_shapes():
         model = require("jax2onnx").to_onnx(primitives, specs, opset=OPSET, input_names=names)
     named = dict(zip(names[len(call.inputs) :], weights, strict=True))
     del model.graph.input[len(call.inputs) :]

@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, Literal, Primitive, jaxpr_as_fun
 def evaluate(
     program: Any, rewrites: Mapping[str, Callable[..., Any]], *arguments: Any
 ) -> list[Any]:
+    """Run a closed jaxpr, calling `rewrites[name]` in place of each primitive of that name."""
     jaxpr = program.jaxpr
     values = dict(
         zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *arguments], strict=True)
@@ -38,9 +39,10 @@ def evaluate(
 def _padded(
     X: Any, axes: Sequence[int], windows: Any, strides: Any, padding: Any, fill: float
 ) -> tuple[Any, Any]:
-    """With a stride, "SAME" padding depends on a dynamic size, and can't be an attribute.
+    """Pad `X` where the padding is dynamic, and return it with the static padding that is left.
 
-    So the size's remainder chooses among fixed paddings, each as long as any can need.
+    With a stride, "SAME" padding depends on a dynamic size, and can't be an attribute. So the
+    size's remainder chooses among fixed paddings, each as long as any can need.
     """
     static = []
     for axis, window, stride, pair in zip(axes, windows, strides, padding, strict=True):
@@ -77,7 +79,10 @@ def _convolution(primitive: Primitive, X: Any, W: Any, **params: Any) -> Any:
 
 
 def _differentiable_convolution(primitive: Primitive, X: Any, W: Any, **params: Any) -> Any:
-    """JAX has no gradient for a stride along a dynamic length, but has one for a slice."""
+    """Convolve without a stride along a dynamic length, and then slice the result.
+
+    JAX has no gradient for such a stride, but has one for a slice.
+    """
     layout, strides = params["dimension_numbers"], params["window_strides"]
     # For images the work would grow with the stride's square, so their size is fixed instead.
     if len(strides) > 1 or strides == (1,) or isinstance(X.shape[layout.lhs_spec[2]], int):
@@ -88,7 +93,10 @@ def _differentiable_convolution(primitive: Primitive, X: Any, W: Any, **params: 
 
 
 def _pool(primitive: Primitive, X: Any, **params: Any) -> Any:
-    """It pools over every axis, and onnxruntime over three at most, so the others are merged."""
+    """Pool over two axes at a time, with the others merged into one.
+
+    The primitive pools over every axis, and onnxruntime over three at most.
+    """
     neutral = {name: (0, 0) if name == "padding" else 1 for name in params}
     pooled = [i for i in range(X.ndim) if any(params[x][i] != neutral[x] for x in params)]
     for axes in (pooled[start : start + 2] for start in range(0, len(pooled), 2)):

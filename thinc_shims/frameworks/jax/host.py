@@ -8,9 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy
 from jax.experimental import io_callback
-from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 from thinc_shims.arrays import Array, aligned_copy, check_integers, is_float, module_of, on
 from thinc_shims.errors import ShimError
@@ -26,6 +24,7 @@ from thinc_shims.hosting.host import Host
 from thinc_shims.hosting.residuals import ResidualStore
 from thinc_shims.hosting.shapes import ArraySpec, OutputSpecs
 
+from . import _compat
 from .tensors import adopted, to_array, to_tensor
 
 _residuals = ResidualStore()
@@ -36,19 +35,25 @@ def _refuse(message: str, *_args: Any, **_kwargs: Any) -> Any:
 
 
 def _lower(context: Any, *values: Any) -> Any:
-    if context.module_context.lowering_parameters.for_export:
+    if _compat.is_for_export(context):
         raise ShimError(NOT_EXPORTABLE)
     return values
 
 
-# The identity. It stands before each callback, to say why a transformation can't go through.
-_guard = Primitive("thinc_guard")
-_guard.multiple_results = True
-_guard.def_impl(lambda *values: values)
-_guard.def_abstract_eval(lambda *types: types)
-mlir.register_lowering(_guard, _lower)
-ad.primitive_jvps[_guard] = functools.partial(_refuse, SECOND_DERIVATIVE)
-batching.fancy_primitive_batchers[_guard] = functools.partial(_refuse, NOT_BATCHABLE)
+@functools.cache
+def _guard() -> Primitive:
+    """Make the identity that precedes each callback, to say why a transformation can't pass."""
+    guard = Primitive("thinc_guard")
+    guard.multiple_results = True
+    guard.def_impl(lambda *values: values)
+    guard.def_abstract_eval(lambda *types: types)
+    _compat.register_rules(
+        guard,
+        lowering=_lower,
+        jvp=functools.partial(_refuse, SECOND_DERIVATIVE),
+        batching=functools.partial(_refuse, NOT_BATCHABLE),
+    )
+    return guard
 
 
 def is_tensor(obj: Any) -> bool:
@@ -60,10 +65,11 @@ def view(tensor: jax.Array) -> Array | None:
 
 
 def _is_traced(tensors: Sequence[Any]) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in tensors)
+    tracer = _compat.tracer_class()
+    return any(isinstance(x, tracer) for x in tensors)
 
 
-def _narrowed(array: Array, name: str) -> Array:
+def _canonical(array: Array, name: str) -> Array:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     check_integers(array, dtype, name)
     return array.astype(dtype, copy=False)
@@ -79,7 +85,7 @@ def _callback(
 
     def compute(*buffers: Any) -> list[Array]:
         results = function([numpy.asarray(x) for x in buffers])
-        return [_narrowed(on(numpy, x), "An output") for x in results]
+        return [_canonical(on(numpy, x), "An output") for x in results]
 
     def fill(_context: Any, targets: list[Any], *buffers: Any) -> None:
         for target, result in zip(targets, compute(*buffers), strict=True):
@@ -88,19 +94,19 @@ def _callback(
     if jax.default_backend() != "cpu":
         return io_callback(compute, types, *given)
     # io_callback copies its arguments on the threads that are waiting for it, and can deadlock.
-    return buffer_callback(fill, types, has_side_effect=True)(*given)
+    return _compat.BUFFER_CALLBACK.require()(fill, types, has_side_effect=True)(*given)
 
 
 @jax.tree_util.register_static
 class _Kept:
-    """Carries a pass that ran eagerly to its backward pass, and is freed with that."""
+    """A residual that carries an eager pass to its backward pass, and is freed with that."""
 
     def __init__(self, done: GuestPass) -> None:
         self.done = done
 
 
 class _Operation:
-    """One call. `slots` says where each of the host's weights goes among the guest's."""
+    """A hosted call. `slots` says where each of the host's weights goes among the guest's."""
 
     promised: OutputSpecs
 
@@ -119,7 +125,7 @@ class _Operation:
 
     def forward(self, records: bool, *tensors: jax.Array) -> tuple[list[jax.Array], Any]:
         guest, size = self.guest, self.call.size
-        tensors = _guard.bind(*tensors)
+        tensors = _guard().bind(*tensors)
         self.specs = specs = [ArraySpec(x.shape, x.dtype) for x in tensors]
         self.wanted = [*(is_float(x.dtype) for x in specs[:size]), *self.trainable]
         wanted = self._spread(self.wanted, False) if records else None
@@ -128,7 +134,7 @@ class _Operation:
             arrays = done.take_outputs()
             self.promised = OutputSpecs(done.treedef, [ArraySpec(x.shape, x.dtype) for x in arrays])
             arrays += [done.statistics[i] for i in self.buffers]
-            return [to_tensor(_narrowed(x, "An output")) for x in arrays], _Kept(done)
+            return [to_tensor(_canonical(x, "An output")) for x in arrays], _Kept(done)
         self.promised = promised = guest.output_specs(self.call, specs[:size])
         if any(None in spec.shape for spec in promised.specs):
             raise ShimError(
@@ -150,7 +156,7 @@ class _Operation:
         floats = [i for i, spec in enumerate(self.promised.specs) if is_float(spec.dtype)]
         sources = [i for i, is_wanted in enumerate(self.wanted) if is_wanted]
         kept = key.done if isinstance(key, _Kept) else None
-        given = _guard.bind(*[d_outputs[i] for i in floats], *([key] if kept is None else []))
+        given = _guard().bind(*[d_outputs[i] for i in floats], *([key] if kept is None else []))
 
         def compute(arrays: list[Array]) -> list[Array]:
             keep = any(shim.retain_graph for shim in self.guest.shims)

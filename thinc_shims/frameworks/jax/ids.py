@@ -9,22 +9,23 @@ from jax.extend.core import Jaxpr, Literal
 
 from thinc_shims.errors import ShimError
 
-# What a value is to an input: "same" elements, which are "negative", or all "shifted".
+# A value holds an input's "same" elements, marks the "negative" ones, or has them all "shifted".
 Origin = tuple[str, int] | None
 
-# How JAX counts negative ids from the end. Any other choice between values may mend the ids.
+# JAX counts negative ids from the end so. Any other choice between values may mend the ids.
 _FROM_THE_END = ("negative", "same", "shifted")
 _KEEP_ELEMENTS = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"}
 
 
 def table_sizes(jaxpr: Jaxpr, count: int) -> set[tuple[int, int]]:
-    """For the first `count` inputs, pairs of position and the size of an axis that it indexes."""
+    """Pair the position of each of the first `count` inputs with the sizes that it indexes."""
     found: set[tuple[int, int]] = set()
     _follow(jaxpr, [("same", index) for index in range(count)], found)
     return found
 
 
 def check(ids: numpy.ndarray, size: int, name: str) -> None:
+    """Refuse ids that lie outside a table of `size` rows."""
     if ids.size and (ids.min() < -size or ids.max() >= size):
         raise ShimError(
             f"{name} holds ids from {ids.min()} to {ids.max()}, but indexes a table of {size} "
@@ -60,7 +61,7 @@ def _results(step: Any, inputs: list[Origin], found: set[tuple[int, int]]) -> It
 
 
 def _is_plain_lookup(params: dict[str, Any]) -> bool:
-    """False where the model has said what an id out of range should give."""
+    """Tell whether a gather takes single rows, and has no rule for an id out of range."""
     axes, fill = params["dimension_numbers"].start_index_map, params["fill_value"]
     return (
         len(axes) == 1

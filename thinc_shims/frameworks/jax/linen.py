@@ -53,7 +53,7 @@ class LinenBackend(FunctionBackend):
         return True
 
     def build_on(self, inputs: ArgsKwargs, mode: Mode) -> None:
-        # In training mode, in which a model uses all its layers. `init` leaves statistics alone.
+        # Only in training mode does a model use all its layers. `init` leaves statistics alone.
         training = Mode(True, mode.masked)
         self.module.params = self._call("init", None, new_key(Seeds.fresh()), inputs, training)
 
@@ -100,7 +100,7 @@ class LinenBackend(FunctionBackend):
         kwargs: dict,
         context: Any,
     ) -> Any:
-        """Gives inner layers, which exist only while the model runs, a mode if they have none."""
+        """Give inner layers, which exist only while the model runs, a mode if they have none."""
         layer = context.module
         if context.method_name != "__call__":
             return call(*args, **kwargs)

@@ -11,7 +11,7 @@ from thinc_shims.backend.masks import call_masked, cannot_pass_mask
 
 from .calling import KEYS, flags
 
-# Not LayerNorm, which would give NaN where all features are masked.
+# LayerNorm is left out, because it would give NaN where all features are masked.
 _ACROSS_POSITIONS = ("BatchNorm", "GroupNorm", "InstanceNorm")
 _SUPPLIED = {*flags(True), *KEYS, "rngs"}
 

@@ -43,7 +43,7 @@ class NnxBackend(JaxModel):
             )
         super().__init__(module, stream)
         self._contents: Contents | None = None
-        # An object for each state that the module has been in, which is quicker to hash.
+        # An object stands for each state that the module has been in, as it is quicker to hash.
         self._states: BoundedCache[object] = BoundedCache(MAX_PROGRAMS)
 
     @classmethod
@@ -63,7 +63,7 @@ class NnxBackend(JaxModel):
         kinds = list(map(self._kind, found.values()))
         if found is not self._known[0] or kinds != self._known[1]:
             listed = zip(found, found.values(), kinds, strict=True)
-            self._known = (found, kinds, (*listed, self.stream_variable()))
+            self._known = (found, kinds, (*listed, self.rng_variable()))
         return self._known[2]
 
     def _kind(self, variable: nnx.Variable) -> Kind:
@@ -176,7 +176,7 @@ def _set_modes(layers: list[nnx.Module], training: bool) -> None:
         for name in ("deterministic", "use_running_average")
         if name in vars(layer)
     ]
-    # Those that are on, too, because layers refuse the None that some of them start with.
+    # Those that are on are set too, because layers refuse the None that some of them start with.
     on = [switch for switch in switches if switch.training]
     on += modes.to_train(switches, lambda switch: switch.name == "use_running_average")
     for switch in on if training else switches:
@@ -185,7 +185,10 @@ def _set_modes(layers: list[nnx.Module], training: bool) -> None:
 
 @contextlib.contextmanager
 def _modes_in_sequentials(layers: list[nnx.Module], training: bool) -> Iterator[None]:
-    """A Sequential has no way to pass a mode on to a layer that takes it as an argument."""
+    """Bind the mode to each layer of a Sequential that takes it as an argument.
+
+    A Sequential has no way to pass it on.
+    """
     first, flags = ArgsKwargs((None,), {}), calling.flags(training)
     with contextlib.ExitStack() as stack:
         for steps in [each.layers for each in layers if isinstance(each, nnx.Sequential)]:

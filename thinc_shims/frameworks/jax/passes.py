@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from thinc_shims import pytree
 from thinc_shims.errors import ShimError
 from thinc_shims.pytree import TreeDef
 
+from . import _compat
 from .tensors import is_differentiable, is_tensor
 
 Tensors = list[jax.Array]
 
-# From the inputs and then the variables: the outputs, the model's own loss or None, and the new
-# values of variables by their position in that list.
+# It takes the inputs and then the variables. It returns the outputs, the model's own loss or None,
+# and the new values of variables by their position in that list.
 Apply = Callable[[Tensors], tuple[Any, jax.Array | None, dict[int, jax.Array]]]
 
 
@@ -26,7 +26,7 @@ Apply = Callable[[Tensors], tuple[Any, jax.Array | None, dict[int, jax.Array]]]
 class Linearization:
     """All that a pass gives besides arrays. `jit` returns it as it was when it was traced."""
 
-    treedef: TreeDef  # Of the outputs.
+    treedef: TreeDef  # The structure of the outputs.
     sources: dict[int, jax.ShapeDtypeStruct]  # The arguments that can get a gradient.
     roots: list[int]  # The outputs that can be given one. The model's own loss comes after them.
     linear: Any  # The structure of the linearized model, whose leaves are the residuals.
@@ -42,7 +42,7 @@ class Linearization:
         gradients: Tensors,
         loss_scale: Any = 1.0,
     ) -> dict[int, jax.Array]:
-        """The gradient of each argument that the used outputs, or the loss, depend on."""
+        """Return the gradient of each argument that the used outputs, or the loss, depend on."""
         linear = self.linear.unflatten(residuals)
 
         # Outputs are left out, not given zeros: zero times an infinite derivative would be NaN.
@@ -52,7 +52,7 @@ class Linearization:
 
         specs = self.sources.values()
         traced = jax.make_jaxpr(tangents_of_used)(*specs)
-        _, reached = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
+        reached = _compat.used_inputs(traced.jaxpr)
         if not any(reached):
             return {}
         pairs = zip([*gradients, loss_scale], traced.out_avals, strict=False)
@@ -67,6 +67,8 @@ class Linearization:
 
 
 class PassResult(NamedTuple):
+    """The results of a forward pass. `own_residuals` leaves out those that are arguments."""
+
     linearization: Linearization
     outputs: Tensors
     updates: dict[int, jax.Array]
@@ -78,6 +80,7 @@ class PassResult(NamedTuple):
 
 
 def inference(apply: Apply, arguments: Tensors) -> PassResult:
+    """Run the model, and keep nothing for a backward pass."""
     linearization = Linearization()
     outputs, _, updates = apply(arguments)
     flat, linearization.treedef = _flatten(outputs)
@@ -85,7 +88,10 @@ def inference(apply: Apply, arguments: Tensors) -> PassResult:
 
 
 def training(apply: Apply, wanted: Sequence[int], arguments: Tensors) -> PassResult:
-    """`wanted` has the positions of the inputs and of the trainable variables."""
+    """Run the model, and linearize it for a backward pass.
+
+    `wanted` has the positions of the inputs and of the trainable variables.
+    """
     linearization = Linearization()
     sources = {index: arguments[index] for index in wanted if is_differentiable(arguments[index])}
     linearization.sources = {i: jax.ShapeDtypeStruct(x.shape, x.dtype) for i, x in sources.items()}

@@ -11,6 +11,8 @@ from thinc_shims.errors import ShimError
 from thinc_shims.pylayer.node import Autograd, Node, PyLayerSupport
 from thinc_shims.pylayer.ops import TensorSpec
 
+from . import _compat
+
 
 class JaxAutograd(Autograd):
     def is_tensor(self, obj: Any) -> bool:
@@ -20,7 +22,7 @@ class JaxAutograd(Autograd):
         return bool(jnp.issubdtype(tensor.dtype, jnp.inexact))
 
     def is_traced(self, tensor: Any) -> bool:
-        return isinstance(tensor, jax.core.Tracer) and tensor.to_concrete_value() is None
+        return _compat.is_abstract(tensor)
 
     def detach(self, tensor: Any) -> Any:
         # Without the copy, two arguments with different gradients could be one object.
@@ -46,7 +48,7 @@ class JaxAutograd(Autograd):
                     "an argument, or through jax.lax.stop_gradient."
                 )
             inputs, outputs, kept = custom_vjp_primal_tree_values(primals)
-            # Through `joined` again, so that a second derivative uses `backward` too.
+            # This calls `joined` again, so that a second derivative uses `backward` too.
             values, hidden = joined(inputs, outputs, kept)
             return (values, hidden), node.tracked(kept, inputs, node.merge(values, outputs), hidden)
 

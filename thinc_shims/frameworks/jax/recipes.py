@@ -12,7 +12,7 @@ from thinc_shims.errors import LoadError
 from thinc_shims.registry.recipes import RecipeCodec
 from thinc_shims.values import TAG
 
-# Where a Linen module lies in another. `clone` passes them anew for every call.
+# These say where a Linen module lies in another. `clone` passes them anew for every call.
 _PLACE = ("parent", "name")
 
 
@@ -41,13 +41,16 @@ class JaxCodec(RecipeCodec):
             ) from error
 
     def own_arguments(self, model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Those of a constructor's arguments that say what the model is."""
+        """Return those of a constructor's arguments that say what the model is."""
         if not _is(model, "flax.linen", "Module"):
             return arguments
         return {key: _unfrozen(value) for key, value in arguments.items() if key not in _PLACE}
 
     def is_clone(self, model: Any, kwargs: dict[str, Any]) -> bool:
-        """Linen runs a module by making it again from all its fields, which must not fail."""
+        """Tell whether Linen is making the module again from all its fields.
+
+        It does so to run the module, so that must not fail.
+        """
         return "parent" in kwargs and _is(model, "flax.linen", "Module")
 
 
@@ -56,7 +59,10 @@ def _is(value: Any, module: str, name: str) -> bool:
 
 
 def _unfrozen(value: Any) -> Any:
-    """Linen freezes the dicts among its fields, and `clone` passes them on so."""
+    """Turn frozen dicts back into plain ones.
+
+    Linen freezes the dicts among its fields, and `clone` passes them on so.
+    """
     if _is(value, "flax.core", "FrozenDict"):
         return {key: _unfrozen(item) for key, item in value.items()}
     return tuple(map(_unfrozen, value)) if type(value) is tuple else value

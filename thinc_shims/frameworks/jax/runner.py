@@ -26,6 +26,8 @@ Values = dict[int, jax.Array]
 
 
 class Program(NamedTuple):
+    """A pass for one kind of input. `failure` says why it couldn't be compiled."""
+
     run: Callable[[Tensors], PassResult]
     table_sizes: set[tuple[int, int]]
     is_compiled: bool
@@ -33,6 +35,8 @@ class Program(NamedTuple):
 
 
 class OnJax(BuiltinBackend):
+    """The base of the backends whose models compute with JAX."""
+
     options = ("jit_compile",)
     compiles_shapes = True
     jit_compile = True
@@ -59,7 +63,7 @@ class OnJax(BuiltinBackend):
         """
 
     def settings(self) -> Hashable:
-        """The Python state that a compiled program has built in. Called after `variables`."""
+        """Return the Python state that a compiled program has built in. Call `variables` first."""
         return None
 
     def check_inputs(self, inputs: ArgsKwargs, mode: Mode) -> None:
@@ -123,10 +127,8 @@ class OnJax(BuiltinBackend):
         self._notice.give(self.module, program.failure)
         for index, value in result.updates.items():
             self.set_value(handles[index], value)
-        linearization, residuals = (
-            result.linearization,
-            result.residuals(arguments) if records else [],
-        )
+        linearization = result.linearization
+        residuals = result.residuals(arguments) if records else []
         backward = (
             linearization.compiled_backward if program.is_compiled else linearization.backward
         )
@@ -190,6 +192,6 @@ class OnJax(BuiltinBackend):
 
 
 def _finish(results: Any) -> None:
-    """CuPy may reuse the memory of an argument at once, so a GPU must be done with it."""
+    """Wait for results on a GPU, because CuPy may reuse the memory of an argument at once."""
     if devices.HAS_CUPY and not tensors.only_cpu():
         jax.block_until_ready(results)

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy
-from jaxlib.xla_client import batched_device_put
 
 from thinc_shims import devices
 from thinc_shims.arrays import (
@@ -19,6 +18,8 @@ from thinc_shims.arrays import (
     on,
 )
 from thinc_shims.errors import ShimError
+
+from . import _compat
 
 
 def is_tensor(obj: Any) -> bool:
@@ -35,13 +36,13 @@ def is_differentiable(tensor: jax.Array) -> bool:
 
 @functools.cache
 def only_cpu() -> Any:
-    """The sharding of every array, if JAX has one CPU device and no other."""
+    """Return the sharding of every array if JAX has one CPU device and no other, or else None."""
     first, *others = jax.devices()
     return None if others or first.platform != "cpu" else jax.sharding.SingleDeviceSharding(first)
 
 
 def device_of(tensor: jax.Array) -> Any:
-    """None for an array that is spread over several."""
+    """Return an array's device, or None if it is spread over several."""
     first, *others = tensor.devices()
     return None if others else first
 
@@ -50,16 +51,18 @@ def gpu_id_of(device: Any) -> devices.Device:
     return device.local_hardware_id if device is not None and device.platform == "gpu" else None
 
 
-_type = functools.lru_cache(4096)(jax.core.ShapedArray)
-
-
 def placed(array: Array, device: Any = None, committed: bool = False) -> jax.Array:
-    """Shares the memory of an aligned array on `device`, which must not change afterwards."""
+    """Put an array on `device`.
+
+    An aligned array that is there already shares its memory, and must not change afterwards.
+    """
     if type(array) is numpy.ndarray:
         if array.dtype is FLOAT32 and (cpu := only_cpu()) is not None:
-            # What device_put ends in, without the checks that take nine tenths of its time.
-            kind = _type(array.shape, FLOAT32)
-            return batched_device_put(kind, cpu, [array], list(cpu.device_set), committed)
+            put = _compat.BATCHED_DEVICE_PUT.value
+            if put is None or _compat.SHAPED_ARRAY.value is None:
+                return _compat.checked_device_put(array, cpu if committed else None)
+            kind = _compat.float32_type(array.shape)
+            return put(kind, cpu, [array], list(cpu.device_set), committed)
     elif array.size and gpu_id_of(device) == array.device.id:
         with devices.selected(array.device.id):
             return jax.dlpack.from_dlpack(array)
@@ -67,6 +70,7 @@ def placed(array: Array, device: Any = None, committed: bool = False) -> jax.Arr
 
 
 def to_tensor(array: Array, like: jax.Array | None = None) -> jax.Array:
+    """Convert an array to a JAX array that is placed as `like` is, and is a key if that is."""
     if like is None or (only_cpu() and array.dtype is FLOAT32):
         return placed(array, committed=like is not None and like.committed)
     if gpu_id_of(device := device_of(like)) is not None:
@@ -79,7 +83,7 @@ def to_tensor(array: Array, like: jax.Array | None = None) -> jax.Array:
 
 
 def to_array(tensor: Any) -> Array:
-    """A view, not to be written, of an array on the CPU or on one GPU, and a copy of any other."""
+    """Return a view, not to be written, of an array on the CPU or one GPU. Copy any other."""
     if is_key(tensor):
         tensor = jax.random.key_data(tensor)
     gpu_id = gpu_id_of(device_of(tensor)) if devices.HAS_CUPY and is_tensor(tensor) else None
@@ -92,7 +96,7 @@ def to_array(tensor: Any) -> Array:
 
 
 def adopted(value: Any, name: str) -> jax.Array:
-    """A NumPy array or a number that the user gave as a variable, as a JAX array of its own."""
+    """Copy a NumPy array or a number that the user gave as a variable into a JAX array."""
     array = numpy.asarray(value)
     dtype = jax.dtypes.canonicalize_dtype(in_native_order(array.dtype))
     check_integers(array, dtype, name)
@@ -104,6 +108,7 @@ def gpu_count() -> int:
 
 
 def device(gpu_id: int | None) -> Any:
+    """Return JAX's object for a device, or raise `ShimError` if there is no such GPU."""
     if gpu_id is None:
         return jax.local_devices(backend="cpu")[0]
     gpus = {gpu_id_of(each): each for each in jax.local_devices() if each.platform == "gpu"}

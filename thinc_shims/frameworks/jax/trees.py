@@ -12,12 +12,14 @@ from .tensors import adopted, is_tensor
 
 
 class LeafVariable:
+    """A mutable holder of one array."""
+
     def __init__(self, value: jax.Array) -> None:
         self.value = value
 
 
 class ParamTree:
-    """Keeps one `LeafVariable` for each path, whatever trees are assigned."""
+    """A pytree that keeps one `LeafVariable` for each path, whatever trees are assigned."""
 
     def __init__(self, tree: Any) -> None:
         self.leaves: dict[str, LeafVariable] = {}
@@ -28,12 +30,13 @@ class ParamTree:
         self._shown: list[Any] = []
 
     def show(self) -> Any:
-        """The tree, in containers that the caller may change until a leaf is next written."""
+        """Return the tree, whose containers the caller may change until a leaf is next written."""
         if not self._shown:
             self._shown = [self.filled({id(leaf): leaf.value for leaf in self.leaves.values()})]
         return self._shown[0]
 
     def refresh(self) -> None:
+        """Take over any changes that were made to the tree that `show` gave."""
         if self._shown:
             self._take(self._shown[0])
 
@@ -43,7 +46,7 @@ class ParamTree:
         leaf.value = value
 
     def filled(self, values: Mapping[int, jax.Array]) -> Any:
-        """The tree with other values, by the ids of the leaves."""
+        """Return the tree with other values, by the ids of the leaves."""
         items = [values[id(x)] if isinstance(x, LeafVariable) else x for x in self._items]
         return self._structure.unflatten(items)
 
@@ -69,6 +72,7 @@ class ParamTree:
 
 
 def by_path(tree: Any) -> dict[str, Any]:
+    """Return the leaves of a pytree by their dotted paths."""
     found = {}
     for keys, value in jax.tree_util.tree_leaves_with_path(tree):
         path = jax.tree_util.keystr(keys, simple=True, separator=".") or "params"
