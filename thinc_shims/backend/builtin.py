@@ -16,6 +16,7 @@ from thinc_shims.arrays import Array, Span, aligned_copy, span_of
 from thinc_shims.framework import Framework, get_framework
 
 from .contract import MASKED, Backend, Gradients, Pullback
+from .hooks import StateHooks
 from .modes import UNCHANGED_MODES
 from .tensors import full
 
@@ -123,6 +124,12 @@ class Internals(ABC):
     def constraint(self, handle: Any) -> Callable[[Any], Any] | None:
         """Return the function that a variable's value goes through after each step."""
         return None
+
+    # Saving and loading
+
+    def state_hooks(self) -> StateHooks:
+        """Return the link to the code with which the model saves and loads itself."""
+        return StateHooks(self.backend)
 
     # What a checkpoint holds besides the variables
 

@@ -16,6 +16,9 @@ _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 class PickleRules:
     """The rules for taking a framework's objects apart."""
 
+    outside: tuple[type, ...] = ()
+    """The types that are left to the caller's pickler, and so stay shared with other objects."""
+
     def is_variable(self, obj: Any) -> bool:
         """Tell whether `obj` is a variable.
 
@@ -53,7 +56,7 @@ class Picklable:
         return packed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        data, outside = _Pickler(self, ()).run()
+        data, outside = _Pickler(self, self.rules.outside).run()
         return unpickle, (data, outside, self.rules)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from thinc.model import Model
 
 from thinc_shims.arrays import aligned_copy, module_of, on
-from thinc_shims.errors import LoadError, ShimError
+from thinc_shims.errors import LoadError, ShimError, listed
+from thinc_shims.interrupts import uninterrupted
 from thinc_shims.shims import loading, resuming
 from thinc_shims.shims.building import try_copy
 from thinc_shims.shims.error_context import ErrorContext
-from thinc_shims.shims.serialization import SavedShim, from_contents
+from thinc_shims.shims.rollback import Rollback
+from thinc_shims.shims.serialization import SavedShim, from_contents, holds
 from thinc_shims.shims.shim import FrameworkShim
 from thinc_shims.shims.slots import Slot
 from thinc_shims.shims.weights import PARAMETERS, SAVED, Weights
@@ -42,8 +44,8 @@ class WrappedShim(Part):
                 f"Can't save {prefix!r}: restored weights are waiting for it to be built. "
                 "Call initialize(X) first."
             )
+        _, meta, tensors, aliases = resuming.contents(shim)
         weights = None if shim.module is None else shim.weights
-        _, meta, tensors, aliases = resuming.plain_contents(shim)
         record = {"prefix": prefix, "meta": meta, "tensors": list(tensors), "aliases": aliases}
         slots = {} if weights is None else weights.paths
         for name, array in tensors.items():
@@ -76,8 +78,7 @@ class WrappedShim(Part):
         try:
             restoring.check()
         except LoadError as error:
-            problem = str(error).replace("Can't load '", f"Can't load '{self.prefix}/")
-            raise refusal(self.prefix, problem) from error
+            raise refusal(self.prefix, restoring.problem(error)) from error
 
 
 class _Restoring:
@@ -93,36 +94,97 @@ class _Restoring:
         self.masters = {path: read(name) for path, name in record["masters"].items()}
         self.progress = plan.saved.value(record["progress"])
         self.targets: dict[str, Target] = {}
+        self.loaded: loading.LoadResult | None = None  # The outcome, once the weights are in.
+        self._rollback: Rollback | None = None
+
+    def problem(self, error: LoadError) -> str:
+        return str(error).replace("Can't load '", f"Can't load '{self.prefix}/")
 
     def check(self) -> None:
         shim, saved, plan = self.shim, self.saved, self.plan
+        if resuming.ignores_callback(shim, saved):
+            plan.unused.append(f"{self.prefix}#serialize_model")
+        if resuming.uses_callback(shim, saved):
+            return self._plan_own_code(None if shim.module is None else shim.weights)
         if shim.module is None:
-            weights = resuming.rebuild_model(shim, saved)
-            plan.change(resuming.fill_slot, shim, weights)
-        elif not shim.backend.is_lazy():
-            weights = shim.weights
+            self.loaded = resuming.rebuild_model(shim, saved)
+            weights, found = self.loaded.weights, self.loaded.plan
+            assert weights is not None and found is not None
+            weights.refresh()
         else:
-            trial = try_copy(shim.backend)
-            weights = shim.weights if trial is None else Weights(trial, shim.id)
-            weights = loading.built(saved, weights)
-            is_whole = saved.tensors.keys() <= weights.paths.keys()
-            if weights.backend.is_lazy() and not is_whole and self.node is not None:
-                self._defer(self.node)
-                return
-        assert weights is not None
-        found = loading.make_plan(saved, weights, strict=False, rebuilt=False)
-        plan.missing += [f"{self.prefix}/{path}" for path in found.missing]
-        plan.unused += [f"{self.prefix}/{path}" for path in found.unused]
-        plan.matched += [f"{self.prefix}/{weights.slots[slot]}" for slot in found.sources]
-        if found.rounded:
-            plan.notes.append(f"{self.prefix!r} has narrower floats than it was saved with.")
-        self._note_settings(weights, found.sources)
+            weights = shim.weights
+            if shim.backend.is_lazy():
+                trial = try_copy(shim.backend)
+                weights = loading.built(
+                    saved, weights if trial is None else Weights(trial, shim.id)
+                )
+                is_whole = saved.tensors.keys() <= weights.paths.keys()
+                if weights.backend.is_lazy() and not is_whole and self.node is not None:
+                    return self._defer(self.node)
+            if loading.needs_hooks(saved, weights):
+                return self._plan_own_code(weights)
+            found = loading.make_plan(saved, weights, strict=False, rebuilt=False)
+            if found.extra:  # It runs the model's own code, which may refuse.
+                old = copy.deepcopy(weights.backend.extra_state())
+                plan.attempt(self.prefix, weights.backend.set_extra_state, found.extra, old)
+        self._report(weights, found)
         self._aim({path: slot for slot, path in found.sources.items()})
-        if found.extra:  # It runs the model's own code, which may refuse.
-            old = copy.deepcopy(weights.backend.extra_state())
-            plan.attempt(self.prefix, weights.backend.set_extra_state, found.extra, old)
         plan.change(self._apply)
         plan.closing.append(self._mark_seeded)
+
+    def _report(self, weights: Weights, found: loading.LoadPlan) -> None:
+        plan, sources = self.plan, {x: y for x, y in found.sources.items() if x in weights.slots}
+        plan.missing += [f"{self.prefix}/{path}" for path in found.missing]
+        plan.unused += [f"{self.prefix}/{path}" for path in found.unused]
+        plan.matched += [f"{self.prefix}/{weights.slots[slot]}" for slot in sources]
+        if found.rounded:
+            plan.notes.append(f"{self.prefix!r} has narrower floats than it was saved with.")
+        self._note_settings(weights, sources)
+
+    # Where the model's own code loads it, only running that code tells whether the data fits.
+
+    def _plan_own_code(self, weights: Weights | None) -> None:
+        paths = {} if weights is None else weights.paths
+        self._aim({path: paths.get(path) for path in self.saved.tensors})
+        self.plan.attempt(self.prefix, lambda step: step(), self._run_own_code, self._undo)
+        self.plan.change(self._apply)
+        self.plan.closing.append(self._mark_seeded)
+
+    def _run_own_code(self) -> None:
+        shim, saved = self.shim, self.saved
+        weights = None if shim.module is None else shim.weights
+        self._rollback = None if weights is None else Rollback(weights)
+        has_callback = resuming.uses_callback(shim, saved)
+        try:
+            if has_callback:
+                weights = resuming.load_callback(shim, weights, saved)
+            assert weights is not None
+            loading.built(saved, weights)
+            if has_callback and saved.has_extra and holds(weights, saved):
+                found = loading.unchanged(saved, weights)  # The callback has run any hooks.
+            elif loading.needs_hooks(saved, weights):
+                found = loading.run_hooks(saved, weights, strict=False, rebuilt=False)
+            else:
+                found = loading.overwrite(saved, weights)
+        except LoadError as error:
+            raise LoadError(self.problem(error)) from error
+        if self.plan.strict and (found.missing or found.unused):
+            raise LoadError(
+                f"{loading.differences(found.missing, found.unused)} To restore the rest, pass "
+                "strict=False"
+            )
+        self.loaded = loading.LoadResult(weights, plan=found)
+        self._report(weights, found)
+        made = [weights.slots[x] for x in weights.trainable if x not in found.sources]
+        if made := [path for path in made if path not in found.missing]:
+            self.plan.notes.append(
+                f"The loading code of {self.prefix!r} made {listed(made)} from other tensors, so "
+                "the saved optimizer state and gradients don't apply to these."
+            )
+
+    def _undo(self) -> None:
+        if self._rollback is not None:
+            self._rollback.undo()
 
     def _note_settings(self, weights: Weights, sources: Mapping[Slot, str]) -> None:
         """Note any freezing or modes that differ from the saved ones.
@@ -152,7 +214,7 @@ class _Restoring:
 
     def _defer(self, node: Model) -> None:
         def apply() -> None:
-            with ErrorContext(self.shim):
+            with uninterrupted(), ErrorContext(self.shim):
                 self._apply(strict=self.plan.strict)
             self._mark_seeded()
 
@@ -162,13 +224,16 @@ class _Restoring:
 
     def _apply(self, strict: bool = False) -> None:
         shim, saved, progress = self.shim, self.saved, self.progress
-        resuming.load_weights(shim, saved, strict)
+        loaded = self.loaded or resuming.load_weights(shim, saved, strict)
+        weights, found, self._rollback = loaded.weights, loaded.plan, None
+        assert weights is not None and found is not None
+        resuming.finish_load(shim, weights, saved)
+        loading.drop_gradients(weights.refresh(), found.missing)
         if self.node is not None:
             DeferredRestore.cancel(self.node)
-        weights = shim.weights
-        paths = {saved.aliases.get(path, path): slot for path, slot in weights.paths.items()}
-        for path in self.targets.keys() & paths.keys():
-            slot = paths[path]
+        for slot, path in found.sources.items():
+            if path not in self.targets or slot not in weights.slots:  # It may have been tied.
+                continue
             xp = module_of(weights.read(slot))
             if path in self.masters:
                 slot.master = on(xp, self.masters[path])

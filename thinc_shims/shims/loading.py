@@ -1,29 +1,41 @@
-"""Putting a saved shim into a model or an empty slot: everything is checked, and then applied."""
+"""Putting a saved shim into a model or an empty slot, all or nothing.
 
+Everything is checked, and then applied. Where the model's own code takes part, nothing can be
+checked beforehand, so that code runs first and is undone if it fails.
+"""
+
+import contextlib
 import copy
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy
 
 from thinc_shims.arrays import aligned_copy, is_float, module_of, on
 from thinc_shims.backend.contract import Backend
+from thinc_shims.backend.hooks import SavedState
 from thinc_shims.backend.lookup import backend_named
 from thinc_shims.backend.tensors import example_inputs, input_tensors
+from thinc_shims.devices import device_of, moved
 from thinc_shims.errors import UNCHANGED, LoadError, listed
-from thinc_shims.framework import FRAMEWORK_NAMES, get_framework
+from thinc_shims.framework import FRAMEWORK_NAMES, get_framework, passes_through
 from thinc_shims.registry import recipes
 
 from .building import try_copy
-from .serialization import SavedShim
+from .rollback import Rollback
+from .serialization import SavedShim, digest
 from .slots import Slot
 from .weights import SAVED, Weights
+
+_UNBUILT = "The model isn't built, and the data doesn't say how: call initialize(X) first. "
 
 
 class LoadResult(NamedTuple):
     weights: Weights | None
     skipped: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    plan: "LoadPlan | None" = None
 
 
 class LoadPlan(NamedTuple):
@@ -33,6 +45,7 @@ class LoadPlan(NamedTuple):
     missing: list[str]
     unused: list[str]
     rounded: list[str]
+    untied: tuple[str, ...] = ()
 
 
 def load(
@@ -58,14 +71,23 @@ def load(
     if is_builtin and (reader := get_framework(saved.framework).legacy_reader):
         saved = reader.unpack(saved, None if weights is None else weights.backend, trusts_code)
 
-    rebuilt = weights is None
+    rebuilt, trial = weights is None, None
     if weights is None:
         weights = adopt(_rebuild(saved))
     elif weights.backend.is_lazy() and (other := try_copy(weights.backend)) is not None:
-        make_plan(saved, built(saved, Weights(other, weights.key_id)), strict, rebuilt)
-    plan = make_plan(saved, built(saved, weights, rebuilt), strict, rebuilt)
-    untied = _apply(plan, weights, rebuilt)
-    return LoadResult(weights, (*plan.missing, *plan.unused), _notes(plan, untied, weights.backend))
+        trial = built(saved, Weights(other, weights.key_id))
+    if trial is None:
+        built(saved, weights, rebuilt)
+    if needs_hooks(saved, trial or weights):
+        with contextlib.nullcontext() if rebuilt else undone_on_failure(weights):
+            plan = run_hooks(saved, built(saved, weights) if trial else weights, strict, rebuilt)
+    else:
+        if trial is not None:
+            make_plan(saved, trial, strict, rebuilt)
+            built(saved, weights)
+        plan = _apply(make_plan(saved, weights, strict, rebuilt), weights, rebuilt)
+    drop_gradients(weights, plan.missing)
+    return LoadResult(weights, (*plan.missing, *plan.unused), _notes(plan, weights.backend), plan)
 
 
 def _rebuild(saved: SavedShim) -> Any:
@@ -102,42 +124,61 @@ def make_plan(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -
     if saved.unnamed is not None:
         saved = saved.holding(saved.unnamed(backend))
     paths = {path: slot for path, slot in weights.paths.items() if weights.kinds[slot] in SAVED}
-    stored = {**{path: path for path in saved.tensors}, **saved.aliases}
+    stored = _stored(saved)
     sources: dict[Slot, str] = {}
     rounded = []
     for path, slot in paths.items():
         if path not in stored:
             continue
         info, current = saved.tensors[stored[path]], weights.read(slot)
-        if tuple(info.shape) != current.shape:
-            raise LoadError(
-                f"Can't load {path!r}: saved as {tuple(info.shape)}, but the model has "
-                f"{current.shape}. Build the model with the sizes it was trained with. {UNCHANGED}"
-            )
+        _check_shape(path, tuple(info.shape), current.shape)
         if not rebuilt and not _fits(path, saved, stored[path], current.dtype):
             rounded.append(path)
-        first = sources.setdefault(slot, stored[path])
-        if first != stored[path] and saved.read(first).tobytes() != saved.read(path).tobytes():
-            raise LoadError(
-                f"Can't load {path!r}: the model ties it to {weights.slots[slot]!r}, but the two "
-                f"were saved with different values. Untie them. {UNCHANGED}"
-            )
+        _check_tie(path, saved, sources.setdefault(slot, stored[path]), weights)
     missing = [path for path, slot in paths.items() if slot not in sources]
     unused = [path for path in stored if path not in paths]
-    extra, own_extra = saved.extra(backend) or {}, backend.extra_state() or {}
+    extra = saved.extra(backend) or {}
+    own_extra = (backend.extra_state() or {}) if saved.has_extra else {}
     missing += [key for key in own_extra if key not in extra]
     unused += [key for key in extra if key not in own_extra]
-    unbuilt = "The model isn't built, and the data doesn't say how: call initialize(X) first. "
-    if unused and not sources and backend.is_lazy():
-        raise LoadError(unbuilt + UNCHANGED)
+    extra = {key: item for key, item in extra.items() if key not in unused}
+    return _checked(LoadPlan(saved, sources, extra, missing, unused, rounded), backend, strict)
+
+
+def _stored(saved: SavedShim) -> dict[str, str]:
+    """Map each saved path to the one under which its tensor lies."""
+    return {**{path: path for path in saved.tensors}, **saved.aliases}
+
+
+def _checked(plan: LoadPlan, backend: Backend, strict: bool) -> LoadPlan:
+    missing, unused = plan.missing, plan.unused
+    if unused and not plan.sources and backend.is_lazy():
+        raise LoadError(_UNBUILT + UNCHANGED)
     if strict and (missing or unused):
         raise LoadError(
-            f"The data doesn't fit the model. {_differences(missing, unused)} "
-            f"{unbuilt if unused and backend.is_lazy() else ''}To load the rest, pass "
+            f"The data doesn't fit the model. {differences(missing, unused)} "
+            f"{_UNBUILT if unused and backend.is_lazy() else ''}To load the rest, pass "
             f"strict=False to wrap or to the shim's from_bytes. {UNCHANGED}"
         )
-    extra = {key: item for key, item in extra.items() if key not in unused}
-    return LoadPlan(saved, sources, extra, missing, unused, rounded)
+    return plan
+
+
+def _check_shape(path: str, saved: tuple[int, ...], own: tuple[int, ...]) -> None:
+    if saved != own:
+        raise LoadError(
+            f"Can't load {path!r}: saved as {saved}, but the model has "
+            f"{own}. Build the model with the sizes it was trained with. {UNCHANGED}"
+        )
+
+
+def _check_tie(path: str, saved: SavedShim, first: str, weights: Weights) -> None:
+    """Refuse a value for `path` that differs from `first`, which goes to the same variable."""
+    source = saved.aliases.get(path, path)
+    if first != source and saved.read(first).tobytes() != saved.read(source).tobytes():
+        raise LoadError(
+            f"Can't load {path!r}: the model ties it to {weights.slots[weights.paths[path]]!r}, "
+            f"but the two were saved with different values. Untie them. {UNCHANGED}"
+        )
 
 
 def _fits(path: str, saved: SavedShim, source: str, dtype: numpy.dtype) -> bool:
@@ -158,8 +199,8 @@ def _fits(path: str, saved: SavedShim, source: str, dtype: numpy.dtype) -> bool:
     )
 
 
-def _apply(plan: LoadPlan, weights: Weights, rebuilt: bool) -> list[str]:
-    """Carry out a plan, and return the paths that were saved tied and can't be tied here."""
+def _apply(plan: LoadPlan, weights: Weights, rebuilt: bool) -> LoadPlan:
+    """Carry out a plan, and add the paths that were saved tied and can't be tied here."""
     saved, backend = plan.saved, weights.backend
     # This comes first, because it runs the model's own code, which may refuse.
     if plan.extra:
@@ -175,29 +216,198 @@ def _apply(plan: LoadPlan, weights: Weights, rebuilt: bool) -> list[str]:
             weights.replace({slot: on(module_of(weights.read(slot)), aligned_copy(array))})
         else:
             weights.assign(slot, array)
-        slot.master = None
         if rebuilt and source in saved.frozen:
             backend.freeze(slot.handle)
-        elif weights.kinds[slot] == "trainable":
-            weights.set_gradient(slot, None)  # It was computed at other weights.
     untied = []
     for path, first in saved.aliases.items():
         own, other = weights.paths.get(path), weights.paths.get(first)
         if own and other and own is not other and not backend.tie(path, other.handle):
             untied.append(path)
     backend.loaded()
-    return untied
+    weights.refresh()
+    return plan._replace(untied=tuple(untied))
 
 
-def _differences(missing: list[str], unused: list[str]) -> str:
+def drop_gradients(weights: Weights, missing: Iterable[str] = ()) -> None:
+    """Drop the gradients and float32 masters of the weights that a load has replaced."""
+    skipped = set(map(weights.paths.get, missing))
+    for slot in weights.of_kind(*SAVED):
+        if slot not in skipped:
+            slot.master = None
+            if weights.kinds[slot] == "trainable":
+                weights.set_gradient(slot, None)
+
+
+# Through the model's own code
+
+
+def needs_hooks(saved: SavedShim, weights: Weights) -> bool:
+    """Tell whether the model's own code takes part in loading this data."""
+    hooks = weights.internals.state_hooks()
+    return saved.has_extra and hooks.are_needed(saved.record(weights.backend))
+
+
+@contextlib.contextmanager
+def undone_on_failure(weights: Weights) -> Iterator[None]:
+    rollback = Rollback(weights)
+    try:
+        yield
+    except BaseException:
+        rollback.undo()
+        raise
+
+
+def run_hooks(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -> LoadPlan:
+    """Load through the model's own code, and then check the outcome as `make_plan` would have.
+
+    The caller undoes it if it fails, and drops the gradients if it doesn't.
+    """
+    backend = weights.backend
+    if saved.unnamed is not None:
+        saved = saved.holding(saved.unnamed(backend))
+    stored = _stored(saved)
+    if rebuilt:
+        _take_types(saved, weights)
+    state = SavedState(
+        {path: tuple(saved.tensors[source].shape) for path, source in stored.items()},
+        lambda path: saved.read(stored[path]),
+        functools.partial(_assign, saved, backend),
+        saved.extra(backend) or {},
+        saved.record(backend),
+    )
+    try:
+        missing, unused = weights.internals.state_hooks().load(state)
+    except Exception as error:
+        if passes_through(error):
+            raise
+        if isinstance(error, LoadError):
+            raise LoadError(f"{str(error).removesuffix(UNCHANGED).strip()} {UNCHANGED}") from error
+        raise LoadError(
+            f"The model's own loading code failed. {type(error).__name__}: {error}\n"
+            f"{_UNBUILT if backend.is_lazy() else ''}{UNCHANGED}"
+        ) from error
+    backend.loaded()
+    weights.refresh().forget_memory()
+    sources, rounded = _outcome(saved, weights, set(missing), set(unused))
+    missing = [x for x in missing if x in stored or weights.paths.get(x) not in sources]
+    plan = _checked(LoadPlan(saved, sources, {}, missing, unused, rounded), backend, strict)
+    for slot, source in sources.items():
+        if rebuilt and source in saved.frozen:
+            backend.freeze(slot.handle)
+    untied = _tie_equal(saved.aliases, weights)
+    weights.refresh()
+    return plan._replace(untied=untied)
+
+
+def _take_types(saved: SavedShim, weights: Weights) -> None:
+    """Give a rebuilt model's variables the saved types."""
+    for path, source in _stored(saved).items():
+        if (slot := weights.paths.get(path)) is not None:
+            value, dtype = weights.read(slot), saved.tensors[source].dtype
+            if value.dtype != dtype:
+                weights.replace({slot: aligned_copy(value, dtype)})
+
+
+def _assign(saved: SavedShim, backend: Backend, path: str, handle: Any) -> None:
+    # The model's code may have made the variable just now, so it has no slot yet.
+    array, current = saved.read(saved.aliases.get(path, path)), backend.read(handle)
+    _check_shape(path, array.shape, current.shape)
+    array = moved(array, device_of(current))
+    if backend.in_place:
+        current[...] = array
+    backend.write(handle, current if backend.in_place else aligned_copy(array, current.dtype))
+
+
+def _outcome(
+    saved: SavedShim, weights: Weights, missing: set[str], unused: set[str]
+) -> tuple[dict[Slot, str], list[str]]:
+    """Find the saved tensor from which each variable came, and the paths that were rounded.
+
+    A variable that the model's code has renamed is known by its value.
+    """
+    stored, rounded = _stored(saved), []
+    paths = {path: slot for path, slot in weights.paths.items() if weights.kinds[slot] in SAVED}
+    sources: dict[Slot, str] = {}
+    for path, slot in paths.items():
+        if path not in stored or path in missing:
+            continue
+        info, value = saved.tensors[stored[path]], weights.read(slot)
+        if tuple(info.shape) != value.shape:
+            continue
+        if info.dtype != value.dtype:
+            with numpy.errstate(all="ignore"):
+                cast = saved.read(stored[path]).real.astype(value.dtype)
+            # Any other value is the work of the model's code, which may quantize, for one.
+            if _is_same(cast, value) and not _fits(path, saved, stored[path], value.dtype):
+                rounded.append(path)
+        _check_tie(path, saved, sources.setdefault(slot, stored[path]), weights)
+    taken = {stored[path] for path in stored if path in paths or path in unused}
+    spare: dict[str, list[str]] = {}
+    for source in saved.tensors:
+        if source not in taken:
+            spare.setdefault(digest(saved.read(source)), []).append(source)
+    for path, slot in paths.items() if spare else ():
+        is_new = slot not in sources and path not in missing
+        if is_new and (equal := spare.get(digest(weights.read(slot)))):
+            sources[slot] = equal.pop(0)
+    return sources, rounded
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return digest(first) == digest(second)
+
+
+def _tie_equal(aliases: Mapping[str, str], weights: Weights) -> tuple[str, ...]:
+    """Tie what was saved tied, unless the model's code set it apart. List what can't be tied."""
+    untied = []
+    for path, first in aliases.items():
+        own, other = weights.paths.get(path), weights.paths.get(first)
+        if own and other and own is not other:
+            is_equal = _is_same(weights.read(own), weights.read(other))
+            if is_equal and not weights.backend.tie(path, other.handle):
+                untied.append(path)
+    return tuple(untied)
+
+
+def unchanged(saved: SavedShim, weights: Weights) -> LoadPlan:
+    """Make the outcome of loading data that the model holds already."""
+    sources = {weights.paths[path]: source for path, source in _stored(saved).items()}
+    untied = _tie_equal(saved.aliases, weights)
+    weights.refresh()
+    return LoadPlan(saved, sources, {}, [], [], [], untied)
+
+
+def overwrite(saved: SavedShim, weights: Weights) -> LoadPlan:
+    """Load the variables that fit, without the model's own code."""
+    return _apply(make_plan(saved, weights, strict=False, rebuilt=False), weights, rebuilt=False)
+
+
+def run_callback(
+    weights: Weights | None, call: Callable[[], Any], adopt: Callable[[Any], Weights]
+) -> LoadResult:
+    """Load through the user's function, which returns the same model or another."""
+    if weights is None:
+        return LoadResult(adopt(call()))
+    with undone_on_failure(weights):
+        if (module := call()) is not weights.backend.module:
+            return LoadResult(adopt(module))
+    weights.refresh().forget_memory()
+    drop_gradients(weights)
+    return LoadResult(weights)
+
+
+# Messages
+
+
+def differences(missing: list[str], unused: list[str]) -> str:
     parts = [("Not in the data", missing), ("Not in the model", unused)]
     return " ".join(f"{where}: {listed(paths)}." for where, paths in parts if paths)
 
 
-def _notes(plan: LoadPlan, untied: list[str], backend: Backend) -> tuple[str, ...]:
-    notes = []
+def _notes(plan: LoadPlan, backend: Backend) -> tuple[str, ...]:
+    notes, untied = [], plan.untied
     if plan.missing or plan.unused:
-        notes.append(f"skipped some state. {_differences(plan.missing, plan.unused)}")
+        notes.append(f"skipped some state. {differences(plan.missing, plan.unused)}")
     if plan.rounded:
         notes.append(f"rounded {listed(plan.rounded)} to the model's narrower float type.")
     if untied:

@@ -1,5 +1,6 @@
 """What a checkpoint reads and sets in a shim, beyond the weights and their gradients."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -8,6 +9,7 @@ from thinc_shims.rng import Seeds
 
 from . import serialization
 from .error_context import ErrorContext
+from .loading import LoadResult
 from .serialization import SavedShim
 from .shim import FrameworkShim, is_filled
 from .weights import Weights
@@ -16,26 +18,45 @@ from .weights import Weights
 _SCALE_STATE = ("scale", "good_steps", "is_used", "has_overflowed")
 
 
-def plain_contents(shim: FrameworkShim) -> serialization.ContainerContents:
-    """Return what `to_bytes` stores, but without the user's serialization callback."""
+def contents(shim: FrameworkShim) -> serialization.ContainerContents:
+    """Return what `to_bytes` stores, and the variables too where a callback takes their place."""
     weights = shim.weights if is_filled(shim) else None
+    arguments = shim.cfg, shim.input_spec, shim._serialize_model, shim._trusts_saved_code
     with ErrorContext(shim):
-        return serialization.contents(
-            weights, shim.cfg, shim.input_spec, None, shim._trusts_saved_code
-        )
+        return serialization.contents(weights, *arguments, with_variables=True)
 
 
-def rebuild_model(shim: FrameworkShim, saved: SavedShim) -> Weights | None:
-    """Make the model that would fill an empty slot, and leave the slot empty."""
-    return shim._load_into(None, saved, strict=False).weights
+def uses_callback(shim: FrameworkShim, saved: SavedShim) -> bool:
+    return saved.callback is not None and shim._deserialize_model is not None
 
 
-def fill_slot(shim: FrameworkShim, weights: Weights) -> None:
+def ignores_callback(shim: FrameworkShim, saved: SavedShim) -> bool:
+    """Tell whether the data has state from a callback, and the shim has no means to take it."""
+    if saved.callback is None or shim._deserialize_model is not None:
+        return False
+    return shim._serialize_model is None or not saved.has_extra
+
+
+def load_callback(shim: FrameworkShim, weights: Weights | None, saved: SavedShim) -> Weights:
+    """Hand a callback its state, and return the model that it gives, without adopting that."""
+    architecture = {"kind": "callback", "state": saved.callback}
+    loaded = shim._load_into(weights, dataclasses.replace(saved, architecture=architecture), False)
+    assert loaded.weights is not None
+    return loaded.weights
+
+
+def rebuild_model(shim: FrameworkShim, saved: SavedShim) -> LoadResult:
+    """Make and load the model that would fill an empty slot, and leave the slot empty."""
+    return shim._load_into(None, saved, strict=False)
+
+
+def load_weights(shim: FrameworkShim, saved: SavedShim, strict: bool) -> LoadResult:
+    return shim._load_into(shim.weights, saved, strict)
+
+
+def finish_load(shim: FrameworkShim, weights: Weights, saved: SavedShim) -> None:
+    """Give the shim a model that has been loaded, and the settings that were saved with it."""
     shim._weights = weights
-
-
-def load_weights(shim: FrameworkShim, saved: SavedShim, strict: bool) -> None:
-    shim._load_into(shim.weights, saved, strict)
     shim.cfg, shim.input_spec = saved.config, saved.inputs or shim.input_spec
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from thinc.util import is_xp_array
 from thinc_shims import values
 from thinc_shims.arrays import aligned_copy, on
 from thinc_shims.backend.contract import Backend
+from thinc_shims.backend.lookup import internals_of
 from thinc_shims.backend.tensors import input_spec
 from thinc_shims.errors import ShimError
 from thinc_shims.framework import get_framework
@@ -24,6 +27,8 @@ KIND = "shim"
 # This starts the name of a tensor that is no variable, but a value inside the metadata.
 ATTACHED = "#"
 
+_EXTRA = "the model's extra state"
+
 ContainerContents = tuple[str, dict[str, Any], dict[str, numpy.ndarray], dict[str, str]]
 
 
@@ -33,24 +38,22 @@ def contents(
     inputs: Any,
     serialize: Callable[[Any], bytes] | None,
     with_code: bool,
+    *,
+    with_variables: bool = False,
 ) -> ContainerContents:
-    """Return the arguments of `container.dumps` for a shim."""
+    """Return the arguments of `container.dumps` for a shim.
+
+    What `serialize` returns is stored in place of the variables, or `with_variables` beside them.
+    """
     tensors: dict[str, numpy.ndarray] = {}
     aliases: dict[str, str] = {}
 
-    def attach(value: Any) -> dict | None:
-        if isinstance(value, bytes):
-            tag, array = "blob", numpy.frombuffer(value, numpy.uint8)
-        elif is_xp_array(value):
-            tag, array = "array", value
-        elif weights is not None and weights.backend.is_tensor(value):
-            tag, array = "tensor", weights.backend.to_array(value)
-        else:
-            return None
-        name = f"{ATTACHED}{len(tensors)}"
-        tensors[name] = on(numpy, array)
-        return {values.TAG: tag, "name": name}
+    def store(array: numpy.ndarray) -> str:
+        tensors[name := f"{ATTACHED}{len(tensors)}"] = array
+        return name
 
+    attach = functools.partial(_attach, weights, store)
+    attach_object = functools.partial(_attach_object, weights, store)
     meta = dict.fromkeys(("framework", "class", "config", "architecture", "inputs", "extra"))
     meta.update(config=values.encode(config, "the shim's cfg", attach), frozen=[])
     if weights is None:
@@ -61,15 +64,26 @@ def contents(
         state = serialize(backend.module)
         if not isinstance(state, bytes):
             raise ShimError(f"serialize_model must return bytes, not {type(state).__name__}.")
-        meta["architecture"] = {"kind": "callback", "state": attach(state)}
-        return KIND, meta, tensors, aliases
+        if not with_variables:
+            meta["architecture"] = {"kind": "callback", "state": attach(state)}
+            return KIND, meta, tensors, aliases
+        meta["callback"] = {"state": attach(state), "has_extra": True}
 
     if (architecture := _architecture(backend, with_code)) is not None:
         meta["architecture"] = {key: attach(item) or item for key, item in architecture.items()}
     if inputs is None and backend.needs_example() and (example := backend.example()) is not None:
         inputs = input_spec(backend, example)
     meta["inputs"] = inputs
-    meta["extra"] = values.encode(backend.extra_state(), "the model's extra state", attach)
+    extra, record = weights.internals.state_hooks().save()
+    weights.refresh()
+    try:
+        meta["extra"] = values.encode(extra, _EXTRA, attach_object)
+        if record is not None:
+            meta["hooks"] = values.encode(record, _EXTRA, attach_object)
+    except ShimError:
+        if serialize is None:
+            raise
+        meta["callback"]["has_extra"] = False  # The callback is there to save such state.
     meta["frozen"] = [weights.slots[slot] for slot in weights.of_kind("frozen")]
     for path, slot in weights.paths.items():
         if weights.kinds[slot] not in SAVED:
@@ -79,6 +93,50 @@ def contents(
         else:
             aliases[path] = weights.slots[slot]
     return KIND, meta, tensors, aliases
+
+
+def _attach(
+    weights: Weights | None, store: Callable[[numpy.ndarray], str], value: Any
+) -> dict | None:
+    """Tag a value that is no plain data. `store` takes any array in it, and gives it a name."""
+    if isinstance(value, bytes):
+        tag, array = "blob", numpy.frombuffer(value, numpy.uint8)
+    elif is_xp_array(value):
+        tag, array = "array", value
+    elif weights is not None and weights.backend.is_tensor(value):
+        tag, array = "tensor", weights.backend.to_array(value)
+    else:
+        return None
+    return {values.TAG: tag, "name": store(on(numpy, array))}
+
+
+def _attach_object(weights: Any, store: Callable[[numpy.ndarray], str], value: Any) -> dict | None:
+    """Do as `_attach`, and also take apart the framework's own values, such as its types."""
+    if (reduced := weights.internals.state_hooks().reduce(value)) is None:
+        return _attach(weights, store, value)
+    parts = values.encode(reduced[1], _EXTRA, functools.partial(_attach_object, weights, store))
+    return {values.TAG: "object", "kind": reduced[0], "parts": parts}
+
+
+def digest(array: Any) -> str:
+    """Return text that is equal for arrays of the same type, shape and bits."""
+    return f"{array.dtype}{array.shape}{hashlib.sha256(on(numpy, array).tobytes()).hexdigest()}"
+
+
+def holds(weights: Weights, saved: "SavedShim") -> bool:
+    """Tell whether a model has the very variables and extra state that were saved."""
+
+    def encoded(extra: Any) -> Any:
+        return values.encode(extra, _EXTRA, functools.partial(_attach_object, weights, digest))
+
+    paths = {path: slot for path, slot in weights.paths.items() if weights.kinds[slot] in SAVED}
+    if paths.keys() != {*saved.tensors, *saved.aliases} or any(
+        digest(weights.read(slot)) != digest(saved.read(saved.aliases.get(path, path)))
+        for path, slot in paths.items()
+    ):
+        return False
+    extra, _ = weights.internals.state_hooks().save()
+    return encoded(extra) == encoded(saved.extra(weights.backend))
 
 
 def _architecture(backend: Backend, with_code: bool) -> dict[str, Any] | None:
@@ -101,6 +159,12 @@ class SavedShim:
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     read: Callable[[str], numpy.ndarray] = dict[str, numpy.ndarray]().__getitem__
     extra: Callable[[Backend], Any] = lambda _backend: None
+    record: Callable[[Backend], Any] = lambda _backend: None
+    """The function that gives the record of `StateHooks.save`."""
+    callback: bytes | None = None
+    """What `serialize_model` returned, where it was saved beside the variables."""
+    has_extra: bool = True
+    """Whether the extra state was saved, and not left to that callback."""
     unnamed: Callable[[Backend], Mapping[str, numpy.ndarray]] | None = None
     """The function that gives a legacy format's ordered weights their paths in a built model."""
 
@@ -154,6 +218,9 @@ def from_contents(
     """Undo `contents`. The values of `tensors` need only a shape and a dtype."""
 
     def attached(item: dict, backend: Backend | None = None) -> Any:
+        if item[values.TAG] == "object" and backend is not None:
+            parts = decoded(item["parts"], backend)
+            return internals_of(backend).state_hooks().rebuild(item["kind"], parts)
         array = read(item["name"])
         if item[values.TAG] == "blob":
             return array.tobytes()
@@ -161,12 +228,16 @@ def from_contents(
             return backend.to_tensor(aligned_copy(array))
         return array.copy()
 
+    def decoded(data: Any, backend: Backend) -> Any:
+        return values.decode(data, lambda item: attached(item, backend))
+
     def is_blob(item: Any) -> bool:
         return isinstance(item, dict) and item.get(values.TAG) == "blob"
 
     architecture = meta["architecture"] and {
         key: attached(item) if is_blob(item) else item for key, item in meta["architecture"].items()
     }
+    callback = meta.get("callback")
     return SavedShim(
         framework=meta["framework"],
         config=dict(values.decode(meta["config"], attached)),
@@ -177,5 +248,8 @@ def from_contents(
         tensors={key: info for key, info in tensors.items() if not key.startswith(ATTACHED)},
         aliases=aliases,
         read=read,
-        extra=lambda backend: values.decode(meta["extra"], lambda item: attached(item, backend)),
+        extra=functools.partial(decoded, meta["extra"]),
+        record=functools.partial(decoded, meta.get("hooks")),
+        callback=callback and attached(callback["state"]),
+        has_extra=not callback or callback["has_extra"],
     )

@@ -65,6 +65,7 @@ class FrameworkShim(Shim):
     id: KeyId
 
     _serialize_model: Callable[[Any], bytes] | None = None
+    _deserialize_model: Callable[[Any, bytes, Any], Any] | None = None
     _options: Mapping[str, Any] = {}
     _trusts_saved_code = False
     _initializing = False

@@ -10,6 +10,7 @@ from thinc_shims import devices
 from thinc_shims.arrays import FLOAT32, Array, aligned_copy, module_of, overlapping, segments
 from thinc_shims.backend.contract import Backend, Kind, Variable
 from thinc_shims.backend.effects import Snapshot, is_statistic
+from thinc_shims.backend.hooks import SAVED_KINDS
 from thinc_shims.backend.lookup import internals_of
 from thinc_shims.backend.runtime import Runtime
 from thinc_shims.devices import device_of, moved
@@ -21,7 +22,7 @@ from .deferred_updates import DeferredUpdates
 from .slots import SLOTS, KeyId, OpenTapes, Slot, Tape
 
 PARAMETERS = ("trainable", "frozen")
-SAVED = (*PARAMETERS, "buffer")
+SAVED = SAVED_KINDS
 
 
 class Weights:
@@ -93,6 +94,10 @@ class Weights:
     def copy_statistics(self) -> Snapshot:
         """Take the snapshot that `is_statistic` selects, without listing the variables again."""
         return {self.slots[slot]: self.read(slot).copy() for slot in self.statistics}
+
+    def forget_memory(self) -> None:
+        """Take note that the model's own code may have given its variables other memory."""
+        self._overlapping = None
 
     # Writing
 

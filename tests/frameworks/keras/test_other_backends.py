@@ -24,7 +24,7 @@ CODE = """
     model = thinc_shims.wrap(None).from_disk(sys.argv[1] + "/from_tensorflow")
     numpy.save(sys.argv[1] + "/outputs", [model.predict(X), train(model, Adam(0.1)).predict(X)])
     model.to_disk(sys.argv[1] + "/back")
-    own = [f"tests/frameworks/keras/test_{name}.py" for name in ("backend", "compat")]
+    own = [f"tests/frameworks/keras/test_{name}.py" for name in ("backend", "compat", "loading")]
     quick = ["-m", "not (slow or install or costly)", "--frameworks", "keras"]
     sys.exit(pytest.main(["tests/conformance", *own, *quick, "-qp", "no:cacheprovider"]))
 """

@@ -147,6 +147,7 @@ SURVIVES = {
     "_PARAMETERS": variables,
     "_BUFFERS": variables,
     "_UNSAVED": variables,
+    "_STATE_HOOKS": check_ordinary_model,
     "BATCH_NORM": variables,
     "RECURRENT": guards,
     "_SPARSE": guards,

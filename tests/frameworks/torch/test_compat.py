@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 import re
 import tempfile
 from pathlib import Path
@@ -123,6 +124,25 @@ def export_dense():
     export(ts.wrap(nn.Linear(4, 3)), X)
 
 
+def hooks():
+    module, calls = nn.Linear(4, 3), []
+    ts.wrap(module).from_bytes(data := ts.wrap(nn.Linear(4, 3)).to_bytes())
+    module.register_load_state_dict_post_hook(lambda *_: calls.append(1))
+    ts.wrap(module).from_bytes(data)
+    assert calls == [1]
+
+
+def load_quantized(per_channel=False):
+    quantization = torch.ao.quantization
+    config = quantization.per_channel_dynamic_qconfig if per_channel else None
+    module = quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 3)), config and {"": config})
+    ts.wrap(module).from_bytes(ts.wrap(module).to_bytes())
+
+
+def pickle_parametrized():
+    pickle.loads(pickle.dumps(ts.wrap(nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)))))
+
+
 # These check their own results.
 SURVIVES = {
     "_MODULES": variables,
@@ -130,6 +150,10 @@ SURVIVES = {
     "_BUFFERS": variables,
     "_UNSAVED": variables,
     "_DROPOUT_BASE": dropout,
+    "_SAVE_PRE_HOOKS": hooks,
+    "_SAVE_HOOKS": hooks,
+    "_LOAD_PRE_HOOKS": hooks,
+    "_LOAD_HOOKS": hooks,
     "_MULTIPLY_ALL": multiply,
     "_RAW_STREAM": stream,
     "_LIBRARY": threads,
@@ -140,6 +164,10 @@ REFUSED = {
     "_PARAMETERS": host,
     "_BUFFERS": host,
     "_IN_TRANSFORM": compiled_pylayer,
+    "_EMPTY_QUANTIZED": load_quantized,
+    "_EMPTY_PER_CHANNEL": functools.partial(load_quantized, per_channel=True),
+    "_INJECT_CLASS": pickle_parametrized,
+    "_INJECT_PROPERTY": pickle_parametrized,
     "_VERSION": pylayer,
     "_LEAVES": train_program,
     "_SCHEMA": train_program,

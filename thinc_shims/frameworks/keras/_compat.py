@@ -399,6 +399,11 @@ def require_copying() -> None:
     _TRACKER_CLASS.require()
 
 
+def trackers(layers: Iterable[keras.Layer]) -> list[Any]:
+    """List the objects that record what each layer holds, and whether it may take more."""
+    return [vars(layer)["_tracker"] for layer in layers if "_tracker" in vars(layer)]
+
+
 def is_saveable_or_tracker(obj: Any) -> bool:
     return isinstance(obj, (_SAVEABLE.value or (), _TRACKER_CLASS.value or ()))
 

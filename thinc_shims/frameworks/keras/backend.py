@@ -1,6 +1,7 @@
 """The part of a backend that knows Keras, whichever framework runs under it."""
 
 import contextlib
+from abc import abstractmethod
 from collections.abc import Collection, Hashable
 from typing import Any
 
@@ -13,6 +14,7 @@ from thinc_shims.arrays import check_integers, is_float
 from thinc_shims.backend import modes
 from thinc_shims.backend.builtin import BuiltinBackend, Mode
 from thinc_shims.backend.contract import Variable
+from thinc_shims.backend.hooks import Undo
 from thinc_shims.backend.pickling import Picklable
 from thinc_shims.backend.tensors import copied_tensors
 
@@ -20,6 +22,7 @@ from . import _compat, calling, masks, members, preprocessing
 from .contents import Contents
 from .files import load_h5
 from .from_config import from_config
+from .loading import KerasHooks
 from .pickling import KerasRules
 from .to_config import to_config
 
@@ -173,6 +176,17 @@ class KerasModel(BuiltinBackend):
             has_parameters = layer.trainable and members.own_variables(layer)[0]
             if has_parameters and not layer.trainable_variables:
                 layer.trainable = False
+
+    def state_hooks(self) -> KerasHooks:
+        return KerasHooks(self)
+
+    @abstractmethod
+    def loading(self) -> contextlib.AbstractContextManager[Any]:
+        """Prepare for the layers' own loading code, which outdates what has been compiled."""
+
+    def keep_tensor(self, obj: Any) -> Undo | None:
+        """Do as `StateHooks.keep`, for a tensor of the framework under Keras."""
+        return None
 
     def extra_state(self) -> dict[str, Any] | None:
         return preprocessing.state(self.layers()) or None

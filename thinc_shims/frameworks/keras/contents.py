@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
 
 import keras
 from keras import layers as stock
@@ -70,22 +69,36 @@ def _dropouts(layers: list[keras.Layer]) -> list[tuple[keras.Layer, str]]:
 
 def variable_paths(layer: keras.Layer, prefix: str = "") -> Iterator[Variable]:
     """Yield each variable with its path, and the kind that it has while it is not trainable."""
-    attributes: dict[int, list[str]] = {}
-    for name, item in members.named(layer):
-        attributes.setdefault(id(item), []).append(name)
+    yield from ((prefix + path, variable, kind) for path, variable, kind in own_paths(layer))
+    for path, each in sublayer_paths(layer):
+        yield from variable_paths(each, f"{prefix}{path}.")
 
-    def paths(group: str, index: int, item: Any) -> list[str]:
-        return [prefix + name for name in attributes.get(id(item), [f"_{group}.{index}"])]
 
+def own_paths(layer: keras.Layer) -> Iterator[Variable]:
+    """Do as `variable_paths`, without the sublayers."""
     trainable, others = members.own_variables(layer)
+    generators = members.seed_generators(layer)
+    names = _attribute_names(layer) if trainable or others or generators else {}
     for index, variable in enumerate([*trainable, *others]):
         kind: Kind = "frozen" if index < len(trainable) else "buffer"
-        yield from ((path, variable, kind) for path in paths("variables", index, variable))
-    for index, generator in enumerate(members.seed_generators(layer)):
-        yield paths("seeds", index, generator)[0], generator.state, "rng"
+        yield from ((x, variable, kind) for x in names.get(id(variable), [f"_variables.{index}"]))
+    for index, generator in enumerate(generators):
+        yield names.get(id(generator), [f"_seeds.{index}"])[0], generator.state, "rng"
+
+
+def sublayer_paths(layer: keras.Layer) -> list[tuple[str, keras.Layer]]:
+    """List the layers just below this one, under each of their paths."""
     inner = [each for each in members.sublayers(layer) if not isinstance(each, stock.InputLayer)]
-    for index, each in enumerate(inner):
-        for path in (
-            [f"{prefix}layers.{index}"] if is_graph(layer) else paths("layers", index, each)
-        ):
-            yield from variable_paths(each, f"{path}.")
+    if not inner or is_graph(layer):
+        return [(f"layers.{index}", each) for index, each in enumerate(inner)]
+    names = _attribute_names(layer)
+    return [
+        (x, each) for i, each in enumerate(inner) for x in names.get(id(each), [f"_layers.{i}"])
+    ]
+
+
+def _attribute_names(layer: keras.Layer) -> dict[int, list[str]]:
+    names: dict[int, list[str]] = {}
+    for name, item in members.named(layer):
+        names.setdefault(id(item), []).append(name)
+    return names

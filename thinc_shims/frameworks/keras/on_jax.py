@@ -1,5 +1,7 @@
 """Keras models on Keras's JAX backend."""
 
+import contextlib
+from collections.abc import Hashable
 from typing import Any
 
 import keras
@@ -16,6 +18,15 @@ from .backend import KerasModel
 class KerasOnJax(KerasModel, OnJax):
     value_of = staticmethod(_compat.stored_value)
     set_value = staticmethod(_compat.assign)
+
+    _loads = 0
+
+    def loading(self) -> contextlib.AbstractContextManager[Any]:
+        self._loads += 1
+        return contextlib.nullcontext()
+
+    def settings(self) -> Hashable:
+        return super().settings(), self._loads
 
     def apply(self, values: Values, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, Any, Values]:
         scope = keras.StatelessScope(collect_losses=True)

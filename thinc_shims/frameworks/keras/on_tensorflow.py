@@ -1,5 +1,7 @@
 """Keras models on Keras's TensorFlow backend."""
 
+import contextlib
+import functools
 import warnings
 from typing import Any
 
@@ -9,6 +11,7 @@ from thinc.types import ArgsKwargs
 
 from thinc_shims import pytree
 from thinc_shims.backend.builtin import Mode
+from thinc_shims.backend.hooks import Undo
 from thinc_shims.frameworks.tensorflow import pickling, runner
 from thinc_shims.frameworks.tensorflow.runner import OnTensorFlow
 
@@ -54,6 +57,14 @@ class KerasOnTensorFlow(KerasModel, OnTensorFlow):
             check(args[0])
         pairs = calling.declared_for(self.module, inputs, mode)
         return {id(tensor): slot.shape for tensor, slot in pairs if slot.shape[:1] == (None,)}
+
+    def loading(self) -> contextlib.AbstractContextManager[Any]:
+        self.forget_graphs()
+        return contextlib.nullcontext()
+
+    def keep_tensor(self, obj: Any) -> Undo | None:
+        is_variable = isinstance(obj, tf.Variable)
+        return functools.partial(obj.assign, obj.read_value()) if is_variable else None
 
     def to_device(self, gpu_id: int | None) -> None:
         device = self.chosen_device = runner.device_name(gpu_id)

@@ -1,11 +1,14 @@
 """Keras models on Keras's torch backend."""
 
+import contextlib
 from typing import Any
 
 import keras
 from thinc.types import ArgsKwargs
 
 from thinc_shims.backend.builtin import Mode
+from thinc_shims.backend.hooks import Undo
+from thinc_shims.frameworks.torch.loading import hidden_changes, keep_tensor
 from thinc_shims.frameworks.torch.runner import OnTorch, torch_device
 
 from . import _compat
@@ -24,6 +27,15 @@ class KerasOnTorch(KerasModel, OnTorch):
         self.check_inputs(inputs, mode)
         with keras.device(str(self.device)):
             return super().call(inputs, mode)
+
+    def loading(self) -> contextlib.AbstractContextManager[Any]:
+        return hidden_changes([self.tensor_of(variable) for _, variable, _ in self.variables()])
+
+    def keep_tensor(self, obj: Any) -> Undo | None:
+        if not self.is_tensor(obj):
+            return None
+        # The parameters are those inside the variables.
+        return keep_tensor(obj, is_saved=type(obj).__name__ == "Parameter")
 
     def to_device(self, gpu_id: int | None) -> None:
         self.device = torch_device(gpu_id)

@@ -120,6 +120,9 @@ _SUBLAYERS = PrivateAttribute(_LAYER, "_sub_layers", _SLOWER)
 _PARAMETERS = PrivateAttribute(_LAYER, "_parameters", _NO_TABLES)
 _BUFFERS = PrivateAttribute(_LAYER, "_buffers", _NO_TABLES)
 _UNSAVED = PrivateAttribute(_LAYER, "_non_persistable_buffer_names_set", _SLOWER)
+_STATE_HOOKS = PrivateAttribute(
+    _LAYER, "_state_dict_hooks", "each load takes the memory of two more copies of the weights"
+)
 RECURRENT = _Replaceable(
     "paddle.nn.layer.rnn",
     "RNNBase",
@@ -165,6 +168,11 @@ def is_transient(layer: nn.Layer, buffer: str) -> bool:
     """Tell whether a buffer is left out of the layer's state dict."""
     unsaved = _UNSAVED.get(layer)
     return buffer not in layer.state_dict() if unsaved is None else buffer in unsaved
+
+
+def has_state_hooks(layers: Sequence[nn.Layer]) -> bool:
+    """Tell whether a layer may have a hook on its state dict."""
+    return any(_STATE_HOOKS.get(layer, True) for layer in layers)
 
 
 def change_detector(layers: Sequence[nn.Layer]) -> ChangeDetector | None:

@@ -22,6 +22,7 @@ from thinc_shims.interrupts import interruptible
 from . import tensors
 from .calling import MODES, PassLock, checked_inputs, in_float32
 from .contents import Contents
+from .loading import PaddleHooks
 from .masks import call_with_mask
 from .pickling import PaddleRules
 from .static import ProgramCaches
@@ -97,6 +98,13 @@ class PaddleBackend(EagerBackend):
 
     def freeze(self, handle: paddle.Tensor) -> None:
         handle.stop_gradient = True
+
+    def state_hooks(self) -> PaddleHooks:
+        return PaddleHooks(self)
+
+    def loaded(self) -> None:
+        if self.state_hooks().are_needed(None):
+            self._programs = ProgramCaches()  # They have the layers' attributes built in.
 
     def is_lazy(self) -> bool:
         # Each pass and each load lists the variables, and so finds a lazy layer that was added.

@@ -18,6 +18,7 @@ from thinc_shims.backend.pickling import Picklable
 from thinc_shims.errors import ShimError
 
 from . import _compat, runner
+from .loading import ModuleHooks
 from .members import is_keras, is_variable, members
 from .pickling import ModuleRules
 from .rng import TracedRng
@@ -181,6 +182,9 @@ class ModuleBackend(OnTensorFlow):
         with undone(self, is_state):
             self.call(inputs, mode)
         self._has_run = True
+
+    def state_hooks(self) -> ModuleHooks:
+        return ModuleHooks(self)
 
     def extra_state(self) -> dict[str, Any] | None:
         states = enumerate(layer.extra_state() for layer in self._layers())

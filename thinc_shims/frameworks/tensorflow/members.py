@@ -45,3 +45,18 @@ def members(obj: Any, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator
             yield f"{prefix}{key}", item
         elif (is_node(item) or isinstance(item, Mapping | list | tuple)) and id(item) not in above:
             yield from members(item, f"{prefix}{key}.", above)
+
+
+def nodes(module: Any) -> list[Any]:
+    """List the module and those inside it, without any Keras layers."""
+    found, pending = {}, [module]
+    while pending:
+        obj = pending.pop()
+        if id(obj) in found or is_variable(obj) or is_keras(obj, "Layer"):
+            continue
+        found[id(obj)] = obj
+        if isinstance(obj, Mapping | list | tuple):
+            pending += obj.values() if isinstance(obj, Mapping) else obj
+        elif is_node(obj):
+            pending += attributes(obj).values()
+    return [obj for obj in found.values() if isinstance(obj, tf.Module)]

@@ -81,6 +81,74 @@ def plain_path(path: str) -> str:
     return path.replace(f"{_ORIGINAL}.", "")
 
 
+# Saving and loading
+
+_ALWAYS_HOOKS = "each load takes the memory of two more copies of the weights"
+_SAVE_PRE_HOOKS = PrivateAttribute(_MODULE, "_state_dict_pre_hooks", _ALWAYS_HOOKS)
+_SAVE_HOOKS = PrivateAttribute(_MODULE, "_state_dict_hooks", _ALWAYS_HOOKS)
+_LOAD_PRE_HOOKS = PrivateAttribute(_MODULE, "_load_state_dict_pre_hooks", _ALWAYS_HOOKS)
+_LOAD_HOOKS = PrivateAttribute(_MODULE, "_load_state_dict_post_hooks", _ALWAYS_HOOKS)
+
+_NO_QUANTIZED = "quantized modules can't be loaded"
+_EMPTY_QUANTIZED = PrivateName("torch", "_empty_affine_quantized", _NO_QUANTIZED)
+_EMPTY_PER_CHANNEL = PrivateName("torch", "_empty_per_channel_affine_quantized", _NO_QUANTIZED)
+
+_PARAMETRIZE = "torch.nn.utils.parametrize"
+_NO_PARAMETRIZED = "a module with a parametrization can't be unpickled"
+_INJECT_CLASS = PrivateName(_PARAMETRIZE, "_inject_new_class", _NO_PARAMETRIZED)
+_INJECT_PROPERTY = PrivateName(_PARAMETRIZE, "_inject_property", _NO_PARAMETRIZED)
+
+# These are only used where they are present.
+STATE_METHODS = ("_save_to_state_dict", "_load_from_state_dict")
+_METADATA = "_metadata"
+
+
+def has_state_hooks(layers: Sequence[nn.Module]) -> bool:
+    """Tell whether a layer may have a hook on its state dict, besides that of a lazy layer."""
+    for private in (_SAVE_PRE_HOOKS, _SAVE_HOOKS, _LOAD_PRE_HOOKS, _LOAD_HOOKS):
+        for table in map(private.get, layers):
+            if table is None or not all(map(_is_lazy_hook, table.values())):
+                return True
+    return False
+
+
+def _is_lazy_hook(hook: Any) -> bool:
+    return getattr(getattr(hook, "hook", hook), "__module__", None) == nn.modules.lazy.__name__
+
+
+def metadata_of(state: Any) -> Any:
+    """Return what a state dict says of each layer, such as its version, or None."""
+    return getattr(state, _METADATA, None)
+
+
+def set_metadata(state: Any, metadata: dict[str, Any]) -> None:
+    setattr(state, _METADATA, metadata)
+
+
+def hidden_changes(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager:
+    """Do as `preserved_versions` if torch can. If not, it refuses a backprop that was pending."""
+    if _KEEP_VERSIONS.value is None:
+        return contextlib.nullcontext()
+    return preserved_versions([x for x in tensors if not x.is_inference()])
+
+
+def empty_quantized(
+    shape: Sequence[int], dtype: torch.dtype, scale: Any, zero: Any, axis: int | None = None
+) -> torch.Tensor:
+    """Make a quantized tensor with one scale, or with one for each position along `axis`."""
+    if axis is None:
+        return _EMPTY_QUANTIZED.require()(shape, scale=scale, zero_point=zero, dtype=dtype)
+    make = _EMPTY_PER_CHANNEL.require()
+    return make(shape, scales=scale.cpu(), zero_points=zero.cpu(), axis=axis, dtype=dtype)
+
+
+def make_parametrized(module: nn.Module, names: Sequence[str]) -> None:
+    """Give a module the class in which these tensors are computed from its `parametrizations`."""
+    _INJECT_CLASS.require()(module)
+    for name in names:
+        _INJECT_PROPERTY.require()(module, name)
+
+
 # Steps
 
 _MULTIPLY_ALL = PrivateName("torch", "_foreach_mul_", "a step with a loss scale takes longer")

@@ -16,7 +16,7 @@ from thinc_shims.hosting.guest import Guest, WeightsOwner
 from thinc_shims.layers.converters import backend_of, to_arrays, to_gradients
 from thinc_shims.layers.wrapper import layer
 from thinc_shims.shims.error_context import ErrorContext
-from thinc_shims.shims.loading import LoadResult
+from thinc_shims.shims.loading import LoadResult, run_callback
 from thinc_shims.shims.serialization import SavedShim
 from thinc_shims.shims.shim import FrameworkShim, copy_loss_scale
 from thinc_shims.shims.weights import Weights
@@ -59,8 +59,8 @@ class PyTorchShim(FrameworkShim):
             return super()._load_into(weights, saved, strict)
         module = None if weights is None else weights.backend.module
         call_deserialize = FRAMEWORK.module("legacy").call_deserialize
-        result = call_deserialize(self._deserialize_model, module, architecture["state"])
-        return LoadResult(weights if result is module else self._adopt(result))
+        arguments = self._deserialize_model, module, architecture["state"]
+        return run_callback(weights, lambda: call_deserialize(*arguments), self._adopt)
 
     def _scripted(self) -> "TorchScriptShim":
         """Compile the module into a shim with the same precision, loss scale and device."""

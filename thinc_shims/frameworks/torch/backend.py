@@ -11,17 +11,21 @@ import torch
 from thinc.types import ArgsKwargs
 from thinc.util import get_torch_default_device
 from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import is_parametrized
 
 from thinc_shims.arrays import is_float
 from thinc_shims.backend import modes
 from thinc_shims.backend.builtin import Mode
 from thinc_shims.backend.contract import Variable
+from thinc_shims.backend.pickling import Picklable
 from thinc_shims.errors import ShimError
 from thinc_shims.interrupts import interruptible
 from thinc_shims.registry.recipes import recipe_of
 
 from . import _compat, masks
 from .contents import Contents
+from .loading import TorchHooks
+from .pickling import ParametrizedRules
 from .runner import Autocasting, torch_device
 
 
@@ -133,13 +137,19 @@ class TorchBackend(Autocasting):
     def recipe(self) -> dict[str, Any] | None:
         return recipe_of(_compat.uncompiled(self.module))
 
+    def state_hooks(self) -> TorchHooks:
+        return TorchHooks(self)
+
     def extra_state(self) -> dict[str, Any] | None:
-        variables = {id(tensor) for _, tensor in self.contents.tensors}
-        state = self.module.state_dict(keep_vars=True)
-        return {key: value for key, value in state.items() if id(value) not in variables} or None
+        return self.state_hooks().save()[0]
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.module.load_state_dict(state, strict=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not any(map(is_parametrized, self.module.modules())):
+            return vars(self)
+        return {**vars(self), "module": Picklable(self.module, ParametrizedRules())}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TorchBackend":
         # torch refuses to copy a lazy buffer, or a tensor that weight_norm derived from weights.

@@ -14,26 +14,21 @@ from thinc_shims.errors import LoadError
 from thinc_shims.shims.serialization import LegacyReader, SavedShim
 from thinc_shims.storage.legacy import TorchState
 
-from ._compat import plain_path
+from ._compat import hidden_changes, plain_path
 from .backend import TorchScriptBackend
+from .loading import plain_metadata
 from .tensors import to_array
 
 
 def call_deserialize(deserialize: Callable[..., Any], module: Any, state: bytes) -> Any:
-    """Call a `deserialize_model` callback, and put the weights back if it fails."""
+    """Call a `deserialize_model` callback, and return the model that it gives."""
     first = None if module is None else next(module.parameters(), None)
     device = get_torch_default_device() if first is None else first.device
-    # The callback is the user's, and may fail after it has changed some weights.
     tensors = () if module is None else (*module.parameters(), *module.buffers())
-    before = [(each, each.data.clone()) for each in tensors if not torch.nn.parameter.is_lazy(each)]
-    try:
+    with hidden_changes([x for x in tensors if not torch.nn.parameter.is_lazy(x)]):
         result = deserialize(module, state, device)
-        if not isinstance(result, torch.nn.Module):
-            raise LoadError(f"deserialize_model must return the model, not {result!r:.80}.")
-    except BaseException:
-        for tensor, value in before:
-            tensor.data = value
-        raise
+    if not isinstance(result, torch.nn.Module):
+        raise LoadError(f"deserialize_model must return the model, not {result!r:.80}.")
     return result
 
 
@@ -57,14 +52,14 @@ class TorchReader(LegacyReader):
                     "it, load it into TorchScriptWrapper_v1()."
                 )
         elif architecture["kind"] == "callback" or architecture.get("with_weights"):
-            return _with_tensors(saved, backend)
+            return _with_tensors(saved)
         return saved
 
 
 READER = TorchReader()
 
 
-def _with_tensors(saved: SavedShim, backend: Backend | None) -> SavedShim:
+def _with_tensors(saved: SavedShim) -> SavedShim:
     """Return the same data, with the tensors taken out of torch's own format."""
     architecture = saved.architecture or {}
     if architecture["kind"] == "callback":
@@ -73,14 +68,14 @@ def _with_tensors(saved: SavedShim, backend: Backend | None) -> SavedShim:
     else:
         _check_archive(architecture["program"])
         state = TorchScriptBackend.rebuild(architecture).state_dict()
-    extra_keys = set() if backend is None else set(backend.extra_state() or ())
     extra = {
         key: value
         for key, value in state.items()
-        if key in extra_keys or not isinstance(value, torch.Tensor)
+        if not isinstance(value, torch.Tensor) or value.is_quantized
     }
     arrays = {plain_path(key): to_array(value) for key, value in state.items() if key not in extra}
-    return saved.holding(arrays, extra=lambda _backend: extra)
+    record = plain_metadata(state)
+    return saved.holding(arrays, extra=lambda _backend: extra, record=lambda _backend: record)
 
 
 def _check_archive(data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Copying and pickling a `torch.export` program, which torch's own pickle breaks or refuses."""
+"""Copying and pickling what torch's own pickle breaks or refuses: programs and parametrizations."""
 
 import inspect
 import io
@@ -10,10 +10,32 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
+from torch.nn.utils.parametrize import is_parametrized
+
+from thinc_shims.backend.pickling import PickleRules
 
 from . import _compat
 
 _SHAPE = "thinc_shims_shape"
+
+
+class ParametrizedRules(PickleRules):
+    """The rules for a module with a parametrization, which gives it a class of its own."""
+
+    outside = (torch.Tensor,)
+
+    def reduce(self, obj: Any) -> Any:
+        if not isinstance(obj, torch.nn.Module) or not is_parametrized(obj):
+            return None
+        base: Any = type(obj).__base__
+        names = list(obj.get_submodule("parametrizations").named_children())
+        return _parametrized, (base, [name for name, _ in names]), base.__getstate__(obj)
+
+
+def _parametrized(cls: Any, names: list[str]) -> torch.nn.Module:
+    module = cls.__new__(cls)
+    _compat.make_parametrized(module, names)
+    return module
 
 
 def declared_shape(placeholder: Node) -> tuple[int | None, ...] | None:
