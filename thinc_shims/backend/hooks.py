@@ -104,7 +104,7 @@ def split_state(
     `identity` is equal for a variable and the entry that shows it unchanged.
     """
     first = {identity(handle): path for path, handle in reversed(list(paths.items()))}
-    keys = []
+    keys: list[list[Any]] = []
     for key, value in state.items():
         is_own = key in paths and identity(paths[key]) == identity(value)
         keys.append([key, key if is_own else first.get(identity(value))])

@@ -67,7 +67,7 @@ def contents(
         if not with_variables:
             meta["architecture"] = {"kind": "callback", "state": attach(state)}
             return KIND, meta, tensors, aliases
-        meta["callback"] = {"state": attach(state), "has_extra": True}
+        meta["callback"] = callback = {"state": attach(state), "has_extra": True}
 
     if (architecture := _architecture(backend, with_code)) is not None:
         meta["architecture"] = {key: attach(item) or item for key, item in architecture.items()}
@@ -83,7 +83,7 @@ def contents(
     except ShimError:
         if serialize is None:
             raise
-        meta["callback"]["has_extra"] = False  # The callback is there to save such state.
+        callback["has_extra"] = False  # The callback is there to save such state.
     meta["frozen"] = [weights.slots[slot] for slot in weights.of_kind("frozen")]
     for path, slot in weights.paths.items():
         if weights.kinds[slot] not in SAVED:

@@ -114,9 +114,9 @@ def test_a_layer_may_make_the_sublayer_that_is_loaded_next():
     for model in (source, target, longer):
         model.predict(X)
     longer.shims[0].module._tracker.unlock()
-    longer.shims[0].module.unknown = keras.Variable(1.0)
+    longer.shims[0].module.unknown = sequential(keras.layers.Dense(1))
     before = target.to_bytes(), target.predict(X)
-    with pytest.raises(ts.LoadError, match="Not in the model: 'unknown'"):
+    with pytest.raises(ts.LoadError, match="Not in the model: 'unknown"):
         through_bytes(longer, target)
     assert target.to_bytes() == before[0]
     close(output(target.shims[0].module), before[1])
@@ -127,6 +127,16 @@ def test_data_without_the_layers_stores_still_loads():
     source, target = hooked(2.0), hooked(2.0)
     ts.wrap(target).shims[0].from_bytes(without_record(ts.wrap(source)))
     close(output(target), output(source) + source.layers[2].kernel.numpy().sum())
+
+
+def test_a_layer_that_only_adds_to_what_it_saves_loads():
+    class Noted(keras.layers.Dense):
+        def save_own_variables(self, store):
+            super().save_own_variables(store)
+            store["note"] = b"for another reader"
+
+    source, target = sequential(Noted(3)), sequential(Noted(3))
+    close(through_bytes(ts.wrap(source), ts.wrap(target)).predict(X), output(source))
 
 
 def test_an_unbuilt_model_saves_and_loads():

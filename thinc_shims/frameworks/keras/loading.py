@@ -111,7 +111,12 @@ class KerasHooks(hooks.LayerwiseHooks):
         hooks.assign_left_out(self.backend, saved, handles, set(paths.values()))
         store = {key: numpy.array(saved.read(path)) for key, path in paths.items()}
         store |= {key: _stored(value) for key, value in entry["values"].items()}
-        layer.load_own_variables(dict(sorted(store.items())))
+        is_by_position = store.keys() == set(map(str, range(len(store))))
+        if is_by_position or _has_code(layer, ("load_own_variables",)):
+            layer.load_own_variables(dict(sorted(store.items())))
+        else:  # Keras's own method would refuse what the layer has added.
+            for path, variable in handles.items():
+                found.assign(saved, path, variable)
         if entry["assets"] is not None and hasattr(layer, "load_assets"):
             _load_assets(layer, entry["assets"])
         found.used.update(prefix + name for name in entry["variables"])

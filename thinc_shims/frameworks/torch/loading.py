@@ -61,7 +61,8 @@ class TorchHooks(hooks.StateHooks):
     def load(self, saved: SavedState) -> Differences:
         module, handles = _compat.uncompiled(self.backend.module), self.handles()
         saved = saved._replace(extra={_compat.plain_path(k): x for k, x in saved.extra.items()})
-        record = self._assumed_record(saved) if saved.record is None else saved.record
+        saved = self._with_record(saved) if saved.record is None else saved
+        record = saved.record or {}
         keys = record.get("keys")
         state = hooks.joined_state(saved, keys, lambda path: self._tensor(saved, path, handles))
         assigned = hooks.assign_left_out(self.backend, saved, handles, state)
@@ -77,16 +78,20 @@ class TorchHooks(hooks.StateHooks):
             unused = [key for key in unused if key not in own]
         return Differences([key for key in missing if key not in assigned], unused)
 
-    def _assumed_record(self, saved: SavedState) -> Record:
+    def _with_record(self, saved: SavedState) -> SavedState:
         """Take data without a record to be from a module like this one, if it has its paths."""
         if saved.shapes.keys() != self.handles().keys():
-            return {}
+            return saved
         state, record = self._state_dict()
-        _, keys = self._split(state)
-        keys = [(key, None if key in saved.extra else path) for key, path in keys]
-        known = {key: path for key, path in keys if path is not None or key in saved.extra}
-        plain = {key: key for key in state if key in saved.shapes and key not in saved.extra}
-        return {**record, "keys": list((plain | dict.fromkeys(saved.extra) | known).items())}
+        # Such data has no buffer that isn't persistent, even if the module's code saves it.
+        unsaved = [x for _, x, kind in self.backend.variables() if kind == "transient"]
+        identities = set(map(_identity, unsaved))
+        extra = {key: x.clone() for key, x in state.items() if _identity(x) in identities}
+        extra |= saved.extra
+        paths = {key: path or key for key, path in self._split(state)[1]}
+        keys = {key: path for key, path in paths.items() if path in saved.shapes}
+        record["keys"] = list((keys | dict.fromkeys(extra)).items())
+        return saved._replace(extra=extra, record=record)
 
     def _tensor(self, saved: SavedState, path: str, handles: dict[str, Any]) -> torch.Tensor:
         # The clone is torch's own memory, which a hook may keep and resize.

@@ -56,7 +56,9 @@ def _quantized(parts: Any) -> torch.Tensor:
     tensor = _compat.empty_quantized(shape, dtype, *scaling)
     raw = integers.cpu().contiguous().flatten().view(torch.uint8)
     memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-    memory[: len(raw)] = raw
+    if len(raw) != len(memory):
+        raise LoadError(f"The data has {len(raw)} bytes for a {dtype} tensor of shape {shape}.")
+    memory[:] = raw
     return tensor
 
 
