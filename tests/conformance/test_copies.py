@@ -119,3 +119,16 @@ def test_a_new_process_loads_unpickles_predicts_without_numba_and_forks(kit, tmp
             assert "spawn" in result
     """
     in_new_process(code, kit.__name__, tmp_path)
+
+
+def test_a_subclass_with_its_own_copy_keeps_the_sharing(kit):
+    model = tied_pair(kit, next(iter(SHARING)))
+    for layer in model.layers:
+        (shim,) = layer.shims
+
+        class Subclass(type(shim)):
+            def copy(self):
+                return super().copy()
+
+        shim.__class__ = Subclass
+    assert len(parameters(model.copy())) == 1

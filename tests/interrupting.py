@@ -1,0 +1,59 @@
+"""Sending a real SIGINT at a chosen line of an operation."""
+
+import copyreg
+import itertools
+import signal
+import sys
+from pathlib import Path
+
+import thinc_shims
+
+PACKAGE = Path(thinc_shims.__file__).parent
+
+
+def _traced(action, on_line):
+    def trace(frame, event, _argument):
+        # `copyreg` has a bare `except`, which loses a Ctrl-C in any program that pickles.
+        if event == "line" and frame.f_globals is not vars(copyreg):
+            on_line((frame.f_code.co_filename, frame.f_lineno))
+        return trace
+
+    sys.settrace(trace)
+    try:
+        action()
+    finally:
+        sys.settrace(None)
+
+
+def lines_of(action):
+    """Run `action`, and list the lines of Python that it ran, in any library."""
+    lines = []
+    _traced(action, lines.append)
+    return lines
+
+
+def first_runs(lines, folder=PACKAGE):
+    """The positions at which each line of the code in `folder` runs for the first time."""
+    firsts = {line: index for index, line in reversed(list(enumerate(lines)))}
+    return sorted(index for (path, _), index in firsts.items() if path.startswith(str(folder)))
+
+
+def interrupt(action, position):
+    """Run `action` with Ctrl-C at a line. Give that line, or None if the action was shorter."""
+    counter, reached = itertools.count(), []
+
+    def on_line(line):
+        if next(counter) == position:
+            reached.append(line)
+            signal.raise_signal(signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        _traced(action, on_line)
+    except KeyboardInterrupt:
+        pass
+    else:
+        assert not reached, f"Ctrl-C at {reached[0]} was lost"
+    finally:
+        assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler, reached
+    return reached[0] if reached else None
