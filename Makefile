@@ -40,6 +40,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.parallel
 	$(BIN)/python -m benchmarks.hosting
 	$(BIN)/python -m benchmarks.export
+	$(BIN)/python -m benchmarks.growth
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

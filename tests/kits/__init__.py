@@ -26,7 +26,7 @@ MARKERS (optional)
     Only tests with one of these markers run, where making a model is too slow for all of them.
 LACKS (optional)
     Why the framework lacks a capability, by the name that `@pytest.mark.needs` gives it. Such
-    tests are skipped, and docs/frameworks.md explains each.
+    tests are skipped, and CONTRIBUTING.md explains each.
 """
 
 import importlib

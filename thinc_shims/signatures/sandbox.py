@@ -46,8 +46,9 @@ def sandbox(model: Any) -> Iterator[Model]:
         else:
             model = _wrapped(model, stack)
         for _, _, shim in wrapped_models(model):
-            for slot in shim.weights.of_kind(*PARAMETERS):
-                shim.weights.set_gradient(slot, None)
+            weights = shim.weights
+            for slot in weights.of_kind(*PARAMETERS):
+                weights.set_gradient(slot, None)
             tracer_of(shim.backend).prepare(shim.backend, stack)
         yield model
 

@@ -1,6 +1,5 @@
 """The part of a backend that knows Keras, whichever framework runs under it."""
 
-import contextlib
 from collections.abc import Collection, Hashable
 from typing import Any
 
@@ -15,6 +14,7 @@ from thinc_shims.backend.builtin import BuiltinBackend, Mode
 from thinc_shims.backend.contract import Variable
 from thinc_shims.backend.pickling import Picklable
 from thinc_shims.backend.tensors import copied_tensors
+from thinc_shims.framework import passes_through
 
 from . import _compat, calling, masks, members, preprocessing
 from .contents import Contents
@@ -138,8 +138,12 @@ class KerasModel(BuiltinBackend):
         self.check_inputs(inputs, mode)
         if not all(layer.built for layer in self.layers()):
             # Some may run only in training. This scope discards what that does to the statistics.
-            with contextlib.suppress(Exception), keras.StatelessScope():
-                self.call(copied_tensors(self, inputs), Mode(True, mode.masked))
+            try:
+                with keras.StatelessScope():
+                    self.call(copied_tensors(self, inputs), Mode(True, mode.masked))
+            except Exception as error:
+                if passes_through(error):
+                    raise
         for layer in stateful:
             layer.reset_state()
         self._has_run = True
