@@ -82,6 +82,11 @@ def drop_gradient(node: Model, name: str) -> None:
 # Whole layers
 
 
+def unset_dim(node: Model, name: str) -> None:
+    if node.has_dim(name):
+        _DIMS.require(node)[name] = None
+
+
 def share_tables(outer: Model, inner: Model) -> None:
     """Make `outer` use the very dimensions, references and attributes of `inner`."""
     for table in (_DIMS, _REFS, _ATTRS):
