@@ -7,6 +7,8 @@ from typing import Any
 import numpy
 import tensorflow as tf
 
+from thinc_shims.interrupts import interruptible
+
 from .atomic import writing_folder
 from .comparing import check_call, compare
 from .endpoint import Endpoint, arguments_of, positions_in
@@ -39,7 +41,7 @@ def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None
         setattr(root, endpoint.name, function)
     _track(root, list(signatures.values()))
     signatures.setdefault("serving_default", signatures.get("serve", signatures[endpoints[0].name]))
-    with writing_folder(target) as folder:
+    with writing_folder(target) as folder, interruptible():
         with export_context("the model"), quiet():
             options = tf.saved_model.SaveOptions(experimental_custom_gradients=True)
             tf.saved_model.save(root, str(folder), signatures, options)
