@@ -1,6 +1,7 @@
 """Walking the nested inputs and outputs of a model.
 
 Tuples, lists, mappings, dataclasses and `ArgsKwargs` are containers. All else is a leaf.
+Each walk lists the containers that it has entered in `seen`, which its callers leave out.
 """
 
 import copy
@@ -11,8 +12,13 @@ from typing import Any
 from thinc.types import ArgsKwargs, Padded, Ragged
 
 from .errors import ShimError
+from .limits import check_nesting
 
 _leaf_types: set[type] = {Ragged, Padded}
+
+# A walk checks the whole structure when it has entered this many containers, so few pay nothing.
+_UNCHECKED = 16
+_ANY = "An input, output or gradient"
 
 
 def is_leaf_type(kind: type) -> bool:
@@ -58,18 +64,32 @@ def with_children(obj: Any, items: dict[Any, Any]) -> Any:
     return result
 
 
-def map_leaves(convert: Callable[[Any], Any], obj: Any) -> Any:
+def check(obj: Any, name: str = _ANY) -> None:
+    """Refuse a structure that holds itself, or is beyond the limits on nesting."""
+    check_nesting(obj, _values, name)
+
+
+def _values(obj: Any) -> list[Any] | None:
+    items = children(obj)
+    return None if items is None else list(items.values())
+
+
+def map_leaves(convert: Callable[[Any], Any], obj: Any, seen: list | None = None) -> Any:
     kind = type(obj)
-    if kind is ArgsKwargs:
-        args = tuple([map_leaves(convert, value) for value in obj.args])
-        return ArgsKwargs(args, {key: map_leaves(convert, x) for key, x in obj.kwargs.items()})
-    if is_leaf_type(kind):
+    if kind is not ArgsKwargs and is_leaf_type(kind):
         return convert(obj)
+    seen = [] if seen is None else seen
+    seen += (obj,)
+    if len(seen) == _UNCHECKED:
+        check(seen[0])
+    if kind is ArgsKwargs:
+        args = tuple([map_leaves(convert, value, seen) for value in obj.args])
+        return ArgsKwargs(args, {k: map_leaves(convert, x, seen) for k, x in obj.kwargs.items()})
     items: Any = children(obj)
-    return with_children(obj, {key: map_leaves(convert, value) for key, value in items.items()})
+    return with_children(obj, {key: map_leaves(convert, x, seen) for key, x in items.items()})
 
 
-def leaves(obj: Any, wanted: Callable[[Any], bool]) -> list[Any]:
+def leaves(obj: Any, wanted: Callable[[Any], bool], seen: list | None = None) -> list[Any]:
     if type(obj) is ArgsKwargs:
         values: Iterable[Any] = (*obj.args, *obj.kwargs.values())
     elif (items := children(obj)) is not None:
@@ -79,20 +99,28 @@ def leaves(obj: Any, wanted: Callable[[Any], bool]) -> list[Any]:
     found = []
     for value in values:
         if not is_leaf_type(type(value)):
-            found += leaves(value, wanted)
+            seen = [obj] if seen is None else seen
+            seen += (value,)
+            if len(seen) == _UNCHECKED:
+                check(seen[0])
+            found += leaves(value, wanted, seen)
         elif wanted(value):
             found.append(value)
     return found
 
 
-def named_leaves(obj: Any, name: str) -> Iterator[tuple[str, Any]]:
+def named_leaves(obj: Any, name: str, seen: list | None = None) -> Iterator[tuple[str, Any]]:
     """Yield every leaf, with an expression such as `X[0]['ids']` for messages."""
     items = children(obj)
     if items is None:
         yield name, obj
         return
+    seen = [] if seen is None else seen
+    seen += (obj,)
+    if len(seen) == _UNCHECKED:
+        check(seen[0], name.partition("[")[0])
     for key, value in items.items():
-        yield from named_leaves(value, f"{name}[{key!r}]")
+        yield from named_leaves(value, f"{name}[{key!r}]", seen)
 
 
 def replace(obj: Any, wanted: Callable[[Any], bool], values: Iterable[Any]) -> Any:
@@ -101,12 +129,16 @@ def replace(obj: Any, wanted: Callable[[Any], bool], values: Iterable[Any]) -> A
     return map_leaves(lambda leaf: next(remaining) if wanted(leaf) else leaf, obj)
 
 
-def fingerprint(obj: Any, of_leaf: Callable[[Any], Hashable]) -> Hashable:
+def fingerprint(obj: Any, of_leaf: Callable[[Any], Hashable], seen: list | None = None) -> Hashable:
     """Make a value that is equal for objects of one structure whose leaves `of_leaf` equates."""
     items = children(obj)
     if items is None:
         return of_leaf(obj)
-    return type(obj), *[(key, fingerprint(value, of_leaf)) for key, value in items.items()]
+    seen = [] if seen is None else seen
+    seen += (obj,)
+    if len(seen) == _UNCHECKED:
+        check(seen[0])
+    return type(obj), *[(key, fingerprint(x, of_leaf, seen)) for key, x in items.items()]
 
 
 class Placeholder:

@@ -1,19 +1,22 @@
 """Plain Python values as JSON, so that they come back with their types and without pickle."""
 
 import base64
+import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy
 
 from .arrays import is_float
 from .errors import LoadError, ShimError
+from .limits import check_nesting
 
 TAG = "$"
 MAX_DEPTH = 50
 
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 
 
 def encode(value: Any, name: str, other: Callable[[Any], dict | None] = lambda _: None) -> Any:
@@ -52,7 +55,15 @@ def encode(value: Any, name: str, other: Callable[[Any], dict | None] = lambda _
             "bytes, None, and lists, tuples, sets and dicts of these."
         )
 
+    check_nesting(value, items_of, f"Can't store {name}: it")
     return visit(value, 0)
+
+
+def items_of(value: Any) -> Collection[Any] | None:
+    """Return all that a container of plain data holds, or None for any other value."""
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    return value if isinstance(value, _SEQUENCES) else None
 
 
 def _as_dtype(item: Any) -> numpy.dtype | None:
@@ -63,6 +74,17 @@ def _as_dtype(item: Any) -> numpy.dtype | None:
     return (
         item if isinstance(item, numpy.dtype) and (item.kind in "biuc" or is_float(item)) else None
     )
+
+
+def numeric_dtype(name: Any) -> numpy.dtype:
+    """Return the type of number that saved data names. An item of another may take gigabytes."""
+    try:
+        dtype = _as_dtype(numpy.dtype(name)) if isinstance(name, str) else None
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is None:
+        raise LoadError(f"The data holds a value of the type {name!r}, which is no number.")
+    return dtype
 
 
 def decode(data: Any, other: Callable[[dict], Any] | None = None) -> Any:
@@ -77,7 +99,7 @@ def decode(data: Any, other: Callable[[dict], Any] | None = None) -> Any:
     if tag == "float":
         return float(data["value"])
     if tag == "scalar":
-        return numpy.dtype(data["dtype"]).type(decode(data["value"]))
+        return numeric_dtype(data["dtype"]).type(decode(data["value"]))
     if tag == "dtype":
         return numpy.dtype(data["name"])
     if tag == "bytes":

@@ -165,6 +165,52 @@ def test_attributes_of_layers_come_back(file):
     assert (live.attrs["table"].text, live.attrs["unseen"]) == ("saved", {1})
 
 
+class Counts(dict):
+    total = width = None
+
+
+serialize_attr.register(Counts)(lambda _, value, name, model: str(value.total).encode())
+
+
+@deserialize_attr.register(Counts)
+def _load_counts(own, data, name, model):
+    own.total, own.width = data.decode(), (model.maybe_get_dim("nO"), model.attrs["unit"])
+    if own.total == "bad":
+        raise ValueError("no such total")
+    return own
+
+
+class Words(list):
+    pass
+
+
+deserialize_attr.register(Words)(lambda _, data, name, model: Words(["loaded", len(data)]))
+
+
+def with_hooks(total, unit, *sizes):
+    model = Linear(*sizes).initialize() if sizes else Linear()
+    model.attrs.update(unit=unit, counts=Counts(), words=Words(unit))
+    model.attrs["counts"].total = total
+    return model
+
+
+def test_hooks_on_attributes_run_as_in_from_bytes_even_for_plain_data(file):
+    ts.Checkpoint(model=(saved := with_hooks("7", "saved", 3, 2))).save(file)
+    ts.Checkpoint(model=(live := with_hooks("1", "own"))).restore(file)
+    for model in (live, with_hooks("1", "own").from_bytes(saved.to_bytes())):
+        assert vars(model.attrs["counts"]) == {"total": "7", "width": (3, "saved")}
+        assert model.attrs["words"] == ["loaded", 11]
+
+
+def test_a_hook_that_fails_leaves_the_layer_as_it_was(file):
+    ts.Checkpoint(model=with_hooks("bad", "saved", 3, 2)).save(file)
+    before = dict((live := with_hooks("1", "own")).attrs)
+    with pytest.raises(ts.LoadError, match="no such total"):
+        ts.Checkpoint(model=live).restore(file)
+    assert all(live.attrs[name] is item for name, item in before.items())
+    assert live.attrs["counts"].total == "1" and live.has_dim("nO") is None
+
+
 def test_a_subclass_keeps_its_own_state_and_the_users_keys(file):
     class Lookahead(Optimizer):
         def __init__(self):

@@ -1,15 +1,21 @@
 import contextlib
+import errno
 import io
 import json
+import os
 import re
 import shutil
 import signal
+import stat
+from dataclasses import replace
+from unittest import mock
 
 import numpy
 import pytest
 import spacy
 from spacy.cli.init_config import init_config
 from spacy.cli.train import train as spacy_train
+from spacy.language import Language
 from spacy.tokens import DocBin
 
 import thinc_shims as ts
@@ -18,6 +24,7 @@ from tests.ranks import launch, run
 from tests.reference import close
 from thinc_shims import rng
 from thinc_shims.spacy import batches, progress
+from thinc_shims.spacy.output import Output
 
 from .runs import CONFIG, pipelines, rows, train, write_corpus
 
@@ -128,6 +135,50 @@ def test_a_finished_run_resumes_to_nothing_and_may_be_replaced(whole, command, t
     assert code == 0 and not rows(output) and pipelines(folder) == pipelines(whole[0])
     assert train(*command(folder, "--training.max_steps", 1, "--keep-checkpoints", 5)) == 0
     assert sorted(x.stem[-5:] for x in folder.glob("checkpoints/*.h5")) == ["step0", "step1"]
+
+
+@pytest.mark.parametrize("step", ["pipeline", "checkpoint"])
+def test_a_full_disk_leaves_a_finished_run_whole(whole, command, tmp_path, monkeypatch, step):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    folder = shutil.copytree(whole[0], tmp_path / "out")
+    before = everything(folder)
+    monkeypatch.setattr(*((Language, "to_disk") if step == "pipeline" else (os, "fsync")), no_space)
+    assert train(*command(folder, "--keep-checkpoints", 1)) == 1
+    assert everything(folder) == before
+
+
+def test_a_run_over_another_keeps_its_permissions_and_resumes_if_cut_short(
+    whole, command, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(whole[0], tmp_path / "out")
+    for path in folder.rglob("*"):
+        path.chmod(0o700)
+    with monkeypatch.context() as patch:  # It ends after its first checkpoint, before any rename.
+        patch.setattr("thinc_shims.storage.io._swap", mock.Mock(side_effect=KeyboardInterrupt))
+        assert train(*command(folder)) == 130
+    assert pipelines(folder) == pipelines(whole[0])
+    assert train(*command(folder, "--resume", "--training.max_steps", 1)) == 0
+    assert sorted(x.stem[-5:] for x in folder.glob("checkpoints/*.h5")) == ["step0", "step1"]
+    weights = [pipelines(x)["model-best/tagger/model"] for x in (folder, whole[0])]
+    assert weights[0] != weights[1]
+    kept = [*folder.glob("model-*"), *folder.glob("model-*/**/*"), *folder.glob("*/*.h5")]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in kept} == {0o700}
+
+
+def test_a_folder_in_use_is_refused_and_no_lock_is_left(stopped, command, capsys):
+    before = everything(stopped)
+    with Output(stopped).opened(True, mock.Mock()):
+        assert train(*command(stopped, "--resume")) == 1
+    assert "in use by another" in capsys.readouterr().err and everything(stopped) == before
+
+
+def test_a_step_that_no_run_reached_is_refused(stopped, command, capsys, monkeypatch):
+    read = progress.Progress.read
+    monkeypatch.setattr(progress.Progress, "read", lambda x: replace(read(x), step=10**12))
+    assert train(*command(stopped, "--resume", "--training.max_steps", 0)) == 1
+    assert "claims step 1000000000000" in capsys.readouterr().err
 
 
 def test_a_second_ctrl_c_stops_at_once(stopped, command):

@@ -1,5 +1,7 @@
 """Turning arrays into a framework's tensors, and describing those inputs."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
@@ -21,6 +23,8 @@ from .contract import Backend
 
 # A file must not be able to ask for terabytes of example input.
 MAX_EXAMPLE_SIZE = 2**28
+MAX_EXAMPLE_AXES = 32
+MAX_EXAMPLE_TENSORS = 10_000
 
 
 def to_tensor(backend: Backend, array: Array, dtype: numpy.dtype | None, borrow: bool) -> Any:
@@ -94,17 +98,36 @@ def input_spec(backend: Backend, inputs: ArgsKwargs) -> Any:
 
 def example_inputs(backend: Backend, spec: Any) -> ArgsKwargs:
     """Make inputs of zeros from what `input_spec` gave."""
-    budget = MAX_EXAMPLE_SIZE
+    examples: list[numpy.ndarray] = []
 
-    def tensor(item: dict) -> Any:
-        nonlocal budget
-        array = numpy.broadcast_to(numpy.zeros((), item["dtype"]), item["shape"])
-        budget -= array.size
-        if budget < 0:
-            raise LoadError(
-                f"The saved example input has over {MAX_EXAMPLE_SIZE} values. Build the model "
-                "with initialize(X) before loading."
-            )
-        return input_tensor(backend, array, "The saved example input")
+    def declared(item: dict) -> numpy.ndarray:
+        check_example_shapes([item.get("shape")])
+        zero = numpy.zeros((), values.numeric_dtype(item.get("dtype")))
+        examples.append(numpy.broadcast_to(zero, item["shape"]))
+        return examples[-1]
 
-    return ArgsKwargs(**values.decode(spec, tensor))
+    arguments = ArgsKwargs(**values.decode(spec, declared))
+    check_example_shapes([array.shape for array in examples])
+    tensors = (input_tensor(backend, array, "The saved example input") for array in examples)
+    return pytree.replace(arguments, is_xp_array, tensors)
+
+
+def check_example_shapes(shapes: Sequence[Any]) -> None:
+    """Refuse saved shapes that are impossible, or too large to build a model on."""
+    if len(shapes) > MAX_EXAMPLE_TENSORS:
+        problem = f"over {MAX_EXAMPLE_TENSORS:,} tensors"
+    elif not all(map(_is_shape, shapes)):
+        problem = f"a shape that is not up to {MAX_EXAMPLE_AXES} sizes from 0 up"
+    # An empty tensor counts by its other axes, since a lazy layer is sized by those.
+    elif sum(math.prod(filter(None, shape)) for shape in shapes) > MAX_EXAMPLE_SIZE:
+        problem = f"over {MAX_EXAMPLE_SIZE} values"
+    else:
+        return
+    raise LoadError(
+        f"The saved example input has {problem}. Build the model with initialize(X) before loading."
+    )
+
+
+def _is_shape(shape: Any) -> bool:
+    is_short = isinstance(shape, list | tuple) and len(shape) <= MAX_EXAMPLE_AXES
+    return is_short and all(type(size) is int and size >= 0 for size in shape)

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from thinc_shims import rng
@@ -17,6 +18,7 @@ from .plan import RestorePlan
 from .records import KIND, Reader
 
 PathLike = str | os.PathLike[str]
+Write = Callable[[PathLike, Path | None], None]  # The second is a file whose permissions it gets.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Checkpoint:
 
     def save(self, path: PathLike) -> None:
         """Write the file. If that fails, any file that was there stays as it was."""
-        prepare(self, copy=False)(path)
+        prepare(self, copy=False)(path, None)
 
     def restore(self, path: PathLike, *, strict: bool = True) -> Restored:
         """Restore everything, or raise `LoadError` and change nothing.
@@ -77,15 +79,15 @@ class Checkpoint:
         return Restored(path, *map(tuple, found))
 
 
-def prepare(checkpoint: Checkpoint, copy: bool) -> Callable[[PathLike], None]:
+def prepare(checkpoint: Checkpoint, copy: bool) -> Write:
     """Gather the state, and return the function that writes it.
 
     With `copy`, training may go on before it is written.
     """
     with guarded():
         writer = graph.save(vars(checkpoint), copy)
-    return lambda path: container.dump(
-        _expanded(path), KIND, writer.meta(), writer.tensors, writer.aliases
+    return lambda path, like: container.dump(
+        _expanded(path), KIND, writer.meta(), writer.tensors, writer.aliases, like
     )
 
 

@@ -1,6 +1,6 @@
 """A Thinc layer's own state: its parameters, gradients, dimensions and attributes."""
 
-import functools
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,11 +14,13 @@ from thinc_shims.tree import is_built
 
 from .deferred_restore import keep_through_initialize
 from .plain import filled, is_plain_data
-from .plan import Child, Part, RestorePlan, Target, check_shape, refusal
+from .plan import Action, Child, Part, RestorePlan, Target, check_shape, refusal
 from .records import Record, Writer, label
 from .shims import ForeignShim, WrappedShim
 
-_MSGPACK = serialize_attr.dispatch(object)
+MAX_DIM = 2**31
+
+_DEFAULT_HOOKS = serialize_attr.dispatch(object), deserialize_attr.dispatch(object)
 
 
 class Layer(Part):
@@ -53,11 +55,11 @@ class Layer(Part):
                 where = f"{params[name]}#gradient"
                 gradients[name] = writer.tensor(where, gradient) if gradient.any() else None
         dims = {name: int(node.get_dim(name)) for name in node.dim_names if node.has_dim(name)}
-        attrs = {name: item for name, item in node.attrs.items() if is_plain_data(item)}
-        serialized = {
-            name: serialize_attr(item, item, name, node)
+        serialized = self._serialized_attrs()
+        attrs = {
+            name: item
             for name, item in node.attrs.items()
-            if name not in attrs and serialize_attr.dispatch(type(item)) is not _MSGPACK
+            if name not in serialized and is_plain_data(item)
         }
         return {
             "name": node.name,
@@ -68,6 +70,16 @@ class Layer(Part):
             "attrs": writer.value(f"{path}#attrs", [attrs, serialized]),
         }
 
+    def _serialized_attrs(self) -> dict[str, bytes]:
+        """Serialize the attributes whose type has a hook, even where it is plain data too."""
+        node, serialized = self.obj, {}
+        for name, item in node.attrs.items():
+            hooks = serialize_attr.dispatch(type(item)), deserialize_attr.dispatch(type(item))
+            if hooks != _DEFAULT_HOOKS:
+                with contextlib.suppress(TypeError):  # Thinc takes that for "leave it out".
+                    serialized[name] = serialize_attr(item, item, name, node)
+        return serialized
+
     def check(self, record: Record, source: str, plan: RestorePlan) -> None:
         node, saved = self.obj, plan.saved
         # One that is unset on both sides waits for `initialize`, or is never used.
@@ -77,6 +89,10 @@ class Layer(Part):
             shape = saved.info(record["params"][name]).shape
             check_shape(f"{self.path}/{name}", shape, node.get_param(name).shape)
         for name, size in record["dims"].items():
+            if type(size) is not int or abs(size) > MAX_DIM:
+                raise refusal(
+                    self.path, f"{name} is saved as {size!r}, but can be {MAX_DIM:,} at most"
+                )
             if names and node.has_dim(name) and node.get_dim(name) != size:
                 raise refusal(
                     self.path,
@@ -86,6 +102,8 @@ class Layer(Part):
         for name in names:
             stored, gradient = record["params"][name], record["gradients"].get(name, False)
             gradient = saved.read(gradient) if gradient else gradient
+            if is_xp_array(gradient):
+                check_shape(f"{stored}#gradient", gradient.shape, saved.info(stored).shape)
             target = plan.target(stored, f"{self.path}/{name}", node.maybe_get_param(name))
             plan.change(self._set, name, saved.read(stored), gradient, target)
 
@@ -99,24 +117,52 @@ class Layer(Part):
         plan.change(set_dims)
         if names or record["name"] == node.name:
             attrs, serialized = saved.value(record["attrs"])
-            self._check_attrs(attrs, serialized, plan)
+            self._check_attrs(attrs, serialized, set_dims, plan)
         if not is_built(node):
             plan.change(keep_through_initialize, node)
 
     def _check_attrs(
-        self, attrs: dict[str, Any], serialized: dict[str, bytes], plan: RestorePlan
+        self,
+        attrs: dict[str, Any],
+        serialized: dict[str, bytes],
+        set_dims: Action,
+        plan: RestorePlan,
     ) -> None:
         node = self.obj
-        for name, item in attrs.items():
-            # Only a layer that has a rate takes over the dropout of the model that it wraps.
-            if is_plain_data(node.attrs.get(name)) and (
-                name != "dropout_rate" or name in node.attrs
-            ):
-                plan.change(self._set_attr, name, item)
-        for name in serialized.keys() & node.attrs.keys():
-            old = serialize_attr(node.attrs[name], node.attrs[name], name, node)
-            assign = functools.partial(self._deserialize_attr, name)
-            plan.attempt(f"{self.path}/{name}", assign, serialized[name], old)
+        # Only a layer that has a rate takes over the dropout of the model that it wraps.
+        attrs = {
+            name: item
+            for name, item in attrs.items()
+            if is_plain_data(node.attrs.get(name))
+            and (name != "dropout_rate" or name in node.attrs)
+        }
+
+        def set_attrs() -> None:
+            for name, item in attrs.items():
+                self._set_attr(name, item)
+
+        if not serialized:
+            plan.change(set_attrs)
+            return
+        own, old = dict(node.attrs), self._serialized_attrs()
+        unset = [name for name in node.dim_names if node.has_dim(name) is None]
+
+        def assign(hooked: dict[str, bytes]) -> None:
+            if hooked is serialized:
+                # A hook is given the layer, which in `from_bytes` has these by then.
+                set_dims()
+                set_attrs()
+                for name, data in hooked.items():
+                    node.attrs[name] = deserialize_attr(node.attrs.get(name), data, name, node)
+                return
+            node.attrs.clear()
+            node.attrs.update(own)
+            for name in old.keys() & serialized.keys():
+                deserialize_attr(own[name], old[name], name, node)  # It may work in place.
+            for name in unset:
+                _thinc.unset_dim(node, name)
+
+        plan.attempt(f"{self.path}/{', '.join(serialized)}", assign, serialized, old)
 
     def _set_attr(self, name: str, item: Any) -> None:
         # It isn't changed in place: layers share attributes with each other and their defaults.
@@ -128,10 +174,6 @@ class Layer(Part):
         elif is_xp_array(own) and is_xp_array(item):
             item = on(module_of(own), item)
         attrs[name] = item
-
-    def _deserialize_attr(self, name: str, data: bytes) -> None:
-        node = self.obj
-        node.attrs[name] = deserialize_attr(node.attrs[name], data, name, node)
 
     def _set(self, name: str, array: Array, gradient: Any, target: Target) -> None:
         """Set a parameter and its gradient.

@@ -6,7 +6,6 @@ import numbers
 import os
 import re
 import warnings
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -14,11 +13,12 @@ from typing import Literal, NamedTuple
 import numpy
 
 from thinc_shims.errors import LoadError, ShimError
+from thinc_shims.interrupts import guarded
 from thinc_shims.storage import container
 from thinc_shims.storage.header import DamageError
-from thinc_shims.storage.io import leftovers
+from thinc_shims.storage.staging import clear_leftovers
 
-from .checkpoint import Checkpoint, PathLike, Restored, prepare
+from .checkpoint import Checkpoint, PathLike, Restored, Write, prepare
 from .records import KIND
 
 # All that the manager knows is in the names, so that one rename commits it, with no index to lag.
@@ -97,7 +97,8 @@ class CheckpointManager:
         if self._thread is None:
             self._write(write, path)
         else:
-            self._writing.append(self._thread.submit(self._write, write, path))
+            with guarded():  # Nobody would wait for a write that isn't in the list.
+                self._writing.append(self._thread.submit(self._write, write, path))
         return path
 
     def wait(self) -> None:
@@ -154,11 +155,10 @@ class CheckpointManager:
         scores = {file.path: self._sign * file.score for file in files if file.score is not None}
         return max(scores, key=scores.__getitem__, default=None)
 
-    def _write(self, write: Callable[[PathLike], None], path: Path) -> None:
+    def _write(self, write: Write, path: Path) -> None:
         self.directory.mkdir(parents=True, exist_ok=True)
-        for leftover in leftovers(self.directory, _PREFIX):
-            leftover.unlink(missing_ok=True)
-        write(path)
+        clear_leftovers(path, family=_PREFIX)
+        write(path, next((file.path for file in reversed(self._all())), None))
         files = self._files()
         kept = {self._best(files), *(file.path for file in files[-(self._keep or 0) :])}
         for file in self._all():

@@ -44,6 +44,10 @@ def _model(component: Any) -> Model | None:
     return model if isinstance(model, Model) else None
 
 
+def _is_stock(component: Any, name: str) -> bool:
+    return isinstance(component, getattr(sys.modules.get("spacy.pipeline"), name, ()))
+
+
 class Component(Part):
     """A component's labels, settings and rules, as it writes them itself."""
 
@@ -62,6 +66,25 @@ class Component(Part):
             component.to_bytes(exclude=self._excluded()) if hasattr(component, "to_bytes") else None
         )
 
+    def _load(self, state: bytes) -> None:
+        """Replace the component's state, to which its own `from_bytes` may only add."""
+        component = self.obj
+        if _is_stock(component, "EditTreeLemmatizer"):
+            component.trees = type(component.trees)(component.vocab.strings)
+        elif _is_stock(component, "AttributeRuler"):
+            component.clear()
+        elif _is_stock(component, "Lemmatizer"):
+            component.cache.clear()
+        separator = getattr(component, "ent_id_sep", None)
+        component.from_bytes(state, exclude=self._excluded())
+        if _is_stock(component, "EntityRuler"):
+            # It adds the patterns before it reads its settings, and then drops the phrases.
+            if component.ent_id_sep != separator:
+                component.from_bytes(state, exclude=self._excluded())
+            patterns = component.patterns
+            component.clear()
+            component.add_patterns(patterns)
+
     def save(self, writer: Writer) -> Record:
         return {"class": type(self.obj).__name__, "state": writer.value(self.path, self._state())}
 
@@ -70,7 +93,7 @@ class Component(Part):
         new, old, old_cfg = plan.saved.value(record["state"]), self._state(), copy.copy(cfg)
 
         def assign(state: bytes) -> None:
-            component.from_bytes(state, exclude=self._excluded())
+            self._load(state)
             if state is old and isinstance(cfg, dict):  # Loading only adds to it.
                 cfg.clear()
                 cfg.update(old_cfg or {})

@@ -14,6 +14,7 @@ from thinc.util import is_xp_array
 from thinc_shims import values
 from thinc_shims.arrays import module_of, on
 from thinc_shims.errors import ShimError
+from thinc_shims.limits import MAX_NESTING
 from thinc_shims.storage.manifest import DTYPES
 
 from .plan import Child, Part, RestorePlan, check_shape, refusal
@@ -23,8 +24,11 @@ _ATOMS = {type(None), bool, int, float, str, bytes}
 _MUTABLE = (dict, list, set, collections.deque)
 
 
-def is_plain_data(value: Any, depth: int = 0) -> bool:
-    """Tell whether a value is data that a checkpoint can store as a whole."""
+def is_plain_data(value: Any, depth: int = 0, passed: dict[int, int] | None = None) -> bool:
+    """Tell whether a value is data that a checkpoint can store as a whole.
+
+    `passed` has the greatest depth at which each container was plain, to spare a shared one's walk.
+    """
     if type(value) in _ATOMS:
         return True
     if is_xp_array(value):
@@ -33,10 +37,14 @@ def is_plain_data(value: Any, depth: int = 0) -> bool:
         return value.dtype.kind in "biuf"
     if depth > values.MAX_DEPTH:
         return False
-    if isinstance(value, dict):
-        return all(is_plain_data(x, depth + 1) for pair in value.items() for x in pair)
-    is_collection = isinstance(value, _MUTABLE) or type(value) in (tuple, frozenset)
-    return is_collection and all(is_plain_data(item, depth + 1) for item in value)
+    if not isinstance(value, _MUTABLE) and type(value) not in (tuple, frozenset):
+        return False
+    passed = {} if passed is None else passed
+    if passed.get(id(value), -1) < depth:
+        if not all(is_plain_data(item, depth + 1, passed) for item in values.items_of(value) or ()):
+            return False
+        passed[id(value)] = depth
+    return True
 
 
 def is_branch(obj: Any) -> bool:
@@ -127,6 +135,11 @@ class Branch(Part):
 
     def children(self) -> Iterator[Child]:
         obj = self.obj
+        if self.path.count("/") >= MAX_NESTING:
+            raise ShimError(
+                f"A checkpoint can't hold {self.path.partition('/')[0]!r}: it is nested over "
+                f"{MAX_NESTING} levels deep. Flatten it."
+            )
         if isinstance(obj, MutableMapping | list | tuple):
             is_mapping = isinstance(obj, MutableMapping)
             for key, item in obj.items() if is_mapping else enumerate(obj):  # type: ignore[union-attr]

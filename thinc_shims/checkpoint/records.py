@@ -1,6 +1,7 @@
 """A checkpoint's contents: a record for each object by its path, and the tensors that they name."""
 
 import collections
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -98,10 +99,14 @@ class Reader:
         return self._opened.aliases.get(name, name)
 
     def value(self, data: Any) -> Any:
+        # What was one object is read once, so that many references can't fill the memory.
+        @functools.cache
+        def read(tag: str, name: str) -> Any:
+            return self.read(name).tobytes() if tag == "blob" else self.read(name)
+
         def attached(item: Record) -> Any:
             if item[values.TAG] == "deque":
                 return collections.deque(values.decode(item["value"], attached), item["maxlen"])
-            array = self.read(item["name"])
-            return array.tobytes() if item[values.TAG] == "blob" else array
+            return read(item[values.TAG], self.first(item["name"]))
 
         return values.decode(data, attached)

@@ -11,6 +11,7 @@ import itertools
 import numbers
 import operator
 import types
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -81,6 +82,9 @@ def _describe(item: Any, depth: int) -> Any:
 MAX_STEPS = 1_000_000
 _SLACK = 10_000
 
+MAX_POSITION = 20_000_000
+"""The last step to which an optimizer's schedule is moved on, which draws and keeps each value."""
+
 _END = object()
 _NEW = "Pass a new iterator, made as the saved one was"
 
@@ -138,6 +142,12 @@ class Schedule(Part):
                 f"Can't save {self.path!r}: it had run before the Checkpoint was made, and doesn't "
                 "show how far. Make the Checkpoint before the first step."
             )
+        if recorder.updates + recorder.index > MAX_POSITION:
+            warnings.warn(
+                f"{self.path!r} has taken over {MAX_POSITION:,} steps, so a new optimizer can't "
+                "be restored from this checkpoint. Write the schedule as a class with a saver.",
+                stacklevel=5,
+            )
         first, last = writer.value(self.path, [recorder.values[0], recorder.values[recorder.index]])
         return {
             "start": recorder.start,
@@ -150,14 +160,24 @@ class Schedule(Part):
     def check(self, record: Record, source: str, plan: RestorePlan) -> None:
         recorder = self.obj
         first, last = plan.saved.value([record["first"], record["last"]])
-        start = recorder.find(record["start"], first, 10 * record["updates"] + _SLACK)
-        if start is None and (record["updates"] or recorder.updates):
+        steps, updates = record["steps"], record["updates"]
+        last_step = max(MAX_POSITION, recorder.updates + len(recorder.values))
+        if not all(type(n) is int and n >= 0 for n in (steps, updates)) or (
+            steps + updates > last_step
+        ):
+            raise refusal(
+                self.path,
+                f"it claims {steps!r} steps after {updates!r} updates, and a schedule can be moved "
+                f"on by 0 to {MAX_POSITION:,} steps",
+            )
+        start = recorder.find(record["start"], first, min(10 * updates + _SLACK, MAX_POSITION))
+        if start is None and (updates or recorder.updates):
             raise refusal(
                 self.path,
                 "the schedule never comes to the saved position: it is another one, or has passed "
                 "it. Restore into a new optimizer with the schedule that was saved",
             )
-        index = (start or 0) + record["steps"]
+        index = (start or 0) + steps
         is_other = start is None and record["start"] is not None
         if not recorder.reach(index) or recorder.values[index] != last or is_other:
             index = min(index, len(recorder.values) - 1)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from thinc_shims.errors import ShimError
+from thinc_shims.interrupts import guarded, interruptible
 from thinc_shims.storage.io import atomic_folder, atomic_write
 
 _SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra"}
@@ -51,12 +52,13 @@ def _parents(target: Path) -> Iterator[None]:
 
 
 def write_file(target: Path, data: bytes) -> None:
-    with _parents(target), atomic_write(target) as stream:
+    with guarded(), _parents(target), atomic_write(target) as stream, interruptible():
         stream.write(data)
 
 
 @contextlib.contextmanager
 def writing_folder(target: Path) -> Iterator[Path]:
-    with _parents(target), atomic_folder(target) as folder:
+    """Yield the new folder. Ctrl-C is held back, except in an `interruptible` block."""
+    with guarded(), _parents(target), atomic_folder(target) as folder:
         yield folder
         target_of(target, True)  # A file may have been put there meanwhile.

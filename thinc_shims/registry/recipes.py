@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from thinc.model import Model
 
 from thinc_shims import values
-from thinc_shims.errors import LoadError, ShimError
+from thinc_shims.errors import UNCHANGED, LoadError, ShimError
 from thinc_shims.framework import all_frameworks
+from thinc_shims.limits import check_nesting
 
 from . import models
 from .names import find_model
@@ -19,6 +20,10 @@ Maker = TypeVar("Maker", bound=Callable[..., Any])
 
 # The recipe lies on the model as text, which frameworks neither track nor fail to hash or copy.
 _ATTRIBUTE = "_thinc_shims_recipe"
+
+MAX_MODELS = 10_000
+_MAX_LEVELS = 256  # Of its JSON, in which a model that is an argument takes two.
+_NESTED = f'"{values.TAG}": "recipe"'
 
 
 class RecipeCodec:
@@ -85,7 +90,7 @@ def recording(name: str, maker: Any) -> Any:
         bound.apply_defaults()  # A later change to a default must not alter a saved model.
         for codec in _codecs():
             bound.arguments = codec.own_arguments(model, bound.arguments)
-        return json.dumps({"name": name, "module": maker.__module__, **_arguments(name, bound)})
+        return _as_text({"name": name, "module": maker.__module__, **_arguments(name, bound)})
 
     @functools.wraps(function)
     def factory(*args: Any, **kwargs: Any) -> Any:
@@ -115,6 +120,16 @@ def recording(name: str, maker: Any) -> Any:
     initializer.__signature__ = signature  # type: ignore[attr-defined]
     maker.__init__ = initializer
     return maker
+
+
+def _as_text(recipe: dict[str, Any]) -> str:
+    what = f"The recipe of {recipe['name']!r}"
+    check_nesting(recipe, values.items_of, what, _MAX_LEVELS)
+    text = json.dumps(recipe)
+    # A model that is given one argument twice, level upon level, doubles its recipe each time.
+    if text.count(_NESTED) > MAX_MODELS:
+        raise ShimError(f"{what} holds over {MAX_MODELS:,} models. Register a factory of them all.")
+    return text
 
 
 def _arguments(name: str, bound: inspect.BoundArguments) -> dict[str, Any]:
@@ -153,7 +168,7 @@ def _decode_other(data: dict) -> Any:
     for codec in _codecs():
         if data[values.TAG] in codec.tags:
             return codec.decode(data)
-    return rebuild(data)
+    return _rebuild(data)
 
 
 def recipe_of(model: Any) -> dict[str, Any] | None:
@@ -169,6 +184,12 @@ def inherit_recipe(holder: Any, model: Any) -> None:
 
 def rebuild(recipe: dict[str, Any]) -> Any:
     """Make a model from its recipe."""
+    if json.dumps(recipe).count(_NESTED) > MAX_MODELS:
+        raise LoadError(f"The saved recipe holds over {MAX_MODELS:,} models. {UNCHANGED}")
+    return _rebuild(recipe)
+
+
+def _rebuild(recipe: dict[str, Any]) -> Any:
     name = recipe["name"]
     maker = find_model(name, recipe.get("module"))
     args = values.decode(recipe["args"], _decode_other)

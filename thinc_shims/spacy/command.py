@@ -1,6 +1,7 @@
 """From the arguments of `thinc-shims train` to an initialized pipeline, as in `spacy train`."""
 
 import argparse
+import contextlib
 import logging
 import os
 import re
@@ -27,8 +28,9 @@ def train(args: argparse.Namespace) -> int:
         spacy.util.logger.setLevel(logging.DEBUG)
     run = None
     try:
-        run = _prepare(args)
-        return run.train(args.resume, args.checkpoint_every)
+        with contextlib.ExitStack() as stack:
+            run = _prepare(args, stack)
+            return run.train(args.resume, args.checkpoint_every)
     except (ShimError, OSError):
         raise
     except Exception as error:
@@ -41,7 +43,7 @@ def train(args: argparse.Namespace) -> int:
         ) from error
 
 
-def _prepare(args: argparse.Namespace) -> Run:
+def _prepare(args: argparse.Namespace, stack: contextlib.ExitStack) -> Run:
     try:
         overrides = parse_config_overrides(args.overrides)
     except click.NoSuchOption as error:
@@ -63,7 +65,7 @@ def _prepare(args: argparse.Namespace) -> Run:
         config = spacy.util.load_config_from_str(_text(args.config), overrides, interpolate=False)
         check_paths(config)
     output = Output(args.output if ranks.rank == 0 else None)
-    output.open(args.resume, say)
+    stack.enter_context(output.opened(args.resume, say))
     gpu = args.gpu_id
     if gpu >= 0 and ranks.group is not None:
         gpu += int(os.environ.get("LOCAL_RANK", 0))

@@ -1,15 +1,23 @@
 """The output folder of a training run."""
 
+import contextlib
+import itertools
 import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from spacy.training.loop import DIR_MODEL_BEST, DIR_MODEL_LAST, clean_output_dir
+import filelock
+from spacy.training.loop import DIR_MODEL_BEST, DIR_MODEL_LAST
 
 from thinc_shims.checkpoint.checkpoint import Checkpoint
 from thinc_shims.checkpoint.manager import CheckpointManager
 from thinc_shims.errors import ShimError
-from thinc_shims.storage.io import atomic_folder, leftovers
+from thinc_shims.interrupts import guarded, interruptible
+from thinc_shims.storage.io import atomic_folder
+from thinc_shims.storage.staging import clear_leftovers, remove
+
+_LOCK = ".thinc-shims.lock"
 
 
 class Output:
@@ -21,11 +29,25 @@ class Output:
         self.last = path and path / DIR_MODEL_LAST
         self._finished = path and path / "checkpoints" / "finished"
 
-    def open(self, resume: bool, say: Any) -> None:
-        """Make the folder. Refuse to start over a run that the user may still want."""
+    @contextlib.contextmanager
+    def opened(self, resume: bool, say: Any) -> Iterator[None]:
+        """Make the folder, and keep other runs out of it."""
         if self.path is None:
             say.info("No output directory provided")
+            yield
             return
+        if not self.path.exists():
+            self.path.mkdir(parents=True, exist_ok=True)
+            say.good(f"Created output directory: {self.path}")
+        with _locked(self.path):
+            for name in (DIR_MODEL_LAST, DIR_MODEL_BEST):
+                clear_leftovers(self.path / name)
+            self._check(resume)
+            say.info(f"Saving to output directory: {self.path}")
+            yield
+
+    def _check(self, resume: bool) -> None:
+        """Refuse to start over a run that the user may still want."""
         assert self.checkpoints and self.last and self._finished
         if not resume and self._saved() and not self._finished.exists():
             raise ShimError(
@@ -37,18 +59,12 @@ class Output:
                 f"{str(self.path)!r} holds a pipeline, but no checkpoints to resume from. "
                 "Leave out --resume to replace it, or name another folder."
             )
-        if not self.path.exists():
-            self.path.mkdir(parents=True)
-            say.good(f"Created output directory: {self.path}")
-        say.info(f"Saving to output directory: {self.path}")
 
     def _saved(self) -> list[Path]:
         return CheckpointManager(Checkpoint(), self.checkpoints).paths if self.checkpoints else []
 
-    def clear(self) -> None:
-        for path in self._saved():
-            path.unlink()
-        clean_output_dir(self.path)
+    def checkpoints_before(self, path: Path) -> list[Path]:
+        return list(itertools.takewhile(lambda each: each.name != path.name, self._saved()))
 
     def set_finished(self, is_finished: bool) -> None:
         if self._finished is not None:
@@ -58,14 +74,37 @@ class Output:
             else:
                 self._finished.unlink(missing_ok=True)
 
-    def write(self, nlp: Any, is_best: bool) -> None:
-        assert self.path and self.last
-        with atomic_folder(self.last) as folder:
-            nlp.to_disk(folder)
-        if is_best:
-            with atomic_folder(self.path / DIR_MODEL_BEST) as folder:
-                shutil.copytree(self.last, folder, dirs_exist_ok=True)
-        for leftover in leftovers(self.path, DIR_MODEL_LAST):
-            shutil.rmtree(leftover)
-        for leftover in leftovers(self.path, DIR_MODEL_BEST) if is_best else ():
-            shutil.rmtree(leftover)
+    @contextlib.contextmanager
+    def replacing(self, is_best: bool) -> Iterator[Callable[[Any], None]]:
+        """Yield a function that writes the pipeline. The old ones stay until the block ends."""
+        assert self.path
+        with guarded(), contextlib.ExitStack() as stack:
+            names = [DIR_MODEL_LAST, DIR_MODEL_BEST] if is_best else [DIR_MODEL_LAST]
+            folders = [stack.enter_context(atomic_folder(self.path / name)) for name in names]
+
+            def write(nlp: Any) -> None:
+                with interruptible():
+                    nlp.to_disk(folders[0])
+                    for path in folders[0].iterdir() if is_best else ():
+                        copy: Any = shutil.copytree if path.is_dir() else shutil.copy
+                        copy(path, folders[1] / path.name)
+
+            yield write
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Hold a lock that the system drops if the process is killed."""
+    lock = filelock.FileLock(folder / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise ShimError(
+            f"{str(folder)!r} is in use by another thinc-shims train. Wait for that run to end, "
+            "stop it, or name another folder. Nothing was changed."
+        ) from None
+    try:
+        yield
+    finally:
+        remove(folder / _LOCK)  # After the release, it might be that of another run.
+        lock.release()

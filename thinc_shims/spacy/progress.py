@@ -9,7 +9,7 @@ from typing import Any
 from spacy.util import walk_dict
 
 from thinc_shims.checkpoint.checkpoint import Checkpoint
-from thinc_shims.errors import LoadError, check_version
+from thinc_shims.errors import UNCHANGED, LoadError, check_version
 
 from .batches import Marks
 
@@ -46,6 +46,15 @@ class Progress:
             raise LoadError(f"{str(path)!r} was not written by thinc-shims train. Move it away.")
         check_version(f"The run in {str(path)!r}", stored.pop("version"), VERSION)
         return cls(**stored)
+
+    def check(self, path: Path, eval_frequency: int) -> None:
+        """Refuse a step that no run has reached, before the batches up to it are read."""
+        step, evaluations = self.step, len(self.scores)
+        if type(step) is not int or step < 0 or step // eval_frequency + 1 != evaluations:
+            raise LoadError(
+                f"{str(path)!r} claims step {step!r}, but holds the scores of {evaluations} "
+                f"evaluations. Move it away. {UNCHANGED}"
+            )
 
 
 def settings(config: Any) -> dict[str, str]:

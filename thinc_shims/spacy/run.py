@@ -3,7 +3,7 @@
 import itertools
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -151,6 +151,7 @@ class Run:
                 "{} was {} when the checkpoint was saved, but now is {}. Resume with the config "
                 "and the overrides that the run had. Nothing was changed.".format(*found)
             )
+        progress.check(path, self.T["eval_frequency"])
         self.say.info(f"Resuming after step {progress.step}")
         steps = self._steps(progress.marks, progress.scores)
         info = self._replay(steps, progress)
@@ -168,6 +169,11 @@ class Run:
         self.nlp.meta["performance"] = json.loads(progress.performance)
         self._earlier_seconds = progress.seconds - info["seconds"]
         self._take_output()
+        # They are an earlier run's, whose replacement a kill has cut short.
+        if progress.step == 0 and (earlier := self.output.checkpoints_before(path)):
+            self._write_pipeline(is_best=True)
+            for each in earlier:
+                each.unlink()
         return steps
 
     def _replay(self, steps: Steps, progress: Progress) -> Info:
@@ -212,25 +218,26 @@ class Run:
         unsaved = None
         for _, info, is_best in steps:
             signal = self._confer(info, max(caught, default=0))
-            if not self._has_output:
-                self.output.clear()
-                self._take_output()
             info["seconds"] += self._earlier_seconds
+            is_first = not self._has_output
             if is_best is not None:
                 with self.nlp.select_pipes(disable=self.T["frozen_components"]):
                     loop.update_meta(self.T, self.nlp, info)
-                if self.output.path:
+                if is_first:
+                    self._replace_output(info)
+                else:
                     self._write_pipeline(is_best)
+                if self.output.path:
                     info["output_path"] = str(self.output.last)
             log(None if is_best is None else info)
-            unsaved = info
-            if signal or info["step"] % every == 0:
-                self._save(info)
+            unsaved = None if is_first else info
+            if unsaved is not None and (signal or info["step"] % every == 0):
+                self._save(info, self.manager)
                 unsaved = None
             if signal:
                 return signal
         if unsaved is not None:
-            self._save(unsaved)
+            self._save(unsaved, self.manager)
         return 0
 
     def _confer(self, info: Info, signal: int) -> int:
@@ -246,15 +253,32 @@ class Run:
                 info["losses"][name] = info["losses"].get(name, 0.0) + loss
         return max(report[0] for report in reports)
 
+    def _replace_output(self, info: Info) -> None:
+        """Write the pipelines and the checkpoint of the first step, and then drop the old ones."""
+        if self.output.checkpoints is None:
+            self._save(info, None)
+        else:
+            keeping_all = CheckpointManager(self.checkpoint, self.output.checkpoints, keep=None)
+            with self.output.replacing(is_best=True) as write:
+                self._write_averaged(write)
+                self._save(info, keeping_all)
+            for each in keeping_all.paths[:-1]:
+                each.unlink()
+        self._take_output()
+
     def _write_pipeline(self, is_best: bool) -> None:
         if self.output.path and self._has_output:
-            before_to_disk = loop.create_before_to_disk_callback(self.T["before_to_disk"])
-            with self.nlp.use_params(self.optimizer.averages):
-                self.output.write(before_to_disk(self.nlp), is_best)
+            with self.output.replacing(is_best) as write:
+                self._write_averaged(write)
 
-    def _save(self, info: Info) -> None:
+    def _write_averaged(self, write: Callable[[Any], None]) -> None:
+        before_to_disk = loop.create_before_to_disk_callback(self.T["before_to_disk"])
+        with self.nlp.use_params(self.optimizer.averages):
+            write(before_to_disk(self.nlp))
+
+    def _save(self, info: Info, manager: CheckpointManager | None) -> None:
         rng_states = self.ranks.gather(self.trainee.get_rng_state() if self.ranks.rank else None)
-        if self.manager is not None:
+        if manager is not None:
             self.checkpoint.progress = Progress(
                 settings=self.settings,
                 step=info["step"],
@@ -267,4 +291,4 @@ class Run:
                 digest=self.batches.digest(),
                 streams=rng_states[1:],
             ).stored()
-            self.manager.save(info["step"])
+            manager.save(info["step"])

@@ -4,12 +4,14 @@ import io
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from types import MappingProxyType
 from typing import BinaryIO, cast
 
 import numpy
 
 from thinc_shims.errors import LoadError, ShimError
+from thinc_shims.interrupts import interruptible
 
 from . import hdf5, header, manifest
 from .io import ViewReader, atomic_write
@@ -49,10 +51,14 @@ def dump(
     meta: dict,
     tensors: Mapping[str, numpy.ndarray],
     aliases: Mapping[str, str] = _NO_ALIASES,
+    like: Path | None = None,
 ) -> None:
-    """Stream what `dumps` gives to a file. A failure leaves the old file as it was."""
+    """Stream what `dumps` gives to a file. A failure leaves the old file as it was.
+
+    The file gets the permissions of the old one, or of `like`.
+    """
     layout = _lay_out(kind, meta, tensors, aliases)
-    with atomic_write(path) as stream:
+    with atomic_write(path, like) as stream, interruptible():
         header.write_sealed(stream, layout.size, layout.body())
 
 

@@ -3,71 +3,86 @@
 import errno
 import io
 import os
-import secrets
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-_TEMPORARY = ".thinc-shims.tmp"
+from thinc_shims.interrupts import guarded
+
+from .permissions import copy_permissions, copy_permissions_inside, mode_of, set_mode
+from .staging import Stage, clear_leftovers, create, is_staged, staging
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Yield a new file that takes the place of `path` only once it is whole and on the disk."""
+def atomic_write(path: str | os.PathLike[str], like: Path | None = None) -> Iterator[BinaryIO]:
+    """Yield a new file that takes the place of `path` only once it is whole and on the disk.
+
+    It has the permissions of the old file, or of `like`. Ctrl-C is held back, so a long write
+    belongs in an `interruptible` block.
+    """
     target = Path(os.path.realpath(path))
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise OSError(f"Can't save to {os.fspath(path)!r}: it is a device, pipe or socket.")
-    temporary = _beside(target)
-    try:
-        with temporary.open("xb") as stream:
+    like = like or target
+    with guarded(), _naming(path), staging(target) as stage:
+        mode = mode_of(like)
+        with create(stage.new, 0o666 if mode is None else mode & 0o600) as stream:
+            copy_permissions(like, stage.new)
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-        temporary.replace(target)
+        stage.new.replace(target)
         _sync(target.parent)
-    except OSError as error:
-        if error.errno is not None and error.filename in (None, str(temporary)):
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-        raise
-    finally:
-        if os.path.exists(temporary):
-            temporary.unlink()
 
 
 @contextmanager
 def atomic_folder(target: Path) -> Iterator[Path]:
-    """Yield a new folder that takes the place of `target` only once it is whole and on the disk.
+    """Yield a new folder that takes the place of `target` as a file of `atomic_write` does.
 
-    That takes two renames, between which a kill leaves it as a leftover.
+    That takes two renames. If a kill comes between them, the next save puts the old folder back.
     """
-    new, old = _beside(target), _beside(target)
-    try:
-        new.mkdir()
-        yield new
-        for file in filter(Path.is_file, new.rglob("*")):
-            with file.open("r+b") as stream:
-                os.fsync(stream.fileno())
-        if target.exists():
-            target.rename(old)
-        new.rename(target)
+    with guarded(), _naming(target), staging(target) as stage:
+        stage.new.mkdir()
+        if target.exists():  # Its files get their permissions only at the end.
+            set_mode(stage.new, (mode_of(stage.new) or 0) & ~0o077)
+        yield stage.new
+        for path in [*stage.new.rglob("*"), stage.new]:
+            if path.is_dir():
+                _sync(path)
+            elif path.is_file():
+                with path.open("r+b") as stream:
+                    os.fsync(stream.fileno())
+        _swap(stage, target)
         _sync(target.parent)
-    finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        for folder in (new, old):
-            shutil.rmtree(folder, ignore_errors=True)
+        clear_leftovers(target)
 
 
-def _beside(target: Path) -> Path:
-    # `tempfile` would make it private to its owner, whatever the umask.
-    return target.parent / f".{target.name[:32]}.{secrets.token_hex(8)}{_TEMPORARY}"
+def _swap(stage: Stage, target: Path) -> None:
+    while True:
+        with suppress(FileNotFoundError):
+            if target.is_dir():
+                copy_permissions_inside(target, stage.new)
+                copy_permissions(target, stage.new)
+            target.rename(stage.old)
+        try:
+            stage.new.rename(target)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        stage.discard_old()  # Another save has come between the two renames.
 
 
-def leftovers(directory: Path, prefix: str) -> list[Path]:
-    """List what killed processes left of the files whose names start with `prefix`."""
-    return list(directory.glob(f".{prefix}*{_TEMPORARY}"))
+@contextmanager
+def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Name the user's path in an error, and not a hidden one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and (error.filename is None or is_staged(error.filename)):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise
 
 
 def _sync(directory: Path) -> None:
