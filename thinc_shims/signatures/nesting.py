@@ -102,6 +102,7 @@ def flatten(obj: Any, is_sequences: bool = False, lengths: list[int] | None = No
         pairs = zip(items.items(), labels, strict=True)
         return _container(item, {k: visit(x, (*key, label)) for (k, x), label in pairs})
 
+    pytree.check(obj)
     return Flat(visit(obj, ()), arrays, keys, masks)
 
 
