@@ -150,6 +150,7 @@ def test_a_lambda_or_custom_layer_copies_and_loads_only_into_an_instance():
         ts.wrap(None).from_bytes(model.to_bytes())
 
 
+@pytest.mark.costly
 def test_a_copy_of_a_deep_compiled_model_is_a_whole_keras_model(tmp_path):
     hidden = inputs = keras.Input((4,))
     for _ in range(150):

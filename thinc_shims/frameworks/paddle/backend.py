@@ -17,9 +17,10 @@ from thinc_shims.backend.contract import Gradients
 from thinc_shims.backend.pickling import Picklable
 from thinc_shims.backend.runtime import refuse_fork
 from thinc_shims.errors import ShimError
+from thinc_shims.interrupts import interruptible
 
 from . import tensors
-from .calling import PassLock, guarded, in_float32, in_mode
+from .calling import MODES, PassLock, checked_inputs, in_float32
 from .contents import Contents
 from .masks import call_with_mask
 from .pickling import PaddleRules
@@ -31,11 +32,13 @@ _AS_IT_IS = contextlib.nullcontext()
 
 
 class PaddleBackend(EagerBackend):
+    """The backend for a layer, whether it is eager, static or loaded."""
+
     name = "paddle"
     passes_masks = True
 
     _contents: Contents | None = None
-    _home: devices.Device = None  # For a layer that has no tensors.
+    _home: devices.Device = None  # This is the device of a layer that has no tensors.
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -139,9 +142,10 @@ class PaddleBackend(EagerBackend):
         inputs = self.cloned(inputs)
         with PassLock.lock, contextlib.ExitStack() as stack:
             self._prepare(stack, mode.training)
-            if mode.masked:
-                return call_with_mask(self.module, *inputs.args)
-            return self.module(*inputs.args, **inputs.kwargs)
+            with interruptible():
+                if mode.masked:
+                    return call_with_mask(self.module, *inputs.args)
+                return self.module(*inputs.args, **inputs.kwargs)
 
     def _prepare(self, stack: contextlib.ExitStack, training: bool) -> None:
         # The shim has just listed the variables for a training pass.
@@ -153,14 +157,19 @@ class PaddleBackend(EagerBackend):
         if tensors.HAS_CUDA:  # Tensors that the model makes go to the current device.
             stack.enter_context(paddle.device.device_guard(tensors.place(self.gpu_id)))
         if not (training and self.module.training):
-            stack.enter_context(in_mode(layers, training))
+            stack.enter_context(MODES.for_pass(layers, training))
         stack.enter_context(in_float32(named))
         if contents.needs_guards:
-            stack.enter_context(guarded(layers, bool(functions)))
+            stack.enter_context(checked_inputs(layers, bool(functions)))
         if functions:
             stack.enter_context(self._programs.current(functions, layers, named))
 
     # Training
+
+    def updating(self) -> contextlib.AbstractContextManager[None]:
+        if self.module.training:
+            return modes.UNCHANGED_MODES
+        return MODES.for_update(self.contents.layers)
 
     def set_dropout(self, rate: float) -> None:
         for layer, name in self.contents.dropouts:
@@ -206,13 +215,13 @@ def backward(
     weights: Sequence[paddle.Tensor],
     retain_graph: bool,
 ) -> tuple[list[Any], list[Array | None]]:
-    """A tensor or None for each input, and an array or None for each weight.
+    """Backpropagate, and return a tensor or None for each input, and an array or None per weight.
 
     Their own `grad` stays as it was. `paddle.grad` would miss the weights inside `recompute`, which
     runs its own backward pass.
     """
     pairs = [
-        # A copy, because Paddle sums into the gradient that it is given.
+        # It is copied, because Paddle sums into the gradient that it is given.
         (root, _like(root, gradient.detach()).clone())
         for root, gradient in zip(roots, gradients, strict=True)
         if gradient is not None and not root.stop_gradient
@@ -235,11 +244,14 @@ def _like(root: paddle.Tensor, gradient: paddle.Tensor) -> paddle.Tensor:
 
 
 def _take(sources: Sequence[paddle.Tensor]) -> list[Any]:
-    """A PyLayer may give one tensor as two gradients, so read all first, and part those."""
+    """Remove the tensors' gradients, and return them as arrays.
+
+    A PyLayer may give one tensor as two gradients, so all are read first, and those are copied.
+    """
     taken: list[Any] = []
     addresses = set()
     for source in sources:
-        gradient = source._grad_ivar()
+        gradient = source.grad
         if gradient is not None:
             address, gradient = gradient.is_dense() and gradient.data_ptr(), to_array(gradient)
             gradient = gradient.copy() if address and address in addresses else gradient
@@ -247,5 +259,5 @@ def _take(sources: Sequence[paddle.Tensor]) -> list[Any]:
         taken.append(gradient)
     for source, gradient in zip(sources, taken, strict=True):
         if gradient is not None:
-            source.clear_gradient(False)  # By keyword, set_to_zero is ignored.
+            source.clear_gradient(False)  # Paddle ignores set_to_zero as a keyword.
     return taken
