@@ -214,6 +214,46 @@ def test_what_is_not_a_model_file_is_explained(tmp_path):
             load_keras(tmp_path / name)
 
 
+def zipped_again(source, path, name, change):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:
+        for each in old.namelist():
+            new.writestr(each, change(old.read(each)) if each == name else old.read(each))
+    return path
+
+
+@pytest.mark.parametrize("name", ["config.json", "metadata.json"])
+def test_json_that_unpacks_to_too_much_is_refused(name, tmp_path):
+    source, path = FIXTURES / "attention.keras", tmp_path / "padded.keras"
+    load_keras(zipped_again(source, path, name, lambda text: text + b" " * 2**20))
+    with pytest.raises(LoadError, match=f"'{name}' of .* declares"):
+        load_keras(zipped_again(source, path, name, lambda text: text + b" " * 2**24))
+
+
+@pytest.mark.parametrize("shape", ["1000000000", "100000, 100000", "-7", "1, " * 99 + "1"])
+@pytest.mark.parametrize("kind", ["Sequential", "Functional", "layer"])
+def test_a_saved_input_shape_cannot_ask_for_great_work(kind, shape, tmp_path):
+    x = keras.Input((77,))
+    if kind == "layer":
+        model = L.Dense(2) if "," not in shape else keras.Sequential([L.Flatten(), L.Dense(2)])
+        model.build((None, 77))
+    elif kind == "Sequential":
+        model = keras.Sequential([x, L.Flatten(), L.Dense(2)])
+    else:
+        model = keras.Model(x, L.Dense(2)(L.Flatten()(x)))
+    with pytest.raises(LoadError, match="saved input shape"):
+        from_config(json.loads(json.dumps(to_config(model)).replace(" 77]", f" {shape}]")))
+    if kind != "layer":
+        model.save(source := tmp_path / "model.keras")
+        path = zipped_again(
+            source,
+            tmp_path / "edited.keras",
+            "config.json",
+            lambda text: text.replace(b" 77]", f" {shape}]".encode()),
+        )
+        with pytest.raises(LoadError, match="saved input shape"):
+            load_keras(path)
+
+
 def test_an_archive_that_declares_too_much_is_refused(tmp_path):
     path = shutil.copy(FIXTURES / "attention.keras", tmp_path)
     with zipfile.ZipFile(path, "a") as archive:

@@ -25,6 +25,9 @@ from .keras2_weights import read_weights
 # Keras stores its archives uncompressed, and weights hardly shrink when one is zipped again.
 MAX_EXPANSION = 100
 ALWAYS_ALLOWED_BYTES = 64 * 2**20
+# Reading JSON takes far more time and memory than its size.
+MAX_JSON_EXPANSION = 20
+ALWAYS_ALLOWED_JSON_BYTES = 8 * 2**20
 
 _WEIGHTS = "model.weights.h5"
 
@@ -140,6 +143,13 @@ def _check_archive(archive: zipfile.ZipFile, size: int) -> None:
         # zipfile doesn't bound what the other methods unpack in one step.
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise LoadError(f"'{member.filename}' has an unusual compression. Zip it without any.")
+        packed = min(member.compress_size, size)
+        allowed = max(ALWAYS_ALLOWED_JSON_BYTES, MAX_JSON_EXPANSION * packed)
+        if member.filename in ("metadata.json", "config.json") and member.file_size > allowed:
+            raise LoadError(
+                f"'{member.filename}' of {packed:,} bytes declares {member.file_size:,} bytes "
+                "unpacked. If you trust it, unpack the archive and zip it without compression."
+            )
     for name in ("metadata.json", "config.json", _WEIGHTS):
         if name not in archive.namelist():
             raise LoadError(f"The archive has no '{name}', so it isn't a whole Keras model.")

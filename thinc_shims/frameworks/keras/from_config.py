@@ -10,8 +10,10 @@ from thinc_shims.registry.recipes import rebuild
 
 from . import _compat
 from .config import DATA, Config, built_ins, is_layer, label, load_context, resolve, snake_case
+from .limits import check_shapes
 
 _MADE = "thinc_shims>made"
+_INPUT_SHAPES = ("batch_shape", "batch_input_shape", "input_shape", "shape")
 
 
 def from_config(config: Config, custom_objects: Mapping[str, Any] | None = None) -> keras.Layer:
@@ -59,6 +61,8 @@ class _Builder:
         kind, config = spec["class_name"], spec["config"]
         if kind == "function":
             return resolve(spec, self.custom_objects)
+        for key in _INPUT_SHAPES if kind == "InputLayer" else ():
+            check_shapes(config.get(key), is_model_input=True)
         if kind == "__recipe__":
             made = rebuild(config["recipe"])
             made.name = config["name"]
@@ -78,7 +82,10 @@ class _Builder:
             is_op = cls in built_ins()["op"].values()
             made = cls.from_config(self.value(config, []) if is_op else self.argument(config))
         if spec.get("build_config") and not made.built:
-            made.build_from_config(self.argument(spec["build_config"]))
+            shapes = self.argument(spec["build_config"])
+            for key in ("input_shape", "shapes_dict"):
+                check_shapes(shapes.get(key), isinstance(made, keras.Model))
+            made.build_from_config(shapes)
         return made
 
     def connect(self, layers: list[Any], config: Config) -> tuple[Any, Any]:
