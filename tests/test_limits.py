@@ -14,6 +14,7 @@ from thinc.types import ArgsKwargs
 import thinc_shims as ts
 from thinc_shims import limits, pytree, values
 from thinc_shims.checkpoint import schedules
+from thinc_shims.spacy.encoders.pytorch import TorchCNN
 from thinc_shims.storage import container
 
 X = numpy.ones((2, 2), "float32")
@@ -255,6 +256,14 @@ def test_a_saved_example_cannot_ask_for_great_work(shape, dtype, count, file):
     edit(file, "shim", lambda meta: meta["inputs"].update(args=spec))
     with pytest.raises(ts.LoadError, match=r"saved example input has|no number"):
         ts.wrap(flax.Dense(2)).shims[0].from_disk(file)
+
+
+@pytest.mark.parametrize("sizes", [{"depth": 10**9}, {"width": 10**6}, {"window_size": 10**10}])
+def test_a_saved_recipe_cannot_ask_for_a_huge_example_encoder(sizes, file):
+    ts.wrap(TorchCNN(2)).shims[0].to_disk(file)
+    edit(file, "shim", lambda meta: meta["architecture"]["kwargs"].update(sizes))
+    with pytest.raises(ts.LoadError, match="at most 1,000 layers"):
+        ts.PyTorchWrapper(None).shims[0].from_disk(file)
 
 
 def test_recipes_that_hold_recipes_are_limited(file, monkeypatch):

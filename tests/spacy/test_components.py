@@ -12,6 +12,8 @@ import thinc_shims as ts
 
 from . import corpus, runs
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:thinc_shims")
+
 SIZES = {"width": 8, "depth": 1, "embed_size": 50, "window_size": 1, "maxout_pieces": 2}
 ENCODER = {
     "@architectures": "spacy.HashEmbedCNN.v2",

@@ -7,7 +7,6 @@ import stat
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -186,7 +185,7 @@ def interrupted(function, line):
     count = itertools.count()
 
     def trace(frame, event, _):
-        if not Path(frame.f_code.co_filename).with_suffix("").as_posix().endswith(WRITERS_SOURCE):
+        if not frame.f_code.co_filename.removesuffix(".py").endswith(WRITERS_SOURCE):
             return None
         if event == "line" and next(count) == line:
             signal.raise_signal(signal.SIGINT)
@@ -204,7 +203,9 @@ def interrupted(function, line):
     return False
 
 
-@pytest.mark.parametrize("name", ["container", "file", "folder"])
+@pytest.mark.parametrize(
+    "name", ["container", "file", pytest.param("folder", marks=pytest.mark.slow)]
+)
 def test_ctrl_c_at_any_line_leaves_the_old_or_the_new_and_nothing_else(name, tmp_path):
     save = WRITERS.get(name, lambda path, number: container.dump(path, "shim", {"n": number}, {}))
     path, handler = tmp_path / "saved", signal.getsignal(signal.SIGINT)

@@ -100,6 +100,7 @@ class Run:
                 return next(known), {}
             # All ranks evaluate, so none waits into its timeout. They stop by one rank's scores.
             score, details = self._evaluate()
+            trainee.note_added_labels()
             return self.ranks.gather(float(score))[0], details
 
         batches = loop.create_train_batches(self.nlp, self.corpus, T["batcher"], T["max_epochs"])
@@ -277,6 +278,7 @@ class Run:
             write(before_to_disk(self.nlp))
 
     def _save(self, info: Info, manager: CheckpointManager | None) -> None:
+        self.trainee.note_added_labels()
         rng_states = self.ranks.gather(self.trainee.get_rng_state() if self.ranks.rank else None)
         if manager is not None:
             self.checkpoint.progress = Progress(

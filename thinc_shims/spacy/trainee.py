@@ -40,6 +40,8 @@ class Trainee:
         self.pipeline, self.model = [(None, self)], self
         self.is_live = False
         self.added_labels: list[list[str]] = []
+        self._labels = {name: set(each.labels) for name, each in self._recognizers().items()}
+        self._layers = self._recognizer_layers()
         self._losses: dict[str, float] = {}
         self._replicas: Replicas | None = None
 
@@ -102,14 +104,29 @@ class Trainee:
         for (_, _, shim), own in pairs:
             resuming.mark_seeded(shim, own)
 
+    def _recognizers(self) -> dict[str, Any]:
+        return {name: x for name, x in self.nlp.pipeline if isinstance(x, EntityRecognizer)}
+
+    def _recognizer_layers(self) -> set[int]:
+        return {node.id for each in self._recognizers().values() for node in each.model.walk()}
+
     def add_label(self, name: str, label: str) -> None:
-        component = self.components[name]
-        layers = {node.id for node in component.model.walk()}
-        component.add_label(label)
-        self.added_labels.append([name, label])
+        self.nlp.get_pipe(name).add_label(label)
+        self.note_added_labels()
+
+    def note_added_labels(self) -> None:
+        """List the labels that entity recognizers have gained, which a resumed run must add.
+
+        One also gains those that earlier components set while it predicts.
+        """
+        for name, component in self._recognizers().items():
+            added = sorted(set(component.labels) - self._labels[name])
+            self.added_labels += [[name, label] for label in added]
+            self._labels[name].update(added)
         # A new output layer takes the old one's place, whose state no checkpoint could hold.
-        gone = layers - {node.id for node in component.model.walk()}
-        for table in STATE_TABLES:
+        before, self._layers = self._layers, self._recognizer_layers()
+        gone = before - self._layers
+        for table in STATE_TABLES if gone else ():
             entries = getattr(self.optimizer, table, None) or {}
             for key in [key for key in entries if key[0] in gone]:
                 del entries[key]

@@ -4,10 +4,13 @@ from flax import nnx
 
 from thinc_shims.registry.recipes import register
 
+from .sizes import check_sizes
+
 
 @register("thinc_shims.JaxCNN.v1")
 class JaxCNN(nnx.Module):
     def __init__(self, width: int, depth: int = 4, window_size: int = 1) -> None:
+        check_sizes(width, depth, window_size)
         rngs = nnx.Rngs(int(numpy.random.randint(2**31)))  # It follows the config's seed this way.
         self.blocks = nnx.Sequential(*[_Block(width, window_size, rngs) for _ in range(depth)])
 

@@ -5,10 +5,13 @@ from keras import layers, ops
 
 from thinc_shims.registry.recipes import register
 
+from .sizes import check_sizes
+
 
 @register("thinc_shims.KerasCNN.v1")
 class KerasCNN(keras.Model):
     def __init__(self, width: int, depth: int = 4, window_size: int = 1) -> None:
+        check_sizes(width, depth, window_size)
         super().__init__()
         self.input_spec = keras.InputSpec(ndim=3, axes={-1: width})
         size = 2 * window_size + 1

@@ -3,10 +3,13 @@ from paddle import nn
 
 from thinc_shims.registry.recipes import register
 
+from .sizes import check_sizes
+
 
 @register("thinc_shims.PaddleCNN.v1")
 class PaddleCNN(nn.Layer):
     def __init__(self, width: int, depth: int = 4, window_size: int = 1) -> None:
+        check_sizes(width, depth, window_size)
         super().__init__()
         size = 2 * window_size + 1
         self.convs = nn.LayerList(
