@@ -266,6 +266,13 @@ def test_a_saved_recipe_cannot_ask_for_a_huge_example_encoder(sizes, file):
         ts.PyTorchWrapper(None).shims[0].from_disk(file)
 
 
+def test_a_saved_shim_cannot_ask_for_many_copies_of_one_array(file):
+    ts.PyTorchShim(Giving(), config={"x": [X]}).to_disk(file)
+    edit(file, "shim", lambda meta: meta["config"].update(x=meta["config"]["x"] * 1000))
+    with pytest.raises(ts.LoadError, match="twice"):
+        ts.PyTorchShim(Giving()).from_disk(file)
+
+
 def test_recipes_that_hold_recipes_are_limited(file, monkeypatch):
     with pytest.raises(ts.ShimError, match="levels deep"):
         nested(1, 1000, Holder)

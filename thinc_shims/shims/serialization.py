@@ -13,7 +13,7 @@ from thinc_shims import values
 from thinc_shims.arrays import aligned_copy, on
 from thinc_shims.backend.contract import Backend
 from thinc_shims.backend.tensors import input_spec
-from thinc_shims.errors import ShimError
+from thinc_shims.errors import LoadError, ShimError
 from thinc_shims.framework import get_framework
 from thinc_shims.storage import container, legacy
 
@@ -152,8 +152,12 @@ def from_contents(
     read: Callable[[str], numpy.ndarray],
 ) -> SavedShim:
     """Undo `contents`. The values of `tensors` need only a shape and a dtype."""
+    users: dict[str, dict] = {}
 
     def attached(item: dict, backend: Backend | None = None) -> Any:
+        # Each use makes a copy, so a small file could fill the memory.
+        if users.setdefault(item["name"], item) is not item or item["name"] in aliases:
+            raise LoadError(f"The saved data uses {item['name']!r} twice. Save the model again.")
         array = read(item["name"])
         if item[values.TAG] == "blob":
             return array.tobytes()
