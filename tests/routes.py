@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import thinc_shims as ts
+from thinc_shims.shims import loading
 from thinc_shims.storage import container
 
 
@@ -33,6 +34,11 @@ def restore(saved, restored, **options):
     with tempfile.TemporaryDirectory() as folder:
         ts.Checkpoint(**saved).save(Path(folder, "checkpoint"))
         return ts.Checkpoint(**restored).restore(Path(folder, "checkpoint"), **options)
+
+
+def load_arrays(model, arrays, strict=True):
+    """Load plain arrays into a wrapped model, and return the paths that were skipped."""
+    return loading.load_arrays(arrays, model.shims[0].weights, strict).skipped
 
 
 def without_record(model, **changes):

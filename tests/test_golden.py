@@ -1,8 +1,9 @@
-"""Files in version 1 of the format, which every later release must open.
+"""Files in each version of the format, which every later release must open.
 
 Never write these again. `python -m tests.test_golden` adds only those that are missing.
 """
 
+import importlib
 import json
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import thinc_shims as ts
 from tests import kits
 from tests.reference import close, layer_weights, random, train
 from thinc_shims.spacy.architectures import TokenEncoder
+from thinc_shims.storage import container
 
 FOLDER = Path(__file__).parent / "golden"
 X = random(3, 4)
@@ -39,6 +41,20 @@ def scripted():
     return module
 
 
+def own_code(name, make):
+    """Describe a case of version 2. `make` takes a module of tests, and a setting to be saved."""
+
+    def model(gain):
+        tests = importlib.import_module(f"tests.frameworks.{name}.test_loading")
+        return ts.wrap(make(tests, gain))
+
+    return lambda: model(3.0), lambda: model(1.0), X.copy()
+
+
+def with_callback(gain):
+    return importlib.import_module("tests.frameworks.torch.test_loading").with_gain(gain)
+
+
 # How each was made, what it loads into, and its input.
 CASES = {
     **{name: net(name) for name in ("torch", "keras", "jax", "paddle")},
@@ -53,6 +69,10 @@ CASES = {
         ts.TorchScriptWrapper_v1,
         X,
     ),
+    "hooks_torch": own_code("torch", lambda tests, gain: tests.Packed(gain)),
+    "hooks_quantized": own_code("torch", lambda tests, _: tests.quantized(torch.nn.Linear(4, 3))),
+    "hooks_keras": own_code("keras", lambda tests, gain: tests.sequential(tests.Stored(gain))),
+    "hooks_paddle": own_code("paddle", lambda tests, gain: tests.Scaled(gain)),
 }
 
 
@@ -61,6 +81,7 @@ def outputs(model, given):
     return (Y[0] if isinstance(Y, list) else Y).tolist()
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize("name", CASES)
 def test_a_golden_file_gives_its_recorded_output(name):
     make, target, given = CASES[name]
@@ -69,7 +90,34 @@ def test_a_golden_file_gives_its_recorded_output(name):
     close(outputs(model, given), json.loads((FOLDER / f"{name}.json").read_text()))
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("name", CASES)
+def test_only_what_version_1_would_drop_is_written_as_version_2(name, tmp_path):
+    make, _, given = CASES[name]
+    model = make().initialize(given)
+    expected = 2 if name.startswith("hooks_") else 1
+    shim = next(shim for node in model.walk() for shim in node.shims)
+    shim.to_disk(tmp_path / "shim")
+    assert (tmp_path / "shim").read_bytes() == shim.to_bytes()
+    assert container.loads(shim.to_bytes(), "shim").version == expected
+    ts.Checkpoint(model=model).save(tmp_path / "checkpoint")
+    with container.load(tmp_path / "checkpoint", "checkpoint") as opened:
+        assert opened.meta["version"] == expected
+
+
+def test_a_checkpoint_of_version_2_has_a_callbacks_state():
+    model = with_callback(1)
+    ts.Checkpoint(model=model).restore(FOLDER / "checkpoint2.h5")
+    assert model.shims[0].module.gain == 3
+    close(outputs(model, X), json.loads((FOLDER / "checkpoint2.json").read_text()))
+
+
 if __name__ == "__main__":
+    if not (FOLDER / "checkpoint2.h5").exists():
+        module = (model := with_callback(3)).shims[0].module
+        module.refresh(None)
+        ts.Checkpoint(model=model).save(FOLDER / "checkpoint2.h5")
+        (FOLDER / "checkpoint2.json").write_text(json.dumps(outputs(model, X)) + "\n")
     for name, (make, _, given) in CASES.items():
         if not (FOLDER / f"{name}.bin").exists():
             model = make().initialize(given)

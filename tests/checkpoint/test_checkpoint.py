@@ -334,8 +334,8 @@ def test_other_files_and_newer_versions_are_refused(file):
     ts.wrap(None).shims[0].to_disk(file)
     with pytest.raises(ts.LoadError, match="holds a 'shim'"):
         ts.Checkpoint().restore(file)
-    container.dump(file, "checkpoint", {"version": 2}, {})
-    with pytest.raises(ts.LoadError, match=r"version 2.*Upgrade"):
+    container.dump(file, "checkpoint", {"version": 3}, {})
+    with pytest.raises(ts.LoadError, match=r"version 3.*Upgrade"):
         ts.Checkpoint().restore(file)
     container.dump(file, "checkpoint", {"version": 1, "objects": {}, "links": {}}, {})
     with pytest.raises(ts.LoadError, match="Nothing was changed"):

@@ -7,7 +7,9 @@ import pytest
 from thinc.api import SGD, Adam, Linear, chain
 
 from tests.reference import close, random, same, train
+from tests.routes import load_arrays
 from thinc_shims import LoadError, ShimError, fix_random_seed
+from thinc_shims.shims.loading import undone_on_failure
 
 from .device import parameters, wrap
 from .models import DY, W, X, linear, two_heads
@@ -30,6 +32,16 @@ def test_bytes_load_into_a_fresh_instance_with_their_statistics(kit):
         close(loaded.predict(X), model.predict(X), 1e-6)
         assert (kit.statistics(fresh) == kit.statistics(net)).all()
         assert not same(parameters(train(loaded, Adam())), parameters(model))
+
+
+def test_plain_arrays_load_and_a_later_failure_undoes_that(kit):
+    arrays, model = parameters(trained(kit.Unregistered())), wrap(kit.Unregistered())
+    before = model.to_bytes()
+    with pytest.raises(KeyError), undone_on_failure(model.shims[0].weights):
+        load_arrays(model, arrays, strict=False)
+        assert same(parameters(model), arrays)
+        raise KeyError
+    assert model.to_bytes() == before
 
 
 def test_a_registered_class_is_rebuilt_with_its_arguments(kit):

@@ -25,8 +25,8 @@ def test_flips_and_cuts_are_refused_before_h5py_sees_them(tmp_path, monkeypatch)
 
 
 def test_a_newer_version_says_to_upgrade():
-    with pytest.raises(LoadError, match=r"version 2.*--upgrade"):
-        container.loads(reseal(sample(), version=2), "shim")
+    with pytest.raises(LoadError, match=r"version 3.*--upgrade"):
+        container.loads(reseal(sample(), version=3), "shim")
 
 
 def test_the_wrong_kind_names_both():

@@ -3,6 +3,7 @@
 It knows arrays by path, and nothing of the format in which they are stored.
 """
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -34,6 +35,9 @@ class SavedState(NamedTuple):
 
     record: Record | None
     """What `StateHooks.save` gave. It is None for data that has only the variables and `extra`."""
+
+    is_plain: bool = False
+    """Whether these are only arrays, perhaps not all. The model keeps the rest of its state."""
 
 
 class Differences(NamedTuple):
@@ -122,6 +126,24 @@ def joined_state(
     return {key: saved.extra[key] if path is None else tensor(path) for key, path in keys}
 
 
+def completed(hooks: StateHooks, saved: SavedState) -> SavedState:
+    """Add to plain arrays what the model's saving code makes, as its loading code expects that."""
+    extra, record = hooks.save()
+    handles = hooks.handles()
+    passed = {path for _, path in (record or {})["keys"]}
+    if converted := [path for path in saved.shapes if path in handles and path not in passed]:
+        for path in converted:
+            saved.assign(path, handles[path])
+        extra, record = hooks.save()
+    assert record is not None
+    foreign = [path for path in saved.shapes if path not in handles]  # The code may rename these.
+    keys = {key: path for key, path in record["keys"] if path is None or path in saved.shapes}
+    keys |= {path: path for path in foreign}
+    # The loading code may empty a container of its own before it reads the one that it is given.
+    extra = {k: copy.copy(x) if isinstance(x, dict | list) else x for k, x in (extra or {}).items()}
+    return saved._replace(extra=extra, record=record | {"keys": list(keys.items())})
+
+
 def assign_left_out(
     backend: Backend, saved: SavedState, handles: Mapping[str, Any], given: Collection[str]
 ) -> set[str]:
@@ -161,7 +183,7 @@ class LayerwiseHooks(StateHooks):
         return bool(record and record["layers"]) or self.has_code()
 
     def load(self, saved: SavedState) -> Differences:
-        own = self.backend.extra_state() or {}
+        own = {} if saved.is_plain else self.backend.extra_state() or {}
         if extra := {key: item for key, item in saved.extra.items() if key in own}:
             self.backend.set_extra_state(extra)
         found = Found()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 from thinc_shims.errors import UNCHANGED, LoadError
+from thinc_shims.framework import passes_through
 from thinc_shims.interrupts import uninterrupted
 
 from .records import Reader, Record, Writer
@@ -97,7 +98,10 @@ class RestorePlan:
                     try:
                         do()
                     except Exception as error:
-                        raise refusal(path, f"{type(error).__name__}: {error}") from error
+                        if passes_through(error):
+                            raise
+                        kind = "" if isinstance(error, LoadError) else f"{type(error).__name__}: "
+                        raise refusal(path, f"{kind}{error}") from error
                 undoing.pop_all()
             for action in (*self.changes, *self.closing):
                 action()

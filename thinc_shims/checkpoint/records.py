@@ -14,7 +14,7 @@ from thinc_shims.errors import ShimError, check_version
 from thinc_shims.storage.container import Container
 
 KIND = "checkpoint"
-VERSION = 1
+VERSION = 2  # The newest. A file gets the oldest version whose readers take all of it.
 
 Record = dict[str, Any]
 
@@ -43,11 +43,12 @@ class Writer:
         self.weights: dict[Any, list[str]] = collections.defaultdict(list)  # By optimizer key.
         self.owners: dict[int, str] = {}  # The path of each shim that isn't ours, by its id.
         self.has_other_weights = False  # Whether some are those of `use_params`.
+        self.version = 1
         self._copy = copy
         self._first: dict[int, tuple[str, Any]] = {}
 
     def meta(self) -> Record:
-        return {"version": VERSION, "objects": self.objects, "links": self.links}
+        return {"version": self.version, "objects": self.objects, "links": self.links}
 
     def tensor(self, name: str, array: Array, identity: Any = None) -> str:
         """Store an array, unless that array or `identity` is stored under another name."""

@@ -12,7 +12,7 @@ from thinc_shims.shims import loading, resuming
 from thinc_shims.shims.building import try_copy
 from thinc_shims.shims.error_context import ErrorContext
 from thinc_shims.shims.rollback import Rollback
-from thinc_shims.shims.serialization import SavedShim, from_contents, holds
+from thinc_shims.shims.serialization import SavedShim, from_contents, holds, version_of
 from thinc_shims.shims.shim import FrameworkShim
 from thinc_shims.shims.slots import Slot
 from thinc_shims.shims.weights import PARAMETERS, SAVED, Weights
@@ -45,6 +45,7 @@ class WrappedShim(Part):
                 "Call initialize(X) first."
             )
         _, meta, tensors, aliases = resuming.contents(shim)
+        writer.version = max(writer.version, version_of(meta))
         weights = None if shim.module is None else shim.weights
         record = {"prefix": prefix, "meta": meta, "tensors": list(tensors), "aliases": aliases}
         slots = {} if weights is None else weights.paths

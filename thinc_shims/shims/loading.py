@@ -90,6 +90,16 @@ def load(
     return LoadResult(weights, (*plan.missing, *plan.unused), _notes(plan, weights.backend), plan)
 
 
+def load_arrays(arrays: Mapping[str, numpy.ndarray], weights: Weights, strict: bool) -> LoadResult:
+    """Load plain arrays by their paths in one model, which keeps all its other state."""
+    given = {weights.paths[path]: path for path in arrays if path in weights.paths}
+    tied = {
+        x: given[slot] for x, slot in weights.paths.items() if slot in given and x not in arrays
+    }
+    saved = SavedShim(weights.backend.name, aliases=tied, has_extra=False).holding(arrays)
+    return load(saved, weights, lambda _: weights, strict=strict, trusts_code=False)
+
+
 def _rebuild(saved: SavedShim) -> Any:
     if saved.architecture is None:
         raise LoadError(
@@ -244,7 +254,8 @@ def drop_gradients(weights: Weights, missing: Iterable[str] = ()) -> None:
 def needs_hooks(saved: SavedShim, weights: Weights) -> bool:
     """Tell whether the model's own code takes part in loading this data."""
     hooks = weights.internals.state_hooks()
-    return saved.has_extra and hooks.are_needed(saved.record(weights.backend))
+    is_left_to_callback = saved.callback is not None and not saved.has_extra
+    return not is_left_to_callback and hooks.are_needed(saved.record(weights.backend))
 
 
 @contextlib.contextmanager
@@ -274,6 +285,7 @@ def run_hooks(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -
         functools.partial(_assign, saved, backend),
         saved.extra(backend) or {},
         saved.record(backend),
+        is_plain=not saved.has_extra,
     )
     try:
         missing, unused = weights.internals.state_hooks().load(state)
@@ -288,6 +300,10 @@ def run_hooks(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -
         ) from error
     backend.loaded()
     weights.refresh().forget_memory()
+    if state.is_plain and stored.keys() - set(unused) <= weights.paths.keys():
+        # Nothing was renamed, so what wasn't given has come from the model itself.
+        own = [path for path, slot in weights.paths.items() if weights.kinds[slot] in SAVED]
+        missing = [path for path in own if path not in stored or path in missing]
     sources, rounded = _outcome(saved, weights, set(missing), set(unused))
     missing = [x for x in missing if x in stored or weights.paths.get(x) not in sources]
     plan = _checked(LoadPlan(saved, sources, {}, missing, unused, rounded), backend, strict)

@@ -95,6 +95,15 @@ def contents(
     return KIND, meta, tensors, aliases
 
 
+def version_of(meta: dict[str, Any]) -> int:
+    """Return the oldest format version that holds this metadata.
+
+    A reader of version 1 would silently drop what a model's own code or a callback has saved.
+    """
+    record = meta.get("hooks") or {}
+    return 2 if "callback" in meta or "keys" in record or record.get("layers") else 1
+
+
 def _attach(
     weights: Weights | None, store: Callable[[numpy.ndarray], str], value: Any
 ) -> dict | None:
@@ -164,7 +173,7 @@ class SavedShim:
     callback: bytes | None = None
     """What `serialize_model` returned, where it was saved beside the variables."""
     has_extra: bool = True
-    """Whether the extra state was saved, and not left to that callback."""
+    """Whether there is extra state. Plain arrays have none, and a callback may stand in."""
     unnamed: Callable[[Backend], Mapping[str, numpy.ndarray]] | None = None
     """The function that gives a legacy format's ordered weights their paths in a built model."""
 

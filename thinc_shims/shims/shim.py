@@ -380,13 +380,14 @@ class FrameworkShim(Shim):
 
     def to_bytes(self) -> bytes:
         with guarded(), ErrorContext(self), self._turn():
-            return container.dumps(*self._contents())
+            contents = self._contents()
+            return container.dumps(*contents, version=serialization.version_of(contents[1]))
 
     def to_disk(self, path: str | Path) -> None:
         with guarded(), ErrorContext(self), self._turn():
             contents = self._contents()
             with interruptible():
-                container.dump(path, *contents)
+                container.dump(path, *contents, version=serialization.version_of(contents[1]))
 
     def _contents(self) -> serialization.ContainerContents:
         weights = None if self._weights is None else self.weights

@@ -31,6 +31,8 @@ def dumps(
     meta: dict,
     tensors: Mapping[str, numpy.ndarray],
     aliases: Mapping[str, str] = _NO_ALIASES,
+    *,
+    version: int = 1,
 ) -> bytes:
     """Serialize tensors. `aliases` maps each further name of a tensor to its name in `tensors`."""
     layout = _lay_out(kind, meta, tensors, aliases)
@@ -41,7 +43,7 @@ def dumps(
         )
     # As the sole owner of these bytes, BytesIO fills them in place and returns them uncopied.
     stream = io.BytesIO(bytes(layout.size))
-    header.write_sealed(stream, layout.size, layout.body())
+    header.write_sealed(stream, layout.size, layout.body(), version)
     return stream.getvalue()
 
 
@@ -52,6 +54,8 @@ def dump(
     tensors: Mapping[str, numpy.ndarray],
     aliases: Mapping[str, str] = _NO_ALIASES,
     like: Path | None = None,
+    *,
+    version: int = 1,
 ) -> None:
     """Stream what `dumps` gives to a file. A failure leaves the old file as it was.
 
@@ -59,7 +63,7 @@ def dump(
     """
     layout = _lay_out(kind, meta, tensors, aliases)
     with atomic_write(path, like) as stream, interruptible():
-        header.write_sealed(stream, layout.size, layout.body())
+        header.write_sealed(stream, layout.size, layout.body(), version)
 
 
 def is_container(head: bytes | bytearray | memoryview) -> bool:

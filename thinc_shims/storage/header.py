@@ -10,7 +10,7 @@ import xxhash
 from thinc_shims.errors import LoadError, check_version
 
 MAGIC = b"\x89thinc-shims\r\n\x1a\n"
-VERSION = 1
+VERSION = 2  # The newest. Data gets the oldest version whose readers take all of it.
 SIZE = 512
 # A chunk is small enough to be still in the cache when it is hashed after being copied.
 CHUNK = 1 << 18
@@ -28,9 +28,11 @@ class ChecksumError(DamageError):
     """The error for a container whose bytes are not the ones that were written."""
 
 
-def write_sealed(stream: BinaryIO, size: int, body: Iterable[bytes | memoryview]) -> None:
+def write_sealed(
+    stream: BinaryIO, size: int, body: Iterable[bytes | memoryview], version: int = 1
+) -> None:
     """Write a header and the body that follows it, `size` bytes in all."""
-    block = _FIELDS.pack(MAGIC, VERSION, size, b"").ljust(SIZE, b"\0")
+    block = _FIELDS.pack(MAGIC, version, size, b"").ljust(SIZE, b"\0")
     checksum = xxhash.xxh3_128(block)
     stream.write(block)
     for chunk in body:

@@ -10,7 +10,14 @@ from thinc.api import Adam
 
 import thinc_shims as ts
 from tests.reference import close, random, same, train
-from tests.routes import both_routes, every_route, restore, through_bytes, without_record
+from tests.routes import (
+    both_routes,
+    every_route,
+    load_arrays,
+    restore,
+    through_bytes,
+    without_record,
+)
 
 X = random(8, 4)
 
@@ -231,3 +238,14 @@ if keras.backend.backend() == "torch":
         source, target = make(), make()
         source.layers[0].module.running_mean += 5
         close(through_bytes(ts.wrap(source), ts.wrap(target)).predict(X), output(source))
+
+
+def test_plain_arrays_go_through_the_methods_and_leave_the_layers_other_state():
+    source, model = hooked(2.0), ts.wrap(target := hooked(2.0))
+    assert not load_arrays(model, ts.parameters(ts.wrap(source)))
+    close(model.predict(X), output(source) + source.layers[2].kernel.numpy().sum())
+    before, given = ts.parameters(model), {"layers.2.bias": random(4)}
+    with pytest.raises(ts.LoadError, match="Not in the data"):
+        load_arrays(model, given)
+    assert set(load_arrays(model, given, strict=False)) == before.keys() - given.keys()
+    assert same(ts.parameters(model), before | given) and target.layers[2].loads == 2

@@ -9,7 +9,14 @@ from thinc.api import Adam
 
 import thinc_shims as ts
 from tests.reference import close, random, same, train
-from tests.routes import both_routes, every_route, restore, through_bytes, without_record
+from tests.routes import (
+    both_routes,
+    every_route,
+    load_arrays,
+    restore,
+    through_bytes,
+    without_record,
+)
 
 X = random(8, 4)
 
@@ -122,3 +129,12 @@ def test_a_static_program_follows_what_an_override_sets():
     source, model = Scaled(3.0), ts.wrap(paddle.jit.to_static(Scaled(), full_graph=True))
     model.predict(X)
     close(through_bytes(ts.wrap(source), model).predict(X), output(source))
+
+
+def test_plain_arrays_go_through_an_override_and_leave_its_other_state():
+    source, model = nn.Linear(4, 2), ts.wrap(Scaled(2.0))
+    assert not load_arrays(model, ts.parameters(ts.wrap(source)))
+    close(model.predict(X), 2 * output(source))
+    weight = random(4, 2)
+    assert load_arrays(model, {"inner.weight": weight}, strict=False) == ("inner.bias",)
+    close(model.predict(X), 2 * (X @ weight + source.bias.numpy()))

@@ -21,11 +21,13 @@ from tests.reference import close, random, same, train
 from tests.routes import (
     both_routes,
     every_route,
+    load_arrays,
     restore,
     through_bytes,
     through_checkpoint,
     without_record,
 )
+from thinc_shims.shims.weights import SAVED
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|weight_norm)")
 
@@ -377,6 +379,49 @@ def test_a_parametrized_module_pickles_with_its_ties(make):
     assert copied[0].weight is first.shims[0].module.weight is not shared.weight
     close(output(copied), expected)
     assert copied.state_dict().keys() == module.state_dict().keys()
+
+
+@both_routes
+def test_running_out_of_memory_in_a_hook_keeps_its_type(route):
+    with pytest.raises(MemoryError):
+        route(ts.wrap(nn.Sequential(Growing(5), Cached())), ts.wrap(destructive(MemoryError)))
+
+
+# Plain arrays
+
+
+def arrays_of(module):
+    weights = ts.wrap(module).shims[0].weights
+    return {weights.slots[x]: weights.read(x).copy() for x in weights.of_kind(*SAVED)}
+
+
+@pytest.mark.parametrize("name", ["refreshed", "lazy", "renamed", "resized", "same version"])
+def test_plain_arrays_go_through_the_hooks(name):
+    source, target = PAIRS[name]()
+    assert not load_arrays(ts.wrap(target), arrays_of(source))
+    close(output(target), output(at_home(source, PAIRS[name]()[1])))
+
+
+@pytest.mark.parametrize("make", [Packed, overriding])
+def test_plain_arrays_reach_code_that_converts_them_and_leave_its_other_state(make):
+    source, model = make(3.0), ts.wrap(make(2.0))
+    arrays = arrays_of(source)
+    with pytest.raises(ts.LoadError, match="Not in the data: 'weight'"):
+        load_arrays(model, {"bias": arrays["bias"]})
+    with pytest.raises(ts.LoadError, match=r"'weight': saved as \(1, 4\)"):
+        load_arrays(model, {**arrays, "weight": arrays["weight"][:1]})
+    assert not load_arrays(model, arrays)
+    close(model.predict(X), output(source) * 2 / 3)
+
+
+def test_some_plain_arrays_leave_the_other_weights_and_their_gradients():
+    model, weight = ts.wrap(module := Cached()), random(4, 4)
+    model.begin_update(X)[1](X)
+    bias = ts.parameters(model)["inner.bias"]
+    skipped = load_arrays(model, {"inner.weight": weight, "other": weight}, strict=False)
+    assert skipped == ("inner.bias", "other") and module.loads == 1
+    close(model.predict(X), X @ weight.T + bias + weight.sum(0))
+    assert module.inner.weight.grad is None and module.inner.bias.grad is not None
 
 
 # Serialization callbacks in a checkpoint

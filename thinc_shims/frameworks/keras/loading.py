@@ -85,6 +85,8 @@ class KerasHooks(hooks.LayerwiseHooks):
     ) -> Record | None:
         """Stand in for what a layer's own code didn't save. None means that nothing was saved."""
         own = _variables(layer)
+        if saved.is_plain and layer.built and own.keys() >= set(names):
+            return _entry_for_arrays(saved, prefix, layer)
         has_saver = _has_code(layer, _SAVERS)
         shapes = {name: tuple(variable.shape) for name, variable in own.items()}
         fits = all(saved.shapes.get(prefix + name) == shape for name, shape in shapes.items())
@@ -109,7 +111,12 @@ class KerasHooks(hooks.LayerwiseHooks):
         handles = {prefix + name: variable for name, variable in _variables(layer).items()}
         paths = {key: prefix + name for key, name in entry["paths"].items()}
         hooks.assign_left_out(self.backend, saved, handles, set(paths.values()))
-        store = {key: numpy.array(saved.read(path)) for key, path in paths.items()}
+        absent = {prefix + name for name in entry["variables"]}.difference(saved.shapes)
+        store = {
+            key: keras.ops.convert_to_numpy(handles[path]) if path in absent else saved.read(path)
+            for key, path in paths.items()
+        }
+        store = {key: numpy.array(value) for key, value in store.items()}
         store |= {key: _stored(value) for key, value in entry["values"].items()}
         is_by_position = store.keys() == set(map(str, range(len(store))))
         if is_by_position or _has_code(layer, ("load_own_variables",)):
@@ -120,7 +127,8 @@ class KerasHooks(hooks.LayerwiseHooks):
         if entry["assets"] is not None and hasattr(layer, "load_assets"):
             _load_assets(layer, entry["assets"])
         found.used.update(prefix + name for name in entry["variables"])
-        found.loaded.update({id(x): x for x in (layer, *_variables(layer).values())})
+        loaded = [x for name, x in _variables(layer).items() if prefix + name not in absent]
+        found.loaded.update({id(x): x for x in (layer, *loaded)})
 
     def layers(self) -> Iterable[Any]:
         layers = self.backend.layers()
@@ -160,6 +168,17 @@ def _save(layer: Any) -> Record:
         "values": {key: _storable(x) for key, x in store.items() if id(x) not in names},
         "assets": _save_assets(layer) if hooks.overrides(layer, ("save_assets",), _STOCK) else None,
     }
+
+
+def _entry_for_arrays(saved: SavedState, prefix: str, layer: keras.Layer) -> Record:
+    """Have a layer save itself, once it has those of the arrays that its code converts."""
+    entry = _save(layer)
+    own = _variables(layer)
+    passed = {id(own[name]) for name in entry["paths"].values()}
+    converted = [x for x in own if prefix + x in saved.shapes and id(own[x]) not in passed]
+    for name in converted:
+        saved.assign(prefix + name, own[name])
+    return _save(layer) if converted else entry
 
 
 def _storable(value: Any) -> Any:

@@ -44,7 +44,9 @@ class PaddleHooks(hooks.StateHooks):
 
     def load(self, saved: SavedState) -> Differences:
         handles = self.handles()
-        if saved.record is None and saved.shapes.keys() == handles.keys():
+        if saved.is_plain:
+            saved = hooks.completed(self, saved)
+        elif saved.record is None and saved.shapes.keys() == handles.keys():
             # The data lacks what the layer's saving code adds, so that code supplies it now.
             hooks.assign_left_out(self.backend, saved, handles, ())
             extra, record = self.save()

@@ -61,7 +61,8 @@ class TorchHooks(hooks.StateHooks):
     def load(self, saved: SavedState) -> Differences:
         module, handles = _compat.uncompiled(self.backend.module), self.handles()
         saved = saved._replace(extra={_compat.plain_path(k): x for k, x in saved.extra.items()})
-        saved = self._with_record(saved) if saved.record is None else saved
+        if saved.record is None:
+            saved = hooks.completed(self, saved) if saved.is_plain else self._with_record(saved)
         record = saved.record or {}
         keys = record.get("keys")
         state = hooks.joined_state(saved, keys, lambda path: self._tensor(saved, path, handles))
