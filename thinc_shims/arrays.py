@@ -38,6 +38,16 @@ def is_float(dtype: numpy.dtype) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
 
 
+def check_numeric(array: Array, name: str) -> None:
+    """Refuse strings, objects, dates and records."""
+    dtype = array.dtype
+    if dtype.kind in "OSUTMm" or issubclass(dtype.type, numpy.void):
+        raise ShimError(
+            f"{name} has dtype {dtype}, where floats, integers or booleans are needed. "
+            "Convert it to one of these first."
+        )
+
+
 def in_native_order(dtype: numpy.dtype) -> numpy.dtype:
     # `newbyteorder` always makes a new type, which `is FLOAT32` would miss.
     return dtype if dtype.isnative else dtype.newbyteorder("=")
@@ -81,7 +91,10 @@ def aligned_empty(shape: tuple[int, ...], dtype: numpy.dtype, device: Device = N
 
 def aligned_copy(array: Array, dtype: numpy.dtype | None = None) -> Array:
     """Make a copy that any framework can adopt: aligned, C-contiguous, writable, native order."""
-    dtype = in_native_order(array.dtype) if dtype is None else dtype
+    if dtype is None:
+        dtype = in_native_order(array.dtype)
+    elif dtype is not array.dtype and array.dtype.kind in "SUTMmV" and dtype.kind in "biufc":
+        check_numeric(array, "An array")  # NumPy would parse text, and count a date's seconds.
     if not isinstance(array, numpy.ndarray):
         return array.astype(dtype, order="C")
     result = aligned_empty(array.shape, dtype)
@@ -171,6 +184,8 @@ def is_equal(first: Array, second: Array) -> bool:
     xp = module_of(first)
     if xp is not module_of(second) or first.shape != second.shape:
         return False
+    if first.dtype.hasobject or second.dtype.hasobject:  # Their bytes are only pointers.
+        return bool(numpy.array_equal(first, second))
     # Trained weights nearly always differ at the start, which saves reading them all.
     return all(
         xp.array_equal(a.view("uint8"), b.view("uint8"))
@@ -191,4 +206,6 @@ def writable_view(array: Array) -> Array:
     """
     if not isinstance(array, numpy.ndarray) or array.flags.writeable:
         return array
+    if array.dtype.hasobject:  # Pointers must not be laid over raw memory.
+        return array.copy()
     return numpy.asarray(_Writable(array)).view(array.dtype)

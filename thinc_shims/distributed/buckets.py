@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy
 
-from thinc_shims.arrays import FLOAT32, Array, aligned_empty, module_of, on
+from thinc_shims.arrays import FLOAT32, Array, aligned_empty, check_numeric, module_of, on
 from thinc_shims.devices import device_of
 from thinc_shims.tree import Weight
 
@@ -32,6 +32,7 @@ def buckets(tensors: Sequence[Weight]) -> Iterator[list[int]]:
 
 
 def as_bytes(array: Array) -> Array:
+    check_numeric(array, "A variable of the model")
     return module_of(array).ascontiguousarray(array).reshape(-1).view("uint8")
 
 

@@ -5,8 +5,9 @@ import warnings
 import numpy
 from thinc.optimizers import FloatOrSeq, Optimizer
 
-from thinc_shims.arrays import Array, address_of, is_plain
+from thinc_shims.arrays import Array, address_of, aligned_copy, check_numeric, is_plain
 from thinc_shims.devices import device_of
+from thinc_shims.errors import ShimError
 
 from .table import Key, Tensors
 
@@ -18,7 +19,7 @@ class FusedOptimizer(Optimizer):
         self, key: Key, weights: Array, gradient: Array, *, lr_scale: float = 1.0
     ) -> tuple[Array, Array]:
         if not _can_fuse(weights, gradient):
-            return super().__call__(key, weights, gradient, lr_scale=lr_scale)
+            return self._unfused(key, weights, gradient, lr_scale)
         from .fused import fused_step  # This imports numba, which inference does without.
 
         place = address_of(weights)
@@ -34,6 +35,26 @@ class FusedOptimizer(Optimizer):
         gradient.fill(0)
         return weights, gradient
 
+    def _unfused(
+        self, key: Key, weights: Array, gradient: Array, lr_scale: float
+    ) -> tuple[Array, Array]:
+        """Take Thinc's own step, whose kernel writes past an array that is not contiguous."""
+        check_numeric(weights, f"The weight {key[1]!r}")
+        check_numeric(gradient, f"The gradient of {key[1]!r}")
+        if gradient.size not in (0, weights.size):
+            raise ShimError(
+                f"{key[1]!r} has shape {weights.shape}, but its gradient has shape "
+                f"{gradient.shape}. Nothing was changed."
+            )
+        given = (weights, gradient)
+        safe = [x if _is_safe(x) else aligned_copy(x) for x in given]
+        results = list(super().__call__(key, safe[0], safe[1], lr_scale=lr_scale))
+        for index, array in enumerate(given):
+            if array is not safe[index] and _is_writable(array):
+                array[...] = results[index]
+                results[index] = array
+        return results[0], results[1]
+
 
 def _can_fuse(weights: Array, gradient: Array) -> bool:
     return (
@@ -43,7 +64,16 @@ def _can_fuse(weights: Array, gradient: Array) -> bool:
         and is_plain(gradient)
         and device_of(weights) == device_of(gradient)
         and (not isinstance(weights, numpy.ndarray) or weights.flags.writeable)
+        and (not isinstance(gradient, numpy.ndarray) or gradient.flags.writeable)
     )
+
+
+def _is_writable(array: Array) -> bool:
+    return not isinstance(array, numpy.ndarray) or array.flags.writeable
+
+
+def _is_safe(array: Array) -> bool:
+    return array.flags.c_contiguous and array.dtype.isnative and _is_writable(array)
 
 
 def Adam(

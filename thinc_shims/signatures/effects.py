@@ -113,6 +113,8 @@ def _observe(
 
 def _digest(array: Array) -> tuple[Any, ...]:
     data = numpy.ascontiguousarray(on(numpy, array)).reshape(-1)
+    if data.dtype.hasobject:  # A variable of strings has pointers for bytes.
+        return array.shape, *data.tolist()
     return array.shape, xxhash.xxh3_128_digest(data.view("uint8").data)
 
 

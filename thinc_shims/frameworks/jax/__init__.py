@@ -8,4 +8,5 @@ FRAMEWORK = Framework(
     environment={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
     tensor_types=(("jax", "Array"), ("jaxlib", "ArrayImpl"), ("jax", "Tracer")),
     variable_types=(("flax", "Variable"),),
+    out_of_memory_texts=("RESOURCE_EXHAUSTED", "Out of memory allocating"),
 )

@@ -17,12 +17,16 @@ from thinc_shims.backend.contract import Kind, Variable
 from thinc_shims.backend.pickling import Picklable, PickleRules
 from thinc_shims.backend.trace_cache import IdentityKey
 from thinc_shims.errors import ShimError
+from thinc_shims.interrupts import interruptible
 from thinc_shims.rng import Seeds
 
 from . import calling, masks
 from .runner import OnJax, Values
 from .tensors import is_differentiable, is_key
 from .trees import LeafVariable, ParamTree
+
+# Beside "params", these are collections of Linen's that hold no weights.
+_STATE_COLLECTIONS = ("cache.", "constants.", "intermediates.", "perturbations.")
 
 
 class JaxRules(PickleRules):
@@ -131,6 +135,8 @@ class FunctionBackend(JaxModel):
 
     def is_weight(self, path: str) -> bool:
         # The params may be the variables of a Linen module, behind a function of the user's own.
+        if path.startswith(_STATE_COLLECTIONS):
+            return not any(other.startswith("params.") for other in self.module.tree.leaves)
         return not path.startswith("batch_stats.")
 
     def variables(self) -> tuple[Variable, ...]:
@@ -171,7 +177,7 @@ class FunctionBackend(JaxModel):
     def apply(self, values: Values, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, None, Values]:
         training = mode.training
         function = functools.partial(self.module.apply, self.module.tree.filled(values))
-        if training and any(not self.is_weight(path) for path in self.module.tree.leaves):
+        if training and any(path.startswith("batch_stats.") for path in self.module.tree.leaves):
             warnings.warn(
                 "A plain function can't update batch_stats. Pass the Linen module's own apply "
                 "to JaxWrapper, or use wrap(module.bind(variables)).",
@@ -182,7 +188,8 @@ class FunctionBackend(JaxModel):
         key, after = self.draw(values, training, calling.takes_key(function, inputs))
         offers = {**calling.flags(training), **dict.fromkeys(calling.KEYS, key)}
         inputs = calling.completed(function, inputs, offers)
-        return function(*inputs.args, **inputs.kwargs), None, after
+        with interruptible():
+            return function(*inputs.args, **inputs.kwargs), None, after
 
     def freeze(self, handle: LeafVariable) -> None:
         leaves = self.module.tree.leaves

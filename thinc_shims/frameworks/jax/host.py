@@ -25,6 +25,7 @@ from thinc_shims.hosting.residuals import ResidualStore
 from thinc_shims.hosting.shapes import ArraySpec, OutputSpecs
 
 from . import _compat
+from .programs import make_room
 from .tensors import adopted, to_array, to_tensor
 
 _residuals = ResidualStore()
@@ -195,6 +196,7 @@ def _run(
     trainable: Sequence[bool],
 ) -> tuple[Any, dict[int, jax.Array]]:
     """Call the guest on some weights by position, and on its own for the rest."""
+    make_room()
     call, inputs = HostCall.of(args, kwargs, is_tensor, training)
     inputs = [x if isinstance(x, jax.Array) else adopted(x, "An input") for x in inputs]
     operation = _Operation(guest, call, list(weights), trainable)

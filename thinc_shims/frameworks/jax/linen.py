@@ -13,6 +13,7 @@ from thinc.types import ArgsKwargs
 from thinc_shims.backend.builtin import Mode
 from thinc_shims.backend.modes import dropout_attributes
 from thinc_shims.errors import ShimError
+from thinc_shims.interrupts import interruptible
 from thinc_shims.registry.recipes import inherit_recipe
 from thinc_shims.rng import Seeds
 
@@ -83,7 +84,8 @@ class LinenBackend(FunctionBackend):
         inputs = calling.completed(module.__call__, inputs, offers, module)
         # Linen takes any stream that it isn't given from "params".
         rngs = {"params": first, "dropout": second}
-        with linen.intercept_methods(functools.partial(self._intercept, training, [None])):
+        interceptor = functools.partial(self._intercept, training, [None])
+        with linen.intercept_methods(interceptor), interruptible():
             if method == "init":
                 return module.init(rngs, *inputs.args, **inputs.kwargs)
             mutable = [name for name in variables if name != "params"]

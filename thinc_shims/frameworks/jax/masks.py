@@ -7,13 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 from thinc.types import ArgsKwargs
 
-from thinc_shims.backend.masks import call_masked, cannot_pass_mask
+from thinc_shims.backend.masks import cannot_pass_mask, masked_inputs
 
-from .calling import KEYS, flags
+from .calling import KEYS
 
 # LayerNorm is left out, because it would give NaN where all features are masked.
 _ACROSS_POSITIONS = ("BatchNorm", "GroupNorm", "InstanceNorm")
-_SUPPLIED = {*flags(True), *KEYS, "rngs"}
+_SUPPLIED = (*KEYS, "rngs")
 
 
 def with_mask(function: Callable[..., Any], inputs: ArgsKwargs, module: Any = None) -> ArgsKwargs:
@@ -22,14 +22,7 @@ def with_mask(function: Callable[..., Any], inputs: ArgsKwargs, module: Any = No
     signature = inspect.signature(function)
     if module is not None and _is_stock(module):
         return ArgsKwargs((padded,), _stock_arguments(module, signature, padded, mask))
-    # The second parameter of `__call__(x, train)` is no place for a mask.
-    own = [each for each in signature.parameters.values() if each.name not in _SUPPLIED]
-
-    def gather(*args: Any, **kwargs: Any) -> ArgsKwargs:
-        return ArgsKwargs(args, kwargs)
-
-    gather.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
-    return call_masked(gather, gather, padded, mask)
+    return masked_inputs(signature.parameters.values(), padded, mask, _SUPPLIED)
 
 
 def _is_stock(module: Any) -> bool:

@@ -16,12 +16,14 @@ from thinc_shims.backend.builtin import Mode
 from thinc_shims.backend.contract import Kind, Variable
 from thinc_shims.backend.trace_cache import BoundedCache
 from thinc_shims.errors import LoadError, MissingFrameworkError, ShimError
+from thinc_shims.interrupts import interruptible
 from thinc_shims.rng import Seeds
 
 from . import calling, masks
 from .backend import JaxModel, JaxRules, new_key
 from .contents import Contents
-from .runner import MAX_PROGRAMS, Values
+from .programs import MAX_PROGRAMS
+from .runner import Values
 from .tensors import adopted, is_differentiable, is_tensor, to_tensor
 from .trees import LeafVariable
 
@@ -106,7 +108,7 @@ class NnxBackend(JaxModel):
         offers = {**calling.flags(training), **dict.fromkeys(calling.KEYS, first)}
         offers["rngs"] = nnx.Rngs(second)
         inputs = calling.completed(module.__call__, inputs, offers, module)
-        with _modes_in_sequentials(copied.layers, training):
+        with _modes_in_sequentials(copied.layers, training), interruptible():
             outputs = module(*inputs.args, **inputs.kwargs)
         copied = Contents(module)
         for path, number in copied.numbers().items():

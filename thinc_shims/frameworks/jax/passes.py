@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy
+from jax.extend.core import Jaxpr
 
 from thinc_shims import pytree
 from thinc_shims.errors import ShimError
@@ -22,9 +23,8 @@ Tensors = list[jax.Array]
 Apply = Callable[[Tensors], tuple[Any, jax.Array | None, dict[int, jax.Array]]]
 
 
-@jax.tree_util.register_static
 class Linearization:
-    """All that a pass gives besides arrays. `jit` returns it as it was when it was traced."""
+    """All that a pass gives besides arrays."""
 
     treedef: TreeDef  # The structure of the outputs.
     sources: dict[int, jax.ShapeDtypeStruct]  # The arguments that can get a gradient.
@@ -67,27 +67,54 @@ class Linearization:
 
 
 class PassResult(NamedTuple):
-    """The results of a forward pass. `own_residuals` leaves out those that are arguments."""
+    """The arrays of a forward pass. `own_residuals` leaves out those that are arguments."""
 
-    linearization: Linearization
     outputs: Tensors
     updates: dict[int, jax.Array]
     own_residuals: list[Any]
 
-    def residuals(self, arguments: Tensors) -> list[Any]:
+    def residuals(self, linearization: Linearization, arguments: Tensors) -> list[Any]:
         own = iter(self.own_residuals)
-        return [next(own) if i is None else arguments[i] for i in self.linearization.borrowed]
+        return [next(own) if i is None else arguments[i] for i in linearization.borrowed]
 
 
-def inference(apply: Apply, arguments: Tensors) -> PassResult:
+Pass = Callable[[Tensors], tuple[Linearization, PassResult]]
+
+
+@jax.tree_util.register_static
+class _TraceNumber(int):
+    """A result that `jit` returns as it was when it was traced."""
+
+
+def compiled(run: Pass, arguments: Tensors) -> tuple[Pass, Jaxpr]:
+    """Trace a pass, and return it under `jit`, with its program."""
+    # JAX's global caches keep a static result, and so would keep a linearization's programs.
+    linearizations: list[Linearization] = []
+
+    def numbered(arguments: Tensors) -> tuple[int, PassResult]:
+        linearization, result = run(arguments)
+        linearizations.append(linearization)
+        return _TraceNumber(len(linearizations) - 1), result
+
+    def run_compiled(arguments: Tensors) -> tuple[Linearization, PassResult]:
+        number, result = jitted(arguments)
+        return linearizations[number], result
+
+    jitted = jax.jit(numbered)
+    return run_compiled, jitted.trace(arguments).jaxpr.jaxpr
+
+
+def inference(apply: Apply, arguments: Tensors) -> tuple[Linearization, PassResult]:
     """Run the model, and keep nothing for a backward pass."""
     linearization = Linearization()
     outputs, _, updates = apply(arguments)
     flat, linearization.treedef = _flatten(outputs)
-    return PassResult(linearization, flat, updates, [])
+    return linearization, PassResult(flat, updates, [])
 
 
-def training(apply: Apply, wanted: Sequence[int], arguments: Tensors) -> PassResult:
+def training(
+    apply: Apply, wanted: Sequence[int], arguments: Tensors
+) -> tuple[Linearization, PassResult]:
     """Run the model, and linearize it for a backward pass.
 
     `wanted` has the positions of the inputs and of the trainable variables.
@@ -109,9 +136,8 @@ def training(apply: Apply, wanted: Sequence[int], arguments: Tensors) -> PassRes
     # Most weights are residuals, and a compiled function copies each argument that it returns.
     positions = {id(each): index for index, each in enumerate(arguments)}
     linearization.borrowed = [positions.get(id(each)) for each in residuals]
-    return PassResult(
-        linearization, flat, updates, [x for x in residuals if id(x) not in positions]
-    )
+    own_residuals = [x for x in residuals if id(x) not in positions]
+    return linearization, PassResult(flat, updates, own_residuals)
 
 
 def _flatten(outputs: Any) -> tuple[Tensors, TreeDef]:

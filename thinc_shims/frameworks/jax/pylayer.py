@@ -12,6 +12,7 @@ from thinc_shims.pylayer.node import Autograd, Node, PyLayerSupport
 from thinc_shims.pylayer.ops import TensorSpec
 
 from . import _compat
+from .programs import make_room
 
 
 class JaxAutograd(Autograd):
@@ -35,6 +36,8 @@ class JaxAutograd(Autograd):
         return gradient.astype(spec.dtype) if self.is_float(spec) else None
 
     def attach(self, node: Node, inputs: Sequence, outputs: Sequence, kept: Sequence) -> Sequence:
+        make_room()
+
         # The hidden tensors are further outputs, so a second derivative that needs them shows.
         @jax.custom_vjp
         def joined(inputs: list, outputs: list, kept: list) -> tuple[list, list]:

@@ -2,8 +2,8 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import numpy
@@ -13,25 +13,17 @@ from thinc_shims import devices, pytree
 from thinc_shims.arrays import Array
 from thinc_shims.backend.builtin import BuiltinBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients
-from thinc_shims.backend.trace_cache import BoundedCache, EagerWarning, cache_key
+from thinc_shims.backend.trace_cache import EagerWarning, cache_key
+from thinc_shims.framework import passes_through
+from thinc_shims.interrupts import guarded, interruptible
 from thinc_shims.pytree import TreeDef
 
 from . import ids, passes, tensors
-from .passes import PassResult, Tensors
-
-MAX_PROGRAMS = 256
+from .passes import Linearization, PassResult, Tensors
+from .programs import Program, ProgramCache, make_room
 
 # The value of each variable by the id of its handle, since handles may compare as arrays do.
 Values = dict[int, jax.Array]
-
-
-class Program(NamedTuple):
-    """A pass for one kind of input. `failure` says why it couldn't be compiled."""
-
-    run: Callable[[Tensors], PassResult]
-    table_sizes: set[tuple[int, int]]
-    is_compiled: bool
-    failure: str = ""
 
 
 class OnJax(BuiltinBackend):
@@ -44,7 +36,7 @@ class OnJax(BuiltinBackend):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self._notice = EagerWarning()
-        self._programs: BoundedCache[Program] = BoundedCache(MAX_PROGRAMS)
+        self._programs = ProgramCache()
         self._listed: tuple[Any, dict[int, Any], tuple[tuple[int, str], ...]] = (None, {}, ())
 
     @abstractmethod
@@ -118,17 +110,18 @@ class OnJax(BuiltinBackend):
         count = len(flat)
         handles = dict(enumerate(variables.values(), count))
         arguments = [*flat, *map(self.value_of, handles.values())]
+        make_room()
         program = self._program(inputs, mode, records, kinds, handles, arguments)
         for index, size in program.table_sizes:
             ids.check(self.to_array(flat[index]), size, f"Input {index}")
         # If an eager run fails too, the fault is in the input, and this error is the one to show.
-        result = program.run(arguments)
+        with interruptible():
+            linearization, result = program.run(arguments)
         _finish(result)
         self._notice.give(self.module, program.failure)
         for index, value in result.updates.items():
             self.set_value(handles[index], value)
-        linearization = result.linearization
-        residuals = result.residuals(arguments) if records else []
+        residuals = result.residuals(linearization, arguments) if records else []
         backward = (
             linearization.compiled_backward if program.is_compiled else linearization.backward
         )
@@ -138,6 +131,7 @@ class OnJax(BuiltinBackend):
         ) -> Gradients:
             used = tuple([index for index in linearization.roots if gradients[index] is not None])
             scale = () if loss_scale == 1 else (loss_scale,)
+            make_room()
             found = backward(used, residuals, [gradients[index] for index in used], *scale)
             _finish(found)
             d_weights = [(handles[index], x) for index, x in found.items() if index >= count]
@@ -164,7 +158,7 @@ class OnJax(BuiltinBackend):
         apply = functools.partial(self._apply_flat, treedef, handles, mode)
         trainable = [i for i, (_, kind) in enumerate(kinds, count) if kind == "trainable"]
 
-        def run(arguments: Tensors) -> PassResult:
+        def run(arguments: Tensors) -> tuple[Linearization, PassResult]:
             if records:
                 return passes.training(apply, [*range(count), *trainable], arguments)
             return passes.inference(apply, arguments)
@@ -173,10 +167,12 @@ class OnJax(BuiltinBackend):
             return Program(run, set(), False, "an input is neither an array nor a plain value.")
         if jax.config.jax_disable_jit:
             return Program(run, set(), False)
-        compiled = jax.jit(run)
         try:
-            jaxpr = compiled.trace(arguments).jaxpr.jaxpr
+            with interruptible():
+                compiled, jaxpr = passes.compiled(run, arguments)
         except Exception as error:
+            if passes_through(error):
+                raise
             failure = str(error).strip().partition("\n")[0] or type(error).__name__
             return self._programs.put(key, Program(run, set(), False, failure))
         return self._programs.put(key, Program(compiled, ids.table_sizes(jaxpr, count), True))
@@ -186,7 +182,8 @@ class OnJax(BuiltinBackend):
     ) -> tuple[Any, jax.Array | None, dict[int, jax.Array]]:
         inputs = treedef.unflatten(arguments)
         before = {id(handle): arguments[index] for index, handle in handles.items()}
-        outputs, loss, after = self.apply(before, inputs, mode)
+        with guarded():  # The scopes around the model's own code must close.
+            outputs, loss, after = self.apply(before, inputs, mode)
         updates = {index: after.get(id(each), arguments[index]) for index, each in handles.items()}
         return outputs, loss, {i: x for i, x in updates.items() if x is not arguments[i]}
 

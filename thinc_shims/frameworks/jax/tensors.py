@@ -14,6 +14,7 @@ from thinc_shims.arrays import (
     aligned_copy,
     aligned_empty,
     check_integers,
+    check_numeric,
     in_native_order,
     on,
 )
@@ -98,6 +99,7 @@ def to_array(tensor: Any) -> Array:
 def adopted(value: Any, name: str) -> jax.Array:
     """Copy a NumPy array or a number that the user gave as a variable into a JAX array."""
     array = numpy.asarray(value)
+    check_numeric(array, name)
     dtype = jax.dtypes.canonicalize_dtype(in_native_order(array.dtype))
     check_integers(array, dtype, name)
     return to_tensor(aligned_copy(array, dtype))

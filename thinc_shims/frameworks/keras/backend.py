@@ -15,6 +15,7 @@ from thinc_shims.backend.builtin import BuiltinBackend, Mode
 from thinc_shims.backend.contract import Variable
 from thinc_shims.backend.pickling import Picklable
 from thinc_shims.backend.tensors import copied_tensors
+from thinc_shims.interrupts import interruptible
 
 from . import _compat, calling, masks, members, preprocessing
 from .contents import Contents
@@ -77,7 +78,8 @@ class KerasModel(BuiltinBackend):
                 outputs = masks.call(self.module, inputs.args[0], inputs.args[1], training)
             else:
                 args, kwargs = calling.arguments(self.module, inputs, mode)
-                outputs = self.module(*args, **{"training": training, **kwargs})
+                with interruptible():
+                    outputs = self.module(*args, **{"training": training, **kwargs})
             losses = self.module.losses if training else []
         finally:
             self.clear_losses()

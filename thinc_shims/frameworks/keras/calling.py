@@ -7,7 +7,7 @@ import keras
 from thinc.types import ArgsKwargs
 
 from thinc_shims.backend.builtin import Mode
-from thinc_shims.backend.masks import POSITIONAL
+from thinc_shims.backend.masks import POSITIONAL, DeclaredInput, mask_position
 
 from . import _compat
 
@@ -24,8 +24,8 @@ def arguments(model: keras.Layer, inputs: ArgsKwargs, mode: Mode) -> tuple[tuple
     a parameter for each.
     """
     args, kwargs = tuple(inputs.args), dict(inputs.kwargs)
-    if mode.masked and len(declared(model)) != 2:
-        args = args[:1]
+    if mode.masked:
+        args = (with_mask_input(model, *args),) if len(declared(model)) == 2 else args[:1]
     if len(args) == 1:
         return args, kwargs
     parameters = _compat.call_parameters(model)
@@ -39,6 +39,17 @@ def arguments(model: keras.Layer, inputs: ArgsKwargs, mode: Mode) -> tuple[tuple
     if is_graph(model) and set(kwargs) <= set(_input_names(model)):
         return (kwargs,), {}
     return ((), kwargs) if not names or names[0] in kwargs else ((kwargs,), {})
+
+
+def with_mask_input(model: keras.Layer, padded: Any, mask: Any) -> Any:
+    """Nest a padded batch and its mask as a functional model with two inputs takes them."""
+    structure = input_structure(model)
+    # This is the order of `keras.tree`.
+    names = sorted(structure) if isinstance(structure, dict) else _input_names(model)
+    pairs = zip(names, declared(model), strict=False)
+    slots = [DeclaredInput(name, x.dtype, x.shape) for name, x in pairs]
+    is_first = len(slots) == 2 and mask_position(slots) == 0
+    return keras.tree.pack_sequence_as(structure, [mask, padded] if is_first else [padded, mask])
 
 
 def input_structure(model: keras.Layer) -> Any:

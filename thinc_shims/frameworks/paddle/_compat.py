@@ -316,8 +316,8 @@ def has_loaded_program(layers: Sequence[Any]) -> bool:
     return any(type(x).__name__.endswith("TranslatedLayer") for x in layers)
 
 
-def count_inputs(loaded: nn.Layer) -> int:
-    return len(_LOADED_SPECS.require(loaded)())
+def input_specs(loaded: nn.Layer) -> list[Any]:
+    return _LOADED_SPECS.require(loaded)()
 
 
 # PyLayers

@@ -5,7 +5,13 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from thinc_shims.backend.masks import call_masked, cannot_pass_mask
+from thinc_shims.backend.masks import (
+    DeclaredInput,
+    call_masked,
+    cannot_pass_mask,
+    fitted_rank,
+    mask_position,
+)
 
 from . import _compat
 
@@ -31,6 +37,16 @@ def call_with_mask(layer: nn.Layer, padded: paddle.Tensor, mask: paddle.Tensor) 
             if type(inner).forward in (*_RECURRENT, nn.MultiHeadAttention.forward):
                 raise cannot_pass_mask(layer, inner)
     if _compat.has_loaded_program([layer]):  # Its signature is (*input).
-        return layer(*(padded, mask)[: _compat.count_inputs(layer)])
+        return layer(*_for_program(_compat.input_specs(layer), padded, mask))
     signature_of = getattr(layer.forward, "dygraph_function", layer.forward)
     return call_masked(layer, signature_of, padded, mask)
+
+
+def _for_program(specs: list[Any], padded: paddle.Tensor, mask: paddle.Tensor) -> list[Any]:
+    """Arrange the batch and its mask as a program was saved for."""
+    given = [padded]
+    if len(specs) > 1:
+        declared = [DeclaredInput(x.name or "", x.dtype, x.shape) for x in specs]
+        slot = declared[position := mask_position(declared)]
+        given.insert(position, fitted_rank(mask, slot).astype(slot.dtype))
+    return given

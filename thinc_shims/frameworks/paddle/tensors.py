@@ -13,6 +13,8 @@ from . import _compat
 
 HAS_CUDA = paddle.is_compiled_with_cuda()
 
+_ADDED = 2  # The `isbuiltin` of bfloat16 and the 8-bit floats, which the array interface lacks.
+
 
 class _Memory(_compat.PinnedMemory):
     """The owner of what an array shows. `numpy()` copies, and DLPack can't carry bfloat16."""
@@ -24,7 +26,7 @@ class _Memory(_compat.PinnedMemory):
             "data": (tensor.data_ptr(), False),
             "shape": tuple(tensor.shape),
             "strides": tuple(stride * dtype.itemsize for stride in tensor.strides),
-            "typestr": "u2" if dtype == BFLOAT16 else dtype.str,
+            "typestr": f"u{dtype.itemsize}" if dtype.isbuiltin == _ADDED else dtype.str,
         }
         self.layout = (dtype, *map(self.__array_interface__.get, ("data", "shape", "strides")))
 
@@ -89,7 +91,7 @@ def value_of(tensor: paddle.Tensor) -> Array:
         with devices.selected(gpu_id):
             return devices.cupy().from_dlpack(tensor.detach())
     array = numpy.asarray(_Memory(tensor if tensor.place.is_cpu_place() else tensor.cpu(), dtype))
-    return array.view(BFLOAT16) if dtype == BFLOAT16 else array
+    return array.view(dtype) if dtype.isbuiltin == _ADDED else array
 
 
 def to_tensor(array: Array) -> paddle.Tensor:

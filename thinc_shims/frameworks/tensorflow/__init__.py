@@ -11,6 +11,14 @@ FRAMEWORK = Framework(
         ("tensorflow", "Variable"),
         ("tensorflow", "CompositeTensor"),
     ),
+    # The first ends a dataset's iterator, and the others stop a step from outside.
+    control_flow_errors=(
+        ("tensorflow", "OutOfRangeError"),
+        ("tensorflow", "CancelledError"),
+        ("tensorflow", "AbortedError"),
+    ),
+    # A Python callback or an importer passes a ResourceExhaustedError on as another type.
+    out_of_memory_texts=("OOM when allocating", "RESOURCE_EXHAUSTED"),
     # `tf.autograph.experimental.do_not_convert` sets this, but it is needed before any import.
     unconverted_marks={"autograph_info__": None},
 )

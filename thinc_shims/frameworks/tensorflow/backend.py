@@ -1,6 +1,7 @@
 """The backend for a `tf.Module`, with any Keras layers that it holds."""
 
 import inspect
+import operator
 import sys
 from collections.abc import Collection, Hashable, Iterator
 from typing import Any
@@ -11,30 +12,32 @@ from thinc.types import ArgsKwargs
 
 from thinc_shims.arrays import FLOAT32, is_float
 from thinc_shims.backend.builtin import Mode
-from thinc_shims.backend.contract import Kind, Variable
+from thinc_shims.backend.contract import Variable
 from thinc_shims.backend.effects import is_state, undone
 from thinc_shims.backend.lookup import backend_named
 from thinc_shims.backend.pickling import Picklable
 from thinc_shims.errors import ShimError
+from thinc_shims.interrupts import interruptible
 
-from . import _compat, runner
-from .members import is_keras, is_variable, members
+from . import _compat, kinds, masks, runner
+from .members import PLAIN, is_keras, is_variable, members
 from .pickling import ModuleRules
 from .rng import TracedRng
 from .runner import OnTensorFlow
 from .saved_function import FLAGS
 
-_GENERATOR_STATE = f".{_compat.GENERATOR_STATE}"
-
 
 class ModuleBackend(OnTensorFlow):
     name = "tensorflow"
+    passes_masks = True
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self._has_run = False
         self._keras: dict[int, Any] = {}
         self.traced_rng = TracedRng()
+        self._untrained: kinds.Untrained = {}
+        self._held: list[Any] = []  # The variables among which those were found.
 
     @classmethod
     def accepts(cls, module: Any) -> bool:
@@ -43,10 +46,15 @@ class ModuleBackend(OnTensorFlow):
     # Variables
 
     def variables(self) -> Iterator[Variable]:
-        for path, item in members(self.module):
+        found = [(path, x) for path, x in members(self.module) if not isinstance(x, PLAIN)]
+        held = [item for _, item in found]
+        is_same = len(held) == len(self._held) and all(map(operator.is_, held, self._held))
+        if not is_same or kinds.chooses_its_weights(self.module):
+            self._untrained, self._held = kinds.untrained_in(self.module), held
+        for path, item in found:
             if is_variable(item):
-                yield path, item, kind_of(path, item)
-            elif is_keras(item, "Layer"):
+                yield path, item, kinds.kind_of(path, item, self._untrained)
+            else:
                 for inner, handle, kind in self._backend_of(item).variables():
                     yield f"{path}.{inner}", handle, kind
 
@@ -111,13 +119,16 @@ class ModuleBackend(OnTensorFlow):
         training = mode.training
         if not callable(self.module):
             raise ShimError("The module can't be called. Give its class a __call__ method.")
+        if mode.masked:
+            inputs = masks.for_method(self.module.__call__, inputs)
         names = inspect.signature(self.module.__call__).parameters
         given = [name for name, each in names.items() if each.kind < each.VAR_POSITIONAL]
         flags = [x for x in FLAGS if x in names and x not in given[: len(inputs.args)]]
         try:
             with self.traced_rng.tracing(training):
                 kwargs = dict.fromkeys(flags, training) | inputs.kwargs
-                outputs = self.module(*inputs.args, **kwargs)
+                with interruptible():
+                    outputs = self.module(*inputs.args, **kwargs)
             losses = self._losses() if training else []
         finally:
             for layer in self._layers():
@@ -204,12 +215,3 @@ class ModuleBackend(OnTensorFlow):
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, state["module"])
         self._has_run = state["_has_run"]
-
-
-def kind_of(path: str, variable: Any) -> Kind:
-    """Tell whether a variable is a weight, a buffer or the state of an RNG."""
-    if variable.trainable:
-        return "trainable"
-    # A SavedModel keeps only the names of a tf.random.Generator's state and of Keras's seeds.
-    is_rng = path.endswith(_GENERATOR_STATE) or "seed_generator_state" in variable.name
-    return "rng" if is_rng else "buffer"

@@ -15,6 +15,7 @@ import tensorflow as tf
 from thinc_shims import pytree
 from thinc_shims.backend.builtin import VjpFunction
 from thinc_shims.backend.contract import Gradients
+from thinc_shims.interrupts import interruptible
 from thinc_shims.pytree import TreeDef
 
 from .executing import caller
@@ -231,7 +232,8 @@ def differentiate(
     wanted = [source for source in sources if is_differentiable(source)]
     if not roots or not wanted:
         return [None] * len(sources)
-    found = iter(tape.gradient(roots, wanted, output_gradients=seeds))
+    with interruptible():
+        found = iter(tape.gradient(roots, wanted, output_gradients=seeds))
     return [next(found) if is_differentiable(source) else None for source in sources]
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ._compat import BOOKKEEPING, is_node
 
-_PLAIN = (bool, int, float, str)
+PLAIN = (bool, int, float, str)
 
 
 def is_keras(obj: Any, name: str) -> bool:
@@ -33,12 +33,12 @@ def members(obj: Any, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator
         items = attributes(obj).items()
     elif isinstance(obj, Mapping):
         # The text of any other key may hold an address, which differs between instances.
-        items = [(k if isinstance(k, _PLAIN) else f"_{i}", obj[k]) for i, k in enumerate(obj)]
+        items = [(k if isinstance(k, PLAIN) else f"_{i}", obj[k]) for i, k in enumerate(obj)]
     else:
         items = enumerate(obj)
     above = (*above, id(obj))
     for key, item in items:
-        if isinstance(item, _PLAIN):
+        if isinstance(item, PLAIN):
             if is_node(obj):
                 yield f"{prefix}{key}", item
         elif is_variable(item) or is_keras(item, "Layer"):

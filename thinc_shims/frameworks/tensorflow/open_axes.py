@@ -11,6 +11,7 @@ import numpy
 import tensorflow as tf
 
 from thinc_shims import pytree
+from thinc_shims.framework import passes_through
 
 from .graphs import InferenceGraph, ModelFunction, is_tensor
 from .tensors import to_array
@@ -28,7 +29,9 @@ def check_open_axes(
     for probe in _probes(graph.specs, inputs):
         try:
             expected = call(probe)[0]
-        except Exception:
+        except Exception as error:
+            if passes_through(error):
+                raise
             continue  # The model doesn't take this shape.
         if not _agree(graph(probe), expected) and _agree(call(probe)[0], expected):
             raise ValueError("it reads a static shape. Use ops.shape(x) in place of x.shape.")

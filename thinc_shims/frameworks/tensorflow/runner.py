@@ -15,6 +15,7 @@ from thinc_shims.backend.contract import Gradients
 from thinc_shims.backend.effects import is_state, undone
 from thinc_shims.backend.trace_cache import BoundedCache, EagerWarning, cache_key
 from thinc_shims.errors import ShimError
+from thinc_shims.framework import passes_through
 
 from . import _compat, executing, graphs, open_axes, tensors
 
@@ -196,6 +197,8 @@ class OnTensorFlow(BuiltinBackend):
                 )
                 break
             except Exception as error:
+                if passes_through(error):
+                    raise
                 outcome = _first_line(error)
         known.append(outcome)
         return outcome

@@ -1,5 +1,6 @@
 """The function through which a loaded SavedModel is run, and what it was traced for."""
 
+import itertools
 import warnings
 from typing import Any
 
@@ -76,7 +77,8 @@ class SavedFunction:
         given = [_arguments(trace) for trace in traces(function)]
         self.flag = next((name for name in FLAGS if name in given[0]), None)
         self.modes = [each.pop(self.flag, None) for each in given]
-        self.inputs = given[0]
+        self.inputs, self.traced_for = given[0], given
+        self.leading = _leading(traces(function)[0], self.flag)
         self.specs = [x for x in tf.nest.flatten(given) if isinstance(x, tf.TensorSpec)]
         self.is_signature = (
             isinstance(function, ConcreteFunction)
@@ -138,6 +140,12 @@ class SavedFunction:
 
 def describe_spec(spec: tf.TensorSpec) -> str:
     return f"{spec.dtype.name} {spec.shape}"
+
+
+def _leading(trace: Any, flag: str | None) -> list[str]:
+    """List the names of the arguments that can be given by position, before the mode."""
+    count = len((trace.structured_input_signature or [()])[0])
+    return list(itertools.takewhile(lambda name: name != flag, list(_arguments(trace))[:count]))
 
 
 def _arguments(trace: Any) -> dict[Any, Any]:

@@ -10,11 +10,12 @@ from thinc.types import ArgsKwargs
 from thinc_shims import pytree
 from thinc_shims.arrays import is_float
 from thinc_shims.backend.builtin import Mode, VjpFunction
-from thinc_shims.backend.contract import Gradients, Variable
+from thinc_shims.backend.contract import Gradients, Kind, Variable
 from thinc_shims.errors import ShimError
+from thinc_shims.interrupts import interruptible
 
-from . import _compat
-from .backend import ModuleBackend, kind_of
+from . import _compat, kinds, masks
+from .backend import ModuleBackend
 from .graphs import is_differentiable
 from .members import is_variable, members
 from .saved_function import SavedFunction, default_function, describe_spec, is_function, is_loaded
@@ -24,7 +25,7 @@ _REPEATS = ("trainable_variables.", "non_trainable_variables.", f"{_compat.ALL_V
 
 
 class SavedModelBackend(ModuleBackend):
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, known: dict[str, Kind] | None = None) -> None:
         super().__init__(module)
         self._has_run = True
         self.function = SavedFunction(module if is_function(module) else default_function(module))
@@ -32,17 +33,26 @@ class SavedModelBackend(ModuleBackend):
         held = [] if is_function(module) else members(module)
         paths = {path: x for path, x in held if is_variable(x) and not path.startswith(_REPEATS)}
         # Names repeat and differ between exports, so the others go by position.
-        known = set(map(id, paths.values()))
-        others = [variable for variable in self.function.variables if id(variable) not in known]
+        listed = set(map(id, paths.values()))
+        others = [variable for variable in self.function.variables if id(variable) not in listed]
         paths.update((f"captured.{index}", variable) for index, variable in enumerate(others))
-        self._variables = paths
+        if known is None:
+            is_alone = is_function(module)
+            untrained = (
+                kinds.untrained_by_loaded_models() if is_alone else kinds.untrained_in(module)
+            )
+        else:
+            untrained = {id(paths[path]): kind for path, kind in known.items() if path in paths}
+        self._variables = [
+            (path, x, kinds.kind_of(path, x, untrained)) for path, x in paths.items()
+        ]
 
     @classmethod
     def accepts(cls, module: Any) -> bool:
         return is_loaded(module) or is_function(module)
 
     def variables(self) -> Iterator[Variable]:
-        return ((path, each, kind_of(path, each)) for path, each in self._variables.items())
+        return iter(self._variables)
 
     def _layers(self) -> list[Any]:
         return []
@@ -65,7 +75,8 @@ class SavedModelBackend(ModuleBackend):
 
     def check_inputs(self, inputs: ArgsKwargs, mode: Mode) -> None:
         specs = self.function.specs
-        for tensor in pytree.leaves(inputs, self.is_tensor):
+        # The mask is converted to what the function takes, or left out.
+        for tensor in pytree.leaves(inputs.args[0] if mode.masked else inputs, self.is_tensor):
             if tensor.shape.rank and not any(spec.is_compatible_with(tensor) for spec in specs):
                 raise ShimError(
                     f"An input is {describe_spec(tensor)}, but the function was saved for "
@@ -82,10 +93,16 @@ class SavedModelBackend(ModuleBackend):
                 None if all(shape[axis] is None for shape in shapes) else size
                 for axis, size in enumerate(tensor.shape)
             ]
+        if mode.masked:  # A function that takes no mask has no say in the mask's axes.
+            padded, mask = inputs.args
+            fixed[id(mask)] = fixed[id(padded)][:2]
         return fixed
 
     def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, None]:
-        return self.function(inputs, mode.training), None
+        if mode.masked:
+            inputs = masks.for_saved(self.function, inputs)
+        with interruptible():
+            return self.function(inputs, mode.training), None
 
     def record(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, VjpFunction]:
         with _gradient_needed():
@@ -101,6 +118,13 @@ class SavedModelBackend(ModuleBackend):
             return d_inputs, d_weights
 
         return outputs, checked
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The copy of a function has no model beside it that tells which variables are trained.
+        return {**super().__getstate__(), "kinds": {path: x for path, _, x in self._variables}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, state["module"], state.get("kinds"))
 
 
 @contextlib.contextmanager

@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from thinc_shims.interrupts import interruptible
+
 from . import _compat
 from ._compat import Run
 from .executing import caller, is_light
@@ -75,7 +77,8 @@ def extract(
 
     function = with_xla(importer, ops, fetches, captured) if xla else importer(fetches)
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in feeds]
-    traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+    with interruptible():
+        traced = tf.function(function, autograph=False).get_concrete_function(*specs)
     return caller(traced, is_light(traced))
 
 

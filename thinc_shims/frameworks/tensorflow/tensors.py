@@ -50,7 +50,9 @@ def to_array(tensor: Any) -> Array:
             return devices.cupy().from_dlpack(tf.experimental.dlpack.to_dlpack(tensor))
     # The public numpy() copies, and the buffer protocol lacks bfloat16.
     to_numpy = _compat.NUMPY_VIEW.value or _compat.numpy_copy
-    array = numpy.asarray(to_numpy(tensor)).view()
+    value = to_numpy(tensor)
+    # One string comes as bytes, whose own type in NumPy has a fixed length and drops final zeros.
+    array = numpy.asarray(value, object if type(value) is bytes else None).view()
     array.flags.writeable = False
     return array
 

@@ -230,6 +230,11 @@ def program_inputs(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> li
     return _FLATTEN.require()((args, kwargs), _INPUT_SPEC.require(module))
 
 
+def program_arguments(module: nn.Module, inputs: Sequence[Any]) -> tuple[tuple, dict[str, Any]]:
+    """Undo `program_inputs`."""
+    return _INPUT_SPEC.require(module).unflatten(inputs)
+
+
 def preserved_versions(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager:
     """Hide from autograd the changes that the block makes to these tensors."""
     return _KEEP_VERSIONS.require()(tuple(tensors))

@@ -13,11 +13,12 @@ from torch.fx import GraphModule, Node
 
 from thinc_shims.backend.builtin import Mode
 from thinc_shims.backend.contract import Variable
+from thinc_shims.backend.masks import DeclaredInput
 from thinc_shims.errors import ShimError
 
-from . import _compat
+from . import _compat, masks
 from .backend import TorchBackend
-from .pickling import declared_shape, pack, unpack
+from .pickling import declared_dtype, declared_shape, pack, unpack
 from .runner import Autocasting, torch_device
 
 
@@ -26,6 +27,7 @@ class ExportedBackend(Autocasting):
 
     name = "torch"
     has_chosen_device = True
+    passes_masks = True
 
     def __init__(self, module: Any, device: Any = None) -> None:
         super().__init__(module)
@@ -37,6 +39,10 @@ class ExportedBackend(Autocasting):
         self._unlift()
         graph = self._plain.module.graph
         self._shapes = [(x.name, declared_shape(x)) for x in graph.find_nodes(op="placeholder")]
+        self._declared = [
+            DeclaredInput(x.name, declared_dtype(x), declared_shape(x) or ())
+            for x in graph.find_nodes(op="placeholder")
+        ]
         self._inference = inference_forward(self._plain.module)
 
     @classmethod
@@ -85,6 +91,8 @@ class ExportedBackend(Autocasting):
 
     def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, None]:
         module = self.unlifted().module
+        if mode.masked:
+            inputs = masks.for_program(module, self._declared, inputs)
         self._check(module, tuple(inputs.args), inputs.kwargs)
         with self.autocast():
             if self._inference is None:

@@ -14,6 +14,7 @@ from torch.fx.node import map_aggregate, map_arg
 from . import _compat
 
 _SHAPE = "thinc_shims_shape"
+_DTYPE = "thinc_shims_dtype"
 
 
 def declared_shape(placeholder: Node) -> tuple[int | None, ...] | None:
@@ -22,6 +23,11 @@ def declared_shape(placeholder: Node) -> tuple[int | None, ...] | None:
     if not isinstance(value, torch.Tensor):
         return placeholder.meta.get(_SHAPE)
     return tuple([size if isinstance(size, int) else None for size in value.shape])
+
+
+def declared_dtype(placeholder: Node) -> torch.dtype | None:
+    value = placeholder.meta.get("val")
+    return value.dtype if isinstance(value, torch.Tensor) else placeholder.meta.get(_DTYPE)
 
 
 def pack(program: Any) -> tuple[bytes, list[torch.Tensor]]:
@@ -97,7 +103,8 @@ class _Result:
 
 def _nodes(graph: Graph) -> list[tuple]:
     return [
-        (x.op, x.target, map_arg((x.args, x.kwargs), _Result), x.name, declared_shape(x))
+        (x.op, x.target, map_arg((x.args, x.kwargs), _Result), x.name)
+        + (declared_shape(x), declared_dtype(x))
         for x in graph.nodes
     ]
 
@@ -112,12 +119,13 @@ def _module(cls: Any, own: dict[str, Any], nodes: list[tuple], codegen: Any) -> 
     graph = Graph()
     made: dict[str, Node] = {}
     graph.set_codegen(codegen)
-    for op, target, arguments, name, shape in nodes:
+    for op, target, arguments, name, *declared in nodes:
         args, kwargs = map_aggregate(
             arguments, lambda x: made[x.name] if isinstance(x, _Result) else x
         )
         made[name] = graph.create_node(op, target, args, kwargs, name)
-        made[name].meta[_SHAPE] = shape
+        # Earlier releases stored only the shape.
+        made[name].meta.update(zip((_SHAPE, _DTYPE), declared, strict=False))
     module = cls.__new__(cls)
     GraphModule.__init__(module, torch.nn.Module(), Graph())
     vars(module).update(own)
