@@ -8,6 +8,7 @@ import numpy
 import tensorflow as tf
 
 from thinc_shims.framework import get_framework
+from thinc_shims.interrupts import interruptible
 
 from .atomic import writing_folder
 from .comparing import check_call, compare
@@ -50,7 +51,7 @@ def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None
         setattr(root, endpoint.name, function)
     _track(root, list(signatures.values()))
     signatures.setdefault("serving_default", signatures.get("serve", signatures[endpoints[0].name]))
-    with writing_folder(target) as folder:
+    with writing_folder(target) as folder, interruptible():
         with export_context("the model"), quiet():
             options = tf.saved_model.SaveOptions(experimental_custom_gradients=True)
             tf.saved_model.save(root, str(folder), signatures, options)
