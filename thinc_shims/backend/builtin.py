@@ -16,7 +16,7 @@ from thinc_shims.arrays import Array, Span, aligned_copy, span_of
 from thinc_shims.framework import Framework, get_framework
 
 from .contract import MASKED, Backend, Gradients, Pullback
-from .modes import UNCHANGED_MODES
+from .modes import UNCHANGED_MODES, TrainingHold
 from .tensors import full
 
 VjpFunction = Callable[[Sequence[Any], Sequence[Any], float, bool], Gradients]
@@ -119,6 +119,10 @@ class Internals(ABC):
         A LoRA layer in evaluation mode has added its adapter to its base weights, for one.
         """
         return UNCHANGED_MODES
+
+    def training_hold(self) -> TrainingHold | None:
+        """Return the way to make `updating` last, if a change of mode may change the weights."""
+        return None
 
     def constraint(self, handle: Any) -> Callable[[Any], Any] | None:
         """Return the function that a variable's value goes through after each step."""

@@ -53,6 +53,10 @@ class ModeSwitch(ABC):
         is_needed = any(map(self.has_own_method, layers))
         return self.for_pass(layers, True) if is_needed else UNCHANGED_MODES
 
+    def hold(self, layers: Sequence[Any]) -> "TrainingHold | None":
+        """Return a lasting `for_update`, if a layer's own method may change its weights."""
+        return TrainingHold(self, layers) if any(map(self.has_own_method, layers)) else None
+
     @contextlib.contextmanager
     def _switched(self, layers: Sequence[Any], training: bool) -> Iterator[None]:
         with guarded():
@@ -70,8 +74,10 @@ class ModeSwitch(ABC):
             entry = _switched.setdefault(id(layer), [layer.training, layer.training, 0])
             is_due = is_due or entry[1] != training
             entry[1:] = training, entry[2] + 1
-        if not is_due:
-            return
+        if is_due:
+            self.switch(layers, training)
+
+    def switch(self, layers: Sequence[Any], training: bool) -> None:
         fixed = [layer for layer in layers if self.has_statistics(layer)] if training else []
         decided = set(map(id, fixed))
         for layer in layers:
@@ -93,6 +99,10 @@ class ModeSwitch(ABC):
             if not entry[2]:
                 del _switched[id(layer)]
                 done.append((layer, entry[0], layer.training != entry[0]))
+        self.switch_back(done)
+
+    def switch_back(self, done: Sequence[tuple[Any, bool, bool]]) -> None:
+        """Restore modes, from each layer, its own mode and whether it is in another."""
         if not any(has_changed for _, _, has_changed in done):
             return
         for layer, own, has_changed in done:
@@ -100,6 +110,29 @@ class ModeSwitch(ABC):
             if (is_wrong or (has_changed and not self.is_recursive)) and self.has_own_method(layer):
                 self.call_method(layer, own)
             self.set_flag(layer, own)
+
+
+class TrainingHold:
+    """Keeps a model in the mode of a training pass, for an optimizer that may step at any time."""
+
+    def __init__(self, modes: ModeSwitch, layers: Sequence[Any]) -> None:
+        self._modes, self._layers = modes, layers
+        self._has_switched = False
+
+    def take(self) -> bool:
+        """Switch a model that is wholly in evaluation mode, and tell whether it was."""
+        with _lock:
+            if any(layer.training for layer in self._layers):
+                return False
+            self._has_switched = True
+            self._modes.switch(self._layers, True)
+            return True
+
+    def undo(self) -> None:
+        if self._has_switched:
+            self._has_switched = False
+            with _lock:
+                self._modes.switch_back([(x, False, x.training) for x in self._layers])
 
 
 def to_train(layers: Sequence[Any], has_statistics: Callable[[Any], bool]) -> list[Any]:

@@ -83,6 +83,14 @@ class GlobalRng:
     def set_state(self, state: Any) -> None:
         """Restore what `get_state` gave."""
 
+    def position(self) -> Any:
+        """Return as much of the state as `seek` can restore with no other effect."""
+        return self.get_state()
+
+    def seek(self, position: Any) -> None:
+        """Go to what `position` gave."""
+        self.set_state(position)
+
     def arrays(self) -> dict[str, numpy.ndarray]:
         """Return the state as the named arrays that a signature lists."""
         return {}

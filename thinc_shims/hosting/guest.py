@@ -25,12 +25,22 @@ from thinc_shims.arrays import (
 from thinc_shims.backend.effects import undone
 from thinc_shims.errors import ShimError
 from thinc_shims.framework import passes_through
+from thinc_shims.interrupts import guarded, interruptible, uninterrupted
 from thinc_shims.layers import converters, wrapper
 from thinc_shims.pytree import TreeDef
 from thinc_shims.shims.shim import EVALUATING, FrameworkShim, active_loss_scale
-from thinc_shims.tree import NativeWeight, Weight, WrappedWeight, has_params, wrapped_models
+from thinc_shims.tree import (
+    NativeWeight,
+    Weight,
+    foreign_shims,
+    has_params,
+    nodes,
+    wrapped_in,
+    wrapped_models,
+)
 
-from .ownership import Ownership, Store, check_free, hosted_weights
+from .ownership import Ownership, Store, check_free, constraint_of, hosted_weights
+from .replay import PassId, ReplayLog
 from .shapes import ArraySpec, OutputShapes, OutputSpecs, describe_arrays
 
 WeightsOwner = Literal["host", "thinc"]
@@ -47,6 +57,9 @@ NOT_BATCHABLE = (
     "A hosted model can't run under vmap or another function transform: it is a Python callback "
     "that takes one whole batch. Pass the batch itself, or loop over the mapped axis."
 )
+
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class HostCall(NamedTuple):
@@ -95,7 +108,13 @@ class Guest:
         self.is_released = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "ownership": None}
+        state = {**vars(self), "ownership": None}
+        state.pop("_replays", None)
+        return state
+
+    @functools.cached_property
+    def _replays(self) -> ReplayLog:
+        return ReplayLog(any(foreign_shims(self.model)))
 
     @property
     def weights(self) -> list[Weight]:
@@ -107,16 +126,28 @@ class Guest:
     def shims(self) -> list[FrameworkShim]:
         return [each.shim for each in wrapped_models(self.model)]
 
+    def can_train(self) -> bool:
+        """Tell whether a backward pass may give one of the model's weights a gradient."""
+        for prefix, node in nodes(self.model):
+            ours = [each.shim for each in wrapped_in(prefix, node)]
+            if node.param_names or len(ours) < len(node.shims):
+                return True
+            if any(shim.weights.trainable for shim in ours):
+                return True
+        return False
+
     def join(self, host: Any, store: Callable[[], Store | None]) -> None:
         """Make `host` the owner, if it isn't yet. A copy of a host joins on its first use."""
         if self.host_owns and self.ownership is None and not self.is_released:
-            check_free(self.model)
-            self.ownership = Ownership(self.model, host, store())
+            with uninterrupted():
+                check_free(self.model)
+                self.ownership = Ownership(self.model, host, store())
 
     def release(self) -> Model:
-        if self.ownership is not None:
-            self.ownership.release()
-        self.is_released = True
+        with uninterrupted():
+            if self.ownership is not None:
+                self.ownership.release()
+            self.is_released = True
         return self.model
 
     def follow(self) -> Model:
@@ -124,13 +155,18 @@ class Guest:
             self.ownership.follow()
         return self.model
 
-    def warn_of_constraints(self) -> None:
+    def constrain(self) -> None:
+        """Apply the constraints that a step has made due, before the host reads its weights."""
+        if self.ownership is not None:
+            self.ownership.constrain()
+
+    def warn_of_constraints(self, when: str) -> None:
         for weight in self.weights:
             if constraint_of(weight) is not None:
                 warnings.warn(
-                    f"{weight.path!r} has a Keras constraint, which this host's optimizer won't "
-                    'apply. Pass owner="thinc" to keep it.',
-                    stacklevel=4,
+                    f"{weight.path!r} has a constraint, which this host's optimizers don't know. "
+                    f"It is applied {when}.",
+                    stacklevel=5,
                 )
 
     @contextlib.contextmanager
@@ -139,8 +175,11 @@ class Guest:
             raise ShimError(f"The host has released {self.model.name!r}. Host the model again.")
         token = EVALUATING.set(evaluating)
         try:
-            with contextlib.nullcontext() if self.ownership is None else self.ownership.busy():
+            with _AS_IT_IS if self.ownership is None else self.ownership.busy():
                 yield
+        except BaseException:
+            self.rest()
+            raise
         finally:
             EVALUATING.reset(token)
 
@@ -150,24 +189,32 @@ class Guest:
         arrays: Sequence[Array | None],
         wanted: Sequence[bool] | None,
         temporary: bool = False,
+        pass_id: PassId | None = None,
     ) -> "GuestPass":
         """Run on the inputs and then the weights, of which None leaves the model's own.
 
         wanted: For each array, whether the host may ask for its gradient. None for no backward.
+        pass_id: From a host that may recompute this pass.
         """
         ownership, evaluating = self.ownership, wanted is not None and not call.training
-        with self.running(evaluating):
-            if ownership is not None:
-                ownership.borrow(arrays[call.size :], temporary)
-                self._check_unfrozen((wanted or ())[call.size :])
-            Y, backprop = self.model(call.unflatten(arrays, self.model.ops.xp), call.training)
-            done = GuestPass(
-                self, call, arrays, Y, None if wanted is None else backprop, wanted or ()
-            )
-            if ownership is not None and ownership.store is not None:
-                done.statistics = ownership.statistics()
-        if wanted is None:
-            self.rest()
+        with guarded():
+            if ownership is not None and ownership.holds and (call.training or evaluating):
+                ownership.hold_modes()
+            with self.running(evaluating):
+                if ownership is not None:
+                    ownership.borrow(arrays[call.size :], temporary)
+                    self._check_unfrozen((wanted or ())[call.size :])
+                X = call.unflatten(arrays, self.model.ops.xp)
+                with _AS_IT_IS if pass_id is None else self._replays.running(pass_id):
+                    Y, backprop = _interruptibly(self.model, X, call.training)
+                done = GuestPass(
+                    self, call, arrays, Y, None if wanted is None else backprop, wanted or ()
+                )
+                if ownership is not None and ownership.store is not None:
+                    done.statistics = ownership.statistics()
+            # A switch of mode before the backward pass must not merge borrowed weights.
+            if wanted is None or (ownership is not None and ownership.holds):
+                self.rest()
         return done
 
     def output_specs(self, call: HostCall, inputs: Sequence[ArraySpec]) -> OutputSpecs:
@@ -205,11 +252,9 @@ class Guest:
                 )
 
 
-def constraint_of(weight: Weight) -> Any:
-    """Return the function that a weight goes through after each step, or None."""
-    if not isinstance(weight, WrappedWeight):
-        return None
-    return weight.group.internals.constraint(weight.slot.handle)
+def _interruptibly(function: Callable[..., Any], *args: Any) -> Any:
+    with interruptible():
+        return function(*args)
 
 
 def _check_ready(model: Any, host_owns: bool) -> None:
@@ -296,14 +341,13 @@ class GuestPass:
         """
         guest, size = self.guest, self.call.size
         assert self.backprop is not None
-        with guest.running(not self.call.training), self._rewound(), self._retaining(again):
-            # What the user's own backprops have left stays apart from the host's gradients.
-            before = [weight.swap_gradient(None) for weight in guest.weights]
-            try:
-                dX = self.backprop(self._dY(gradients))
-            finally:
-                d_weights = [x.swap_gradient(y) for x, y in zip(guest.weights, before, strict=True)]
-        guest.rest()
+        with guarded():
+            with guest.running(not self.call.training):
+                with self._rewound(), self._retaining(again):
+                    dX, d_weights = self._pull(self.backprop, gradients)
+                if guest.ownership is not None:
+                    guest.ownership.expect_step(d_weights, self.wanted[size:])
+            guest.rest()
         found = self._d_inputs(dX) + (d_weights if guest.host_owns else [numpy.zeros((), FLOAT32)])
         results: list[Array | None] = [None] * len(self._given)
         taken: set[int] = set()
@@ -319,6 +363,18 @@ class GuestPass:
                     continue
             results[index] = aligned_copy(gradient, given[1])
         return results
+
+    def _pull(
+        self, backprop: Callable[[Any], Any], gradients: Sequence[Array | None]
+    ) -> tuple[Any, list[Array | None]]:
+        # What the user's own backprops have left stays apart from the host's gradients.
+        weights = self.guest.weights
+        before = [weight.swap_gradient(None) for weight in weights]
+        try:
+            dX = _interruptibly(backprop, self._dY(gradients))
+        finally:
+            d_weights = [x.swap_gradient(y) for x, y in zip(weights, before, strict=True)]
+        return dX, d_weights
 
     def _dY(self, gradients: Sequence[Array | None]) -> Any:
         model = self.guest.model

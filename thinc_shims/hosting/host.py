@@ -7,6 +7,7 @@ from thinc.model import Model
 
 from thinc_shims.arrays import Array
 from thinc_shims.errors import ShimError
+from thinc_shims.interrupts import uninterrupted
 from thinc_shims.tree import Weight
 
 from .guest import Guest
@@ -49,6 +50,22 @@ class Host:
         return self._joined().release()
 
 
+def make_host(
+    cls: Callable[..., Host], model: Model, owner: str, output_shape: Any = None, **options: Any
+) -> Host:
+    """Host a model, or leave it as it was."""
+    guest = None
+    try:
+        with uninterrupted():
+            guest = Guest(model, owner, output_shape)
+            host = cls(guest, **options)
+        return host
+    except BaseException:  # The traceback keeps the host alive, which nobody could release.
+        if guest is not None:
+            guest.release()
+        raise
+
+
 def free_name(host: Any, weight: Weight) -> str:
     """Name the weight's tensor in a torch or Paddle host, whose names can't hold a dot."""
     name = weight.path.replace(".", "/")
@@ -62,6 +79,8 @@ class TableStore:
 
     It holds the host's tables and not the host, which the Thinc model must not keep alive.
     """
+
+    applies_constraints = False
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ import functools
 import gc
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy
@@ -28,9 +28,11 @@ from thinc_shims.arrays import (
     is_same_memory,
     writable_view,
 )
+from thinc_shims.backend.modes import TrainingHold
 from thinc_shims.devices import device_of, moved
 from thinc_shims.errors import ShimError
-from thinc_shims.shims.weights import SAVED
+from thinc_shims.interrupts import uninterrupted
+from thinc_shims.shims.weights import SAVED, Weights
 from thinc_shims.tree import (
     NativeWeight,
     Weight,
@@ -43,6 +45,9 @@ from thinc_shims.tree import (
 
 class Store(Protocol):
     """A host's variables, in the order of the weights."""
+
+    applies_constraints: bool
+    """Whether the host's optimizers put a variable through its constraint."""
 
     def get(self, index: int) -> Array | None:
         """Return a view of the value, or None while the host has moved it out of reach."""
@@ -60,6 +65,13 @@ def hosted_weights(model: Model) -> list[Weight]:
     return weights
 
 
+def constraint_of(weight: Weight) -> Any:
+    """Return the function that a weight goes through after each step, or None."""
+    if not isinstance(weight, WrappedWeight):
+        return None
+    return weight.group.internals.constraint(weight.slot.handle)
+
+
 class Ownership:
     """A host's claim on the weights of a Thinc model.
 
@@ -70,27 +82,35 @@ class Ownership:
         self.model, self.store = model, store
         self.host, self.host_name = weakref.ref(host), type(host).__name__
         self.weights = hosted_weights(model)
-        # These are the values that the host last saw. Another means that the user has assigned it.
-        self.shown = {weight: weight.read() for weight in self.weights}
         # This tells which weights are known to take an array's memory, and not a copy.
         self._adopts: dict[Weight, bool] = {}
         self.lock = threading.RLock()
         self.is_released = False
-        self._is_busy = False
+        self._busy_thread: int | None = None
         self._seen: dict[Any, Any] = {}
         self._own: dict[int, Array] = {}
         self._given_back: dict[int, Array] = {}
         self._superseded: dict[int, Array] = {}
-        groups: dict[Any, list[int]] = {}
-        for index, weight in enumerate(self.weights):
-            groups.setdefault(weight.group, []).append(index)
-        self._groups = groups
+        self._groups = groups = self._by_group(range(len(self.weights)))
+        # These are the weights whose constraints are left to us.
+        self.constrained = [
+            index
+            for index, weight in enumerate(self.weights)
+            if constraint_of(weight) is not None and not (store and store.applies_constraints)
+        ]
+        # For each of those that has got a gradient, this has the host's value at that time.
+        self._unstepped: dict[int, Array] = {}
         # Making these may fail, so it comes before any change.
         servers = {
             group: HostedParamServer(_thinc.param_server(group), self, indices)
             for group, indices in groups.items()
             if isinstance(group, Model)
         }
+        self.holds = [
+            hold for group in groups if group not in servers and (hold := self._hold(group))
+        ]
+        # These are the values that the host last saw. Another means that the user has assigned it.
+        self.shown = {weight: weight.read() for weight in self.weights}
         for group, indices in groups.items():
             if group in servers:
                 _thinc.set_param_server(group, servers[group])
@@ -101,6 +121,34 @@ class Ownership:
             if isinstance(weight, WrappedWeight):
                 weight.slot.host = self
         self.follow()
+
+    def _hold(self, group: Weights) -> TrainingHold | None:
+        """Keep a wrapped model in training mode, if evaluation mode may change its weights.
+
+        A LoRA layer adds its adapter to a frozen weight there, and takes it out for training. A
+        step in between would make it take out another adapter than it added.
+        """
+        if (hold := group.internals.training_hold()) is None:
+            return None
+        before = {index: self.weights[index].read().copy() for index in self._groups[group]}
+        if hold.take():
+            changed = [i for i, x in before.items() if not is_equal(x, self.weights[i].read())]
+            if not (changed or group.frozen):  # An adapter that is still zero changes nothing.
+                hold.undo()
+                return None
+            if self.store is not None:
+                for index in changed:
+                    self.store.put(index, aligned_copy(self.weights[index].read()))
+            return hold
+        return hold if group.frozen else None
+
+    def hold_modes(self) -> None:
+        """Undo the user's switches to evaluation mode, as a step may follow."""
+        for hold in self.holds:
+            with uninterrupted(), self.lock:
+                if self.store is None:
+                    self.follow()
+                hold.take()
 
     def refuse_step(self) -> None:
         if self.host() is None:
@@ -114,7 +162,7 @@ class Ownership:
 
     def release(self) -> None:
         """Leave the model with the host's values, in memory of its own."""
-        with self.lock:
+        with uninterrupted(), self.lock:
             if self.is_released:
                 return
             self.follow()
@@ -128,39 +176,87 @@ class Ownership:
                     served = _thinc.param_server(weight.group)
                     plain = ParamServer(*_thinc.tables_of(served), proxy=served.proxy)
                     _thinc.set_param_server(weight.group, plain)
+            while self.holds:
+                self.holds.pop().undo()
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
         """Make the model keep, inside the block, the values that it has borrowed."""
         with self.lock:
-            before, self._is_busy = self._is_busy, True
+            before, self._busy_thread = self._busy_thread, threading.get_ident()
             try:
                 yield
             finally:
-                self._is_busy = before
+                self._busy_thread = before
 
     def follow(self, indices: Sequence[int] | None = None, *, overrule: bool = False) -> None:
         """Make the model show its owner's values. With `overrule`, drop what the user assigned."""
-        with self.lock:
-            if self._is_busy or self.is_released:
+        if self._busy_thread == threading.get_ident() or self.is_released:
+            return
+        with uninterrupted(), self.busy():
+            if self.is_released:  # Another thread may have held the lock.
                 return
-            with self.busy():
-                if self.store is None:
-                    own, self._own = self._own, {}
-                    self._given_back |= own
-                    for group in self._groups.values():
-                        replace_all({self.weights[i]: own[i] for i in group if i in own})
-                    return
-                self._refresh()
-                indices = range(len(self.weights)) if indices is None else indices
-                self._borrow({i: _borrowable(self.store, i) for i in indices}, overrule=overrule)
+            if self.store is None:
+                own, self._own = self._own, {}
+                self._given_back |= own
+                for group in self._by_group(own).values():
+                    replace_all({self.weights[i]: own[i] for i in group})
+                return
+            indices = range(len(self.weights)) if indices is None else indices
+            # A host that assigns its variables one by one must not pay for the whole model on each.
+            if not (overrule and len(indices) == 1):
+                self._refresh(self._by_group(indices))
+            self._borrow({i: _borrowable(self.store, i) for i in indices}, overrule=overrule)
+            if self._unstepped:
+                self._constrain(self._stepped(indices))
+
+    def _by_group(self, indices: Iterable[int]) -> dict[Any, list[int]]:
+        groups: dict[Any, list[int]] = {}
+        for index in indices:
+            groups.setdefault(self.weights[index].group, []).append(index)
+        return groups
+
+    def expect_step(self, gradients: Sequence[Array | None], wanted: Sequence[bool]) -> None:
+        """Note the constrained weights that get a gradient, whose next change will be a step."""
+        for index in self.constrained if self.store is not None else ():
+            if wanted[index] and gradients[index] is not None and index not in self._unstepped:
+                self._unstepped[index] = self.weights[index].read().copy()
+
+    def _stepped(self, indices: Iterable[int]) -> list[int]:
+        waiting = self._unstepped
+        return [
+            index
+            for index in indices
+            if index in waiting and not is_equal(self.weights[index].read(), waiting[index])
+        ]
+
+    def constrain(self, indices: Collection[int] = ()) -> None:
+        """Apply the constraints of these weights, and of those that the host has stepped."""
+        if not (indices or self._unstepped):
+            return
+        with uninterrupted(), self.lock:
+            for index in indices:
+                self._unstepped.pop(index, None)
+            self.follow(self.constrained)
+            if not self.is_released:
+                with self.busy():
+                    self._constrain(indices)
+
+    def _constrain(self, indices: Collection[int]) -> None:
+        for group, chosen in self._by_group(indices).items():
+            slots = [group.paths[self.weights[index].name] for index in chosen]
+            group.backend.changed([slot.handle for slot in slots])
+        for index in indices:
+            self._unstepped.pop(index, None)
+        if self.store is not None:  # It takes the new values as it does those that a user assigns.
+            self._borrow({index: self.store.get(index) for index in indices})
 
     def borrow(self, values: Sequence[Array | None], temporary: bool) -> None:
         """Give the model these values, and its own for None. Call it while `busy`.
 
         temporary: The memory is valid only until the host's callback returns.
         """
-        self._refresh()
+        self._refresh(self._groups)
         given = {i: self._own.get(i) if x is None else x for i, x in enumerate(values)}
         # A graph may have read a variable for a second call before the first replaced its value.
         superseded, self._superseded = self._superseded, {}
@@ -179,8 +275,7 @@ class Ownership:
         The host has then taken the values of those.
         """
         assigned = []
-        for group in self._groups.values():
-            indices = [index for index in group if values.get(index) is not None]
+        for indices in self._by_group([i for i, x in values.items() if x is not None]).values():
             chosen, changes, own = [self.weights[index] for index in indices], {}, {}
             for index, weight, now in zip(indices, chosen, read_all(chosen), strict=True):
                 value = values[index]
@@ -219,6 +314,7 @@ class Ownership:
                 "can't take the new value. Assign it through the host, or call release() first."
             )
         value = aligned_copy(assigned, held.dtype)
+        self._unstepped.pop(index, None)
         store.put(index, value)
         taken = store.get(index)
         return value if taken is None else taken
@@ -229,20 +325,20 @@ class Ownership:
         for index, weight in enumerate(self.weights):
             if weight.kind == "buffer":
                 if not found:
-                    self._refresh()
+                    self._refresh(self._groups)
                 self.shown[weight] = weight.read()
                 found[index] = aligned_copy(self.shown[weight])
         return found
 
-    def _refresh(self) -> None:
-        """Follow the wrapped models, which may replace a variable or freeze it."""
-        for group, indices in self._groups.items():
+    def _refresh(self, groups: Iterable[Any]) -> None:
+        """Follow these wrapped models, which may replace a variable or freeze it."""
+        for group in groups:
             if isinstance(group, Model):
                 continue
             # The tables are new objects after any change.
             if group.refresh().kinds is self._seen.get(group):
                 continue
-            for index in indices:
+            for index in self._groups[group]:
                 weight: Any = self.weights[index]
                 if weight.name not in group.paths:
                     raise ShimError(

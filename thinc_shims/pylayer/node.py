@@ -60,6 +60,7 @@ class Node:
         self.state = TreeDef(None)  # What was saved, and the other attributes
         # For each kept tensor, its position among the inputs and then the outputs, or None.
         self.sources: list[int | None] = []
+        self.trained: list[bool] = []  # For each kept tensor, whether it needs a gradient.
 
     def backward(self, kept: Sequence, d_outputs: Sequence) -> list:
         """Return each input's gradient or None, from each output's gradient or None."""
@@ -71,7 +72,8 @@ class Node:
             else:
                 given.append(ops.zeros(spec) if self.materialize else None)
         ctx_state = ContextState(op.__name__)
-        copies = [ops.copy(tensor) for tensor in kept]
+        pairs = zip(kept, self.trained, strict=True)
+        copies = [ops.flagged(ops.copy(tensor), is_trained) for tensor, is_trained in pairs]
         ctx_state.saved, attributes = self.state.unflatten(copies)
         ctx = Context(ctx_state)
         for name, value in {**self.plain, **attributes}.items():
@@ -162,7 +164,8 @@ def run_forward(
             f"{name} got no tensors. Pass at least one, as it is or in a tuple, list, dict or "
             "dataclass. For a Thinc layer on Ragged or Padded data, use with_array."
         )
-    own = [ops.detach(tensor) for tensor in inputs]
+    trained = [ops.is_trained(tensor) for tensor in inputs]
+    own = [ops.isolated(tensor) for tensor in inputs]
     versions = [ops.version(tensor) for tensor in own]
     ctx_state = ContextState(name)
     ctx = Context(ctx_state)
@@ -200,6 +203,9 @@ def run_forward(
     node.state = state
     unchanged = [x if ops.version(x) == n else None for x, n in zip(own, versions, strict=True)]
     node.sources = [_position(tensor, [*unchanged, *outputs]) for tensor in kept]
+    trained += [any(trained) and flag for flag in node.differentiable]
+    places = [_position(tensor, [*own, *outputs]) for tensor in kept]
+    node.trained = [place is not None and trained[place] for place in places]
     return node, result, inputs, outputs, kept
 
 

@@ -38,6 +38,21 @@ class TensorOps:
         """Make a new tensor with no gradient, which can be changed without changing this one."""
         raise NotImplementedError
 
+    def isolated(self, tensor: Any) -> Any:
+        """Make the copy of an argument that `forward` gets."""
+        return self.flagged(self.detach(tensor), self.is_trained(tensor))
+
+    def flagged(self, copy: Any, is_trained: bool) -> Any:
+        """Make a copy say whether its original needs a gradient, where tensors have such a flag.
+
+        A PyLayer's methods read that flag to skip work.
+        """
+        return copy
+
+    def is_trained(self, tensor: Any) -> bool:
+        """Read the flag that `flagged` sets."""
+        return False
+
     def copy(self, tensor: Any) -> Any:
         """Make a tensor that can be changed without changing this one, but has its gradient."""
         return tensor

@@ -41,6 +41,11 @@ EVALUATING = ContextVar("evaluating", default=False)
 Thinc's layers pass on only `is_train`, so this is how the mode gets from the host to the shim.
 """
 
+BEFORE_TRAINING_PASS: ContextVar[Callable[[Weights], None] | None] = ContextVar(
+    "before_training_pass", default=None
+)
+"""What a host calls once a model's random state is ready for a pass, to note or to rewind it."""
+
 
 def _backward_failed() -> str:
     return "the backward pass failed."
@@ -201,6 +206,8 @@ class FrameworkShim(Shim):
             if self._seeds is not Seeds.generator and Seeds.generator is not None:
                 self._seeds = Seeds.generator
                 backend.reseed(Seeds.generator)
+            if (notify := BEFORE_TRAINING_PASS.get()) is not None:
+                notify(weights)
             if outputs is None:
                 statistics = weights.copy_statistics()
                 backend.fence()

@@ -77,6 +77,8 @@ FEATURES = {
     "_PARAMETERS": raises(compiled_hosting),
     "_FOR_EXPORT": raises(compiled_hosting),
     "BUFFER_CALLBACK": raises(compiled_hosting),
+    "_CHECKPOINT_EFFECTS": warns(compiled_hosting),
+    "_CALLBACK_EFFECT": warns(compiled_hosting),
 }
 
 

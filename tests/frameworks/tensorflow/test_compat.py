@@ -84,6 +84,10 @@ def eager_host(_):
     close(as_keras(native(PAIRS))(X).numpy(), EXPECTED)
 
 
+def training_host(_):
+    close(as_keras(native(PAIRS))(X, training=True).numpy(), EXPECTED)
+
+
 def traced_host(_):
     close(tf.function(as_keras(noop()), autograph=False)(X).numpy(), X)
 
@@ -124,6 +128,7 @@ FEATURES = {
     "_GENERATOR": warns(checkpoint),
     "SHOULD_RECORD": raises(eager_host),
     "RECORD_OPERATION": raises(eager_host),
+    "_RECOMPUTE_GRAD": warns(training_host),
     "_IN_XLA": warns(traced_host),
     "_MARK_UNSAVEABLE": warns(traced_host),
     "_COMPOSITE": warns(pylayer),

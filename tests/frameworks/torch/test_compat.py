@@ -135,6 +135,7 @@ SURVIVES = {
     "_LIBRARY": threads,
     "_IN_TRANSFORM": host,
     "_KEEPS_GRAPH": host,
+    "_SAVING_HOOKS": host,
 }
 REFUSED = {
     "_PARAMETERS": host,

@@ -104,6 +104,16 @@ _FOR_EXPORT = PrivateAttribute(f"{_MLIR}.LoweringParameters", "for_export", _NO_
 BUFFER_CALLBACK = PrivateName(
     "jax.experimental.buffer_callback", "buffer_callback", f"{_NO_COMPILED_HOST} on the CPU"
 )
+_NO_CHECKPOINT = "a hosted model can't run inside jax.checkpoint"
+_CHECKPOINT_EFFECTS = PrivateName("jax._src.effects", "remat_allowed_effects", _NO_CHECKPOINT)
+_CALLBACK_EFFECT = PrivateName("jax._src.buffer_callback", "BufferCallbackEffect", _NO_CHECKPOINT)
+
+
+def allow_callbacks_in_checkpoints() -> None:
+    """Let `jax.checkpoint` take a `BUFFER_CALLBACK`, which it then runs only once."""
+    allowed, effect = _CHECKPOINT_EFFECTS.get(), _CALLBACK_EFFECT.get()
+    if allowed is not None and effect is not None:
+        allowed.add_type(effect)
 
 
 def tracer_class() -> type:

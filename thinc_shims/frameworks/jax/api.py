@@ -7,7 +7,8 @@ from thinc.model import Model
 
 from thinc_shims.backend.contract import Backend
 from thinc_shims.backend.lookup import backend_among
-from thinc_shims.hosting.guest import Guest, WeightsOwner
+from thinc_shims.hosting.guest import WeightsOwner
+from thinc_shims.hosting.host import make_host
 from thinc_shims.layers.wrapper import wrap
 from thinc_shims.shims.shim import FrameworkShim
 
@@ -33,4 +34,4 @@ def as_jax(model: Model, *, owner: WeightsOwner = "host", output_shape: Any = No
     `hosted(x)` uses the current weights, and `hosted.apply(params, x)` those in a dict such as
     `hosted.params`. Both take `training=True`.
     """
-    return FRAMEWORK.host(Guest(model, owner, output_shape))
+    return make_host(FRAMEWORK.host, model, owner, output_shape)

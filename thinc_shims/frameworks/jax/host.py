@@ -10,7 +10,15 @@ import numpy
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
 
-from thinc_shims.arrays import Array, aligned_copy, check_integers, is_float, module_of, on
+from thinc_shims.arrays import (
+    Array,
+    aligned_copy,
+    check_integers,
+    is_equal,
+    is_float,
+    module_of,
+    on,
+)
 from thinc_shims.errors import ShimError
 from thinc_shims.hosting.guest import (
     NOT_BATCHABLE,
@@ -21,8 +29,10 @@ from thinc_shims.hosting.guest import (
     HostCall,
 )
 from thinc_shims.hosting.host import Host
+from thinc_shims.hosting.ownership import constraint_of
 from thinc_shims.hosting.residuals import ResidualStore
 from thinc_shims.hosting.shapes import ArraySpec, OutputSpecs
+from thinc_shims.interrupts import uninterrupted
 
 from . import _compat
 from .tensors import adopted, to_array, to_tensor
@@ -93,8 +103,15 @@ def _callback(
 
     if jax.default_backend() != "cpu":
         return io_callback(compute, types, *given)
+    _compat.allow_callbacks_in_checkpoints()
     # io_callback copies its arguments on the threads that are waiting for it, and can deadlock.
     return _compat.BUFFER_CALLBACK.require()(fill, types, has_side_effect=True)(*given)
+
+
+def mapped(function: Callable[[Array], Array], tensor: jax.Array) -> jax.Array:
+    """Put a tensor through a function of arrays that keeps shapes and types."""
+    spec = ArraySpec(tensor.shape, tensor.dtype)
+    return _callback(lambda arrays: [function(arrays[0])], [tensor], [spec])[0]
 
 
 @jax.tree_util.register_static
@@ -135,7 +152,7 @@ class _Operation:
             self.promised = OutputSpecs(done.treedef, [ArraySpec(x.shape, x.dtype) for x in arrays])
             arrays += [done.statistics[i] for i in self.buffers]
             return [to_tensor(_canonical(x, "An output")) for x in arrays], _Kept(done)
-        self.promised = promised = guest.output_specs(self.call, specs[:size])
+        self.promised = promised = self._output_specs(specs[:size])
         if any(None in spec.shape for spec in promised.specs):
             raise ShimError(
                 "JAX needs every size of an output, and only the first may be left as None. "
@@ -147,10 +164,27 @@ class _Operation:
             outputs = [*done.take_promised(promised), *(done.statistics[i] for i in self.buffers)]
             return [*outputs, numpy.array(_residuals.put(done) if records else 0, "int32")]
 
-        state = [specs[self.places.index(size + i)] for i in self.buffers]
+        by_place = self._spread(specs, None)
+        state = [by_place[size + i] for i in self.buffers]
         results = [*promised.specs, *state, ArraySpec((), numpy.dtype("int32"))]
         *outputs, key = _callback(compute, tensors, results)
         return outputs, key
+
+    def _output_specs(self, inputs: list[ArraySpec]) -> OutputSpecs:
+        # Keras finds the shapes of a layer that calls a host by tracing with symbolic rows.
+        rows = inputs[0].shape[0] if inputs and inputs[0].shape else None
+        if self.guest.shapes.declared is not None or not jax.export.is_symbolic_dim(rows):
+            return self.guest.output_specs(self.call, inputs)
+        opened = [
+            ArraySpec(tuple([None if jax.export.is_symbolic_dim(n) else n for n in shape]), dtype)
+            for shape, dtype in inputs
+        ]
+        treedef, specs = self.guest.output_specs(self.call, opened)
+        specs = [
+            ArraySpec((rows, *shape[1:]) if shape[:1] == (None,) else shape, dtype)
+            for shape, dtype in specs
+        ]
+        return OutputSpecs(treedef, specs)
 
     def backward(self, key: Any, d_outputs: Sequence[Any]) -> tuple[Any, ...]:
         floats = [i for i, spec in enumerate(self.promised.specs) if is_float(spec.dtype)]
@@ -162,7 +196,8 @@ class _Operation:
             keep = any(shim.retain_graph for shim in self.guest.shims)
             done = _residuals.get(int(arrays[-1]), keep) if kept is None else kept
             seeds = dict(zip(floats, arrays, strict=False))
-            found = done.backward([seeds.get(i) for i in range(len(self.promised.specs))])
+            count = len(self.promised.specs)
+            found = done.backward([seeds.get(i) for i in range(count)], again=kept is not None)
             places = [self.places[i] for i in sources]
             return [done.zeros(i) if found[i] is None else found[i] for i in places]
 
@@ -208,7 +243,9 @@ def _run(
 
 class ThincFunction(Host):
     def __init__(self, guest: Guest) -> None:
-        guest.warn_of_constraints()
+        guest.warn_of_constraints(
+            "only when hosted.params is assigned, so assign it and read it back after each step"
+        )
         self._guest = guest
         held = self._joined().weights
         self._slots = {x.path: i for i, x in enumerate(held) if x.kind == "trainable"}
@@ -232,12 +269,22 @@ class ThincFunction(Host):
             raise ShimError("Can't assign params inside a transformation. Pass them to apply.")
         arrays = {index: to_array(tensor) for index, tensor in weights.items()}
         jax.effects_barrier()
-        self._joined().follow()
-        with self._guest.running(False):
-            for index, weight in enumerate(self._guest.weights):
-                if index in arrays:
-                    now = weight.read()
-                    weight.replace(aligned_copy(on(module_of(now), arrays[index]), now.dtype))
+        guest = self._joined()
+        with uninterrupted():
+            guest.follow()
+            if guest.ownership is not None:
+                guest.ownership.hold_modes()
+            stepped = []
+            with guest.running(False):
+                for index, weight in enumerate(guest.weights):
+                    if index in arrays:
+                        now = weight.read()
+                        value = aligned_copy(on(module_of(now), arrays[index]), now.dtype)
+                        if constraint_of(weight) is not None and not is_equal(value, now):
+                            stepped.append(index)
+                        weight.replace(value)
+            if guest.ownership is not None:
+                guest.ownership.constrain(stepped)
 
     def __call__(self, *args: Any, training: bool = False, **kwargs: Any) -> Any:
         """Run with the weights that the model has at that moment, also under `jit`."""

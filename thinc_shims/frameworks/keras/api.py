@@ -7,7 +7,8 @@ from typing import Any
 from thinc.model import Model
 
 from thinc_shims.frameworks.tensorflow.api import TensorFlowShim
-from thinc_shims.hosting.guest import Guest, WeightsOwner
+from thinc_shims.hosting.guest import WeightsOwner
+from thinc_shims.hosting.host import make_host
 from thinc_shims.layers.wrapper import layer
 
 from . import FRAMEWORK
@@ -60,4 +61,4 @@ def as_keras(
     output_shape: A shape such as `(None, 10)`, a tuple, list or dict of shapes, or a function from
         the inputs' shapes. Give it if the shapes can't be found by running the model on ones.
     """
-    return FRAMEWORK.host(Guest(model, owner, output_shape), name=name)
+    return make_host(FRAMEWORK.host, model, owner, output_shape, name=name)

@@ -9,9 +9,11 @@ import numpy
 
 from thinc_shims.arrays import Array, aligned_copy, on
 from thinc_shims.errors import ShimError
-from thinc_shims.hosting.guest import Guest, HostCall, constraint_of
+from thinc_shims.hosting.guest import Guest, HostCall
 from thinc_shims.hosting.host import Host, HostedCall
+from thinc_shims.hosting.ownership import constraint_of
 from thinc_shims.hosting.shapes import ArraySpec
+from thinc_shims.interrupts import uninterrupted
 from thinc_shims.tree import Weight
 
 from . import _compat
@@ -24,6 +26,19 @@ _run: HostedCall = _bridge.run
 
 def _unchanged(variable: keras.Variable) -> Any:
     return variable.value
+
+
+def _constraint(weight: Any) -> Any:
+    """Return a weight's constraint as a function of a Keras variable, or None."""
+    constraint = constraint_of(weight)
+    if constraint is None or weight.group.runtime.name == BELOW.runtime.name:
+        return constraint
+    backend = weight.group.backend
+
+    def on_array(array: Array) -> Array:
+        return aligned_copy(backend.to_array(constraint(backend.to_tensor(aligned_copy(array)))))
+
+    return lambda variable: _bridge.mapped(on_array, variable.value)
 
 
 class _Variable(keras.Variable):
@@ -57,6 +72,8 @@ _stores: WeakValueDictionary[int, "_Variables"] = WeakValueDictionary()
 
 class _Variables:
     """The store through which the Thinc model reads and replaces a host's variables."""
+
+    applies_constraints = True
 
     def __init__(self, guest: Guest, variables: list[_Variable]) -> None:
         _compat.require_hosting(variables)
@@ -104,7 +121,7 @@ class ThincLayer(Host, keras.Layer):
                 autocast=False,
                 name=re.sub(r"[/.]", "-", weight.path),  # Keras refuses one, and torch the other.
             )
-        variable.constraint = constraint_of(weight)
+        variable.constraint = _constraint(weight)
         if variable.constraint is None and _BACKEND == "tensorflow":
             variable.constraint = _unchanged  # Without one, an optimizer bypasses `assign`.
         _compat.track_variable(self, variable)
@@ -120,8 +137,10 @@ class ThincLayer(Host, keras.Layer):
         values = [variable.value for variable in variables]
         trainable = [variable.trainable and self.trainable for variable in variables]
         outputs, state = _run(guest, args, kwargs, values, training, trainable)
-        for index, value in state.items():
-            variables[index].assign(value)
+        if state:
+            with uninterrupted():
+                for index, value in state.items():
+                    variables[index].assign(value)
         return outputs
 
     def compute_output_spec(self, *args: Any, training: Any = None, **kwargs: Any) -> Any:

@@ -6,7 +6,8 @@ from thinc.model import Model
 
 from thinc_shims.backend.contract import Backend
 from thinc_shims.backend.lookup import backend_among
-from thinc_shims.hosting.guest import Guest, WeightsOwner
+from thinc_shims.hosting.guest import WeightsOwner
+from thinc_shims.hosting.host import make_host
 from thinc_shims.layers.wrapper import wrap
 from thinc_shims.shims.shim import FrameworkShim
 
@@ -32,4 +33,4 @@ def PaddleWrapper(layer: Any, **options: Any) -> Model[Any, Any]:
 
 def as_paddle(model: Model, *, owner: WeightsOwner = "host") -> Any:
     """Make a `paddle.nn.Layer` of an initialized Thinc model. `owner` is as in `as_torch`."""
-    return FRAMEWORK.host(Guest(model, owner))
+    return make_host(FRAMEWORK.host, model, owner)

@@ -171,6 +171,9 @@ class PaddleBackend(EagerBackend):
             return modes.UNCHANGED_MODES
         return MODES.for_update(self.contents.layers)
 
+    def training_hold(self) -> modes.TrainingHold | None:
+        return MODES.hold(self.contents.layers)
+
     def set_dropout(self, rate: float) -> None:
         for layer, name in self.contents.dropouts:
             vars(layer)[name] = rate
@@ -220,12 +223,13 @@ def backward(
     Their own `grad` stays as it was. `paddle.grad` would miss the weights inside `recompute`, which
     runs its own backward pass.
     """
-    pairs = [
-        # It is copied, because Paddle sums into the gradient that it is given.
-        (root, _like(root, gradient.detach()).clone())
-        for root, gradient in zip(roots, gradients, strict=True)
-        if gradient is not None and not root.stop_gradient
-    ]
+    seeds: dict[int, tuple[paddle.Tensor, paddle.Tensor]] = {}
+    for root, gradient in zip(roots, gradients, strict=True):
+        if gradient is not None and not root.stop_gradient:
+            seed = _like(root, gradient.detach())
+            # Paddle refuses a root that comes twice, and sums into the gradient that it is given.
+            seeds[id(root)] = root, seeds[id(root)][1] + seed if id(root) in seeds else seed.clone()
+    pairs = list(seeds.values())
     sources = [*inputs, *weights]
     before = _take(sources)
     try:

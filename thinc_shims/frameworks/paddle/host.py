@@ -10,8 +10,11 @@ from thinc_shims.devices import moved
 from thinc_shims.errors import ShimError
 from thinc_shims.hosting.guest import NOT_EXPORTABLE, SECOND_DERIVATIVE, Guest, GuestPass, HostCall
 from thinc_shims.hosting.host import TableStore, free_name
+from thinc_shims.hosting.replay import PassId
+from thinc_shims.interrupts import uninterrupted
 
 from . import _compat
+from .autograd import refuse_second_backward
 from .tensors import assign, gpu_id_of, to_array, to_tensor
 
 
@@ -22,6 +25,16 @@ def _current_gpu() -> int | None:
 def _outputs(done: GuestPass, tensors: Sequence[paddle.Tensor]) -> list[paddle.Tensor]:
     device = gpu_id_of(tensors[0]) if tensors else _current_gpu()
     return [to_tensor(moved(array, device)) for array in done.take_outputs()]
+
+
+def _pass_id() -> PassId:
+    """Identify a pass by the state of Paddle's generator, which `recompute` restores."""
+    states = [state.__getstate__() for state in paddle.get_rng_state()]
+    return PassId(hash(tuple([(*x[1:3], *x[3]) for x in states])), "paddle", _advance)
+
+
+def _advance() -> None:
+    paddle.rand([1])
 
 
 class _Hosted(paddle.autograd.PyLayer):
@@ -38,7 +51,7 @@ class _Hosted(paddle.autograd.PyLayer):
     @staticmethod
     def backward(ctx: Any, *gradients: paddle.Tensor | None) -> tuple:
         creates_graph = paddle.is_grad_enabled()
-        found = ctx.done.backward([x if x is None else to_array(x) for x in gradients])
+        found = ctx.done.backward([x if x is None else to_array(x) for x in gradients], again=True)
         pairs = zip(found, ctx.sources, strict=True)
         results = [x if x is None else to_tensor(moved(x, gpu_id_of(like))) for x, like in pairs]
         if creates_graph:  # A constant would pass for a second derivative of zero.
@@ -64,7 +77,7 @@ class ThincLayer(_compat.HostLayer):
 
     def __init__(self, guest: Guest) -> None:
         super().__init__()
-        guest.warn_of_constraints()
+        guest.warn_of_constraints("when the model is next run, read or saved after a step")
         self._guest = guest
         self._names: list[str] = []
         for weight in guest.weights:
@@ -93,18 +106,23 @@ class ThincLayer(_compat.HostLayer):
         call, inputs = HostCall.of(
             args, kwargs, lambda x: isinstance(x, paddle.Tensor), self.training
         )
+        guest.constrain()
         weights = [getattr(self, name) for name in self._names]
         if not guest.host_owns:
-            weights = [paddle.to_tensor(0.0, stop_gradient=False)]
+            weights = [paddle.to_tensor(0.0, stop_gradient=not guest.can_train())]
         tensors = [*inputs, *weights]
         wanted = [not x.stop_gradient and x.is_floating_point() for x in tensors]
         records = paddle.is_grad_enabled() and any(wanted)
-        done = guest.forward(call, [to_array(x) for x in tensors], wanted if records else None)
-        for index, array in done.statistics.items():
-            to_array(weights[index])[...] = moved(array, gpu_id_of(weights[index]))
-        if records:
-            return done.treedef.unflatten(_Hosted.apply(done, *tensors))
-        return done.treedef.unflatten(_outputs(done, tensors))
+        arrays, pass_id = [to_array(x) for x in tensors], _pass_id() if self.training else None
+        done = guest.forward(call, arrays, wanted if records else None, pass_id=pass_id)
+        with uninterrupted():
+            for index, array in done.statistics.items():
+                to_array(weights[index])[...] = moved(array, gpu_id_of(weights[index]))
+        if not records:
+            return done.treedef.unflatten(_outputs(done, tensors))
+        outputs = _Hosted.apply(done, *tensors)
+        refuse_second_backward(outputs, done)
+        return done.treedef.unflatten(outputs)
 
     def __getstate__(self) -> dict[str, Any]:
         self._guest.follow()

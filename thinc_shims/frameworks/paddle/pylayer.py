@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from importlib import resources
 from typing import Any
 
@@ -14,10 +15,13 @@ from thinc_shims.pylayer.node import Autograd, Node, PyLayerSupport, UsedOutputs
 from thinc_shims.pylayer.ops import TensorSpec
 
 from . import _compat
+from .autograd import refuse_second_backward
 
 # Where `to_static(full_graph=False)` can't keep a call in its graph, it should just run our code.
 # Its bytecode translator fails on that.
 _compat.never_translate(str(resources.files(__name__.partition(".")[0])) + os.sep)
+
+_IN_METHOD = ContextVar("in_method", default=False)
 
 
 class EagerAutograd(Autograd):
@@ -31,6 +35,14 @@ class EagerAutograd(Autograd):
 
     def detach(self, tensor: Any) -> Any:
         return tensor.detach().clone()
+
+    def flagged(self, copy: Any, is_trained: bool) -> Any:
+        if is_trained:
+            copy.stop_gradient = False
+        return copy
+
+    def is_trained(self, tensor: Any) -> bool:
+        return not tensor.stop_gradient
 
     def copy(self, tensor: Any) -> Any:
         return tensor.clone()
@@ -84,8 +96,10 @@ class Joint:
         values = self.node.select(outputs)
         results = (*values, *[tensor.detach() for tensor in self.node.hidden(self.kept)])
         # They are passed in a function, as Paddle would take tensors in a tuple for inputs.
-        attached = Joined.apply(self, lambda: results, *[self.inputs[i] for i in self.wanted])
+        backward = self.backward
+        attached = Joined.apply(backward, lambda: results, *[self.inputs[i] for i in self.wanted])
         attached = [attached] if EAGER.is_tensor(attached) else attached
+        refuse_second_backward(attached, backward)
         return self.node.merge(attached[: len(values)], outputs), attached[len(values) :]
 
     def backward(self, gradients: Sequence) -> tuple:
@@ -115,14 +129,14 @@ class Joint:
 
 class Joined(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, joint: Joint, results: Callable[[], tuple], *sources: Any) -> tuple:
-        ctx.joint = joint
+    def forward(ctx: Any, pull: Callable, results: Callable[[], tuple], *sources: Any) -> tuple:
+        ctx.pull = pull
         ctx.set_materialize_grads(False)
         return results()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple:
-        return ctx.joint.backward(gradients)
+        return ctx.pull(gradients)
 
 
 class StaticAutograd(EagerAutograd):
@@ -141,7 +155,7 @@ class StaticAutograd(EagerAutograd):
         return result
 
     def copy(self, tensor: Any) -> Any:
-        return self.detach(tensor)  # Otherwise a PyLayer in `backward` would nest two operators.
+        return self.detach(tensor)
 
     def version(self, tensor: Any) -> int:
         return 0
@@ -153,12 +167,22 @@ class StaticAutograd(EagerAutograd):
         return gradient
 
     def convert(self, method: Callable) -> Callable:
-        return _compat.convert_to_static(method)
+        converted = _compat.convert_to_static(method)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            token = _IN_METHOD.set(True)
+            try:
+                return converted(*args, **kwargs)
+            finally:
+                _IN_METHOD.reset(token)
+
+        return call
 
     def attach(self, node: Node, inputs: Sequence, outputs: Sequence, kept: Sequence) -> Sequence:
         outputs = [self.detach(tensor) for tensor in outputs]
         wanted, values = self.wanted(inputs), node.select(outputs)
-        if not (wanted and values):
+        # A PyLayer inside another's method must not nest two operators.
+        if not (wanted and values) or _IN_METHOD.get():
             return outputs
         kept = [self.detach(self.read(tensor, "")) for tensor in kept]
         sources = [inputs[i].clone() for i in wanted]

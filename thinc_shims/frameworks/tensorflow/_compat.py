@@ -278,6 +278,39 @@ _COMPOSITE = PrivateName(
 )
 _CONVERT = PrivateName("tensorflow", "__internal__.autograph.tf_convert", _UNCONVERTED)
 _STATUS = PrivateName("tensorflow", "__internal__.autograph.control_status_ctx", _UNCONVERTED)
+_RECOMPUTE_GRAD = PrivateName(
+    "tensorflow.python.ops.custom_gradient",
+    "recompute_grad.__code__",
+    "a hosted model draws new random numbers when tf.recompute_grad repeats it",
+)
+
+
+def _inner_code(code: Any, *names: str) -> Any:
+    """Find the code of a function that is defined inside another, or None."""
+    for name in names:
+        inside = getattr(code, "co_consts", ())
+        code = next((x for x in inside if getattr(x, "co_name", None) == name), None)
+    return code
+
+
+def recomputed_segments() -> list[tuple[Any, bool]]:
+    """List the running calls of `tf.recompute_grad`, from the innermost to the first repeat.
+
+    Each has an object that only it and its repeats share, and tells whether it is a repeat. The
+    list ends where the graph that is being traced began, since no tensor can leave that.
+    """
+    first = _inner_code(_RECOMPUTE_GRAD.get(), "inner")
+    repeat = _inner_code(first, "grad_wrapper", "inner_recompute_grad")
+    if repeat is None or "kwargs" not in repeat.co_freevars:
+        _RECOMPUTE_GRAD.warn()
+        return []
+    found = []
+    frame: Any = sys._getframe()
+    while frame is not None and (code := frame.f_code).co_name != "func_graph_from_py_func":
+        if code is first or code is repeat:
+            found.append((frame.f_locals["kwargs"], code is repeat))
+        frame = None if code is repeat else frame.f_back
+    return found
 
 
 def is_tracing_for_xla() -> bool:

@@ -144,8 +144,9 @@ class ModuleBackend(OnTensorFlow):
         return self.traced_rng.get_state()
 
     def set_traced_rng(self, state: Any) -> None:
-        self.traced_rng.set_state(state)
-        self.forget_graphs()
+        if not self.traced_rng.seek(state):
+            self.traced_rng.set_state(state)
+            self.forget_graphs()
 
     def rng_warning(self) -> str | None:
         if not self.traced_rng.hidden:

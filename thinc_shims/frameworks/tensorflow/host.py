@@ -11,10 +11,12 @@ import tensorflow as tf
 from thinc_shims.arrays import Array
 from thinc_shims.errors import ShimError
 from thinc_shims.hosting.guest import NOT_EXPORTABLE, SECOND_DERIVATIVE, Guest, GuestPass, HostCall
+from thinc_shims.hosting.replay import PassId
 from thinc_shims.hosting.residuals import ResidualStore
 from thinc_shims.hosting.shapes import ArraySpec
 
 from . import _compat
+from .recompute import call_number
 from .runner import OnTensorFlow
 from .tensors import to_array, to_tensor
 
@@ -62,7 +64,17 @@ def run(
             )
     tensors = [tf.convert_to_tensor(x) for x in (*inputs, *weights)]
     wanted = [*(x.dtype.is_floating for x in inputs), *trainable]
-    return (_run_eagerly if tf.executing_eagerly() else _trace)(guest, call, tensors, wanted)
+    number = call_number(guest) if training else None
+    function = _run_eagerly if tf.executing_eagerly() else _trace
+    return function(guest, call, tensors, wanted, number)
+
+
+def _forward(
+    guest: Guest, call: HostCall, tensors: Sequence[Any], wanted: list[bool] | None, number: Any
+) -> GuestPass:
+    pass_id = None if number is None else PassId(int(number))
+    arrays = [to_array(x) for x in tensors]
+    return _call_apart(guest, guest.forward, call, arrays, wanted, False, pass_id)
 
 
 def _call_apart(guest: Guest, function: Callable[..., Any], *args: Any) -> Any:
@@ -78,12 +90,11 @@ def _call_apart(guest: Guest, function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _run_eagerly(
-    guest: Guest, call: HostCall, tensors: list[tf.Tensor], wanted: list[bool]
+    guest: Guest, call: HostCall, tensors: list[tf.Tensor], wanted: list[bool], number: Any
 ) -> tuple[Any, dict[int, tf.Tensor]]:
     record_operation = _compat.RECORD_OPERATION.require()
     records = _compat.SHOULD_RECORD.require()(tensors)
-    arrays = [to_array(x) for x in tensors]
-    done: GuestPass = _call_apart(guest, guest.forward, call, arrays, wanted if records else None)
+    done = _forward(guest, call, tensors, wanted if records else None, number)
     outputs = [to_tensor(x) for x in done.take_outputs()]
 
     def backward(*gradients: Any) -> list[Any]:
@@ -93,7 +104,9 @@ def _run_eagerly(
                 "Pass experimental_use_pfor=False."
             )
         given = [x if x is None else to_array(x) for x in gradients]
-        found = [x if x is None else to_tensor(x) for x in _call_apart(guest, done.backward, given)]
+        # A persistent tape may come again. Any other drops this function, and so the pass.
+        arrays = _call_apart(guest, done.backward, given, True)
+        found = [x if x is None else to_tensor(x) for x in arrays]
         sources = [*tensors, *(tf.convert_to_tensor(x) for x in gradients if x is not None)]
         record_operation("ThincGradient", [x for x in found if x is not None], sources, _refuse)
         return found
@@ -109,7 +122,7 @@ def _refuse(*_gradients: Any) -> Any:
 
 
 def _trace(
-    guest: Guest, call: HostCall, tensors: list[tf.Tensor], wanted: list[bool]
+    guest: Guest, call: HostCall, tensors: list[tf.Tensor], wanted: list[bool], number: Any
 ) -> tuple[Any, dict[int, tf.Tensor]]:
     if _compat.is_tracing_for_xla():
         raise ShimError(
@@ -126,11 +139,11 @@ def _trace(
     # TensorFlow traces a gradient before it runs the forward pass that the gradient belongs to.
     is_differentiated = False
 
+    numbers, size = [] if number is None else [number], len(tensors)
+
     def forward(*given: tf.Tensor) -> list[tf.Tensor]:
-        arrays = [to_array(x) for x in given]
-        done = _call_apart(
-            guest, guest.forward, call, arrays, wanted if is_differentiated else None
-        )
+        number = given[size] if len(given) > size else None
+        done = _forward(guest, call, given[:size], wanted if is_differentiated else None, number)
         state = [done.statistics[i].astype(specs[call.size + i].dtype) for i in buffers]
         outputs = [to_tensor(x) for x in (*done.take_promised(promised), *state)]
         if not is_differentiated:
@@ -145,14 +158,15 @@ def _trace(
         done = _residuals.get(int(to_array(key)[0]), keep=True)
         arrays = iter(map(to_array, given))
         gradients = [next(arrays) if is_float else None for is_float in floats]
-        found = _call_apart(guest, done.backward, gradients)
+        found = _call_apart(guest, done.backward, gradients, True)
         return [to_tensor(done.zeros(i) if found[i] is None else found[i]) for i in sources]
 
     floats = [tf.as_dtype(spec.dtype).is_floating for spec in promised.specs]
 
     @tf.custom_gradient
     def hosted(*given: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
-        *outputs, key = _callback(forward, given, [*results, ArraySpec((1,), numpy.dtype("int64"))])
+        key_spec = ArraySpec((1,), numpy.dtype("int64"))
+        *outputs, key = _callback(forward, [*given, *numbers], [*results, key_spec])
 
         def gradient(*d_outputs: Any) -> list[Any]:
             nonlocal is_differentiated

@@ -105,6 +105,13 @@ class TracedRng:
     def get_state(self) -> tuple[int | None, Any]:
         return self._seed, self._generator and self._generator.state.numpy()
 
+    def seek(self, state: tuple[int | None, Any]) -> bool:
+        """Go to another position of the same generator, if `state` is one. The graphs follow."""
+        if self._generator is None or state[0] != self._seed or state[1] is None:
+            return False
+        self._generator.reset(state[1])
+        return True
+
     def set_state(self, state: tuple[int | None, Any]) -> None:
         """Restore what `get_state` gave. The caller must then forget the graphs traced so far."""
         self._seed, self._generator = state[0], None
@@ -132,6 +139,13 @@ class TensorFlowRng(GlobalRng):
             source.setstate((source.VERSION, tuple(state["operations"].tolist()), None))
         if state["generator"] is not None:
             tf.random.get_global_generator().reset(state["generator"])
+
+    def position(self) -> numpy.ndarray | None:
+        return self.arrays().get("tensorflow")
+
+    def seek(self, position: numpy.ndarray | None) -> None:
+        if position is not None:
+            tf.random.get_global_generator().reset(position)
 
     def arrays(self) -> dict[str, numpy.ndarray]:
         generator = _compat.global_generator()

@@ -126,6 +126,11 @@ _KEEPS_GRAPH = PrivateName(
     "_C._autograd._get_current_graph_task_keep_graph",
     "a host holds the memory of a pass until its outputs are gone",
 )
+_SAVING_HOOKS = PrivateName(
+    "torch",
+    "_C._autograd._top_saved_tensors_default_hooks",
+    "a checkpoint around a hosted torch model may be recomputed more than once",
+)
 _VERSION = PrivateAttribute("torch.Tensor", "_version", "a PyLayer can't run on torch's tensors")
 
 # The compiler traces `is_compiling_transform`, and can't trace a name's first look-up.
@@ -147,6 +152,13 @@ def keeps_graph() -> bool:
     """Tell whether the running backward pass may be followed by another."""
     ask = _KEEPS_GRAPH.get()
     return ask is None or ask()
+
+
+def is_in_checkpoint() -> bool:
+    """Tell whether `checkpoint(use_reentrant=False)` takes the tensors that are saved now."""
+    ask = _SAVING_HOOKS.get()
+    hooks = ask and ask(False)
+    return bool(hooks) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -12,7 +12,8 @@ from thinc_shims.backend.lookup import backend_among, backend_for
 from thinc_shims.backend.tensors import input_tensors
 from thinc_shims.errors import ShimError
 from thinc_shims.framework import require
-from thinc_shims.hosting.guest import Guest, WeightsOwner
+from thinc_shims.hosting.guest import WeightsOwner
+from thinc_shims.hosting.host import make_host
 from thinc_shims.layers.converters import backend_of, to_arrays, to_gradients
 from thinc_shims.layers.wrapper import layer
 from thinc_shims.shims.error_context import ErrorContext
@@ -218,4 +219,4 @@ def as_torch(model: Model, *, owner: WeightsOwner = "host") -> Any:
     owner: With "host", the weights are the module's parameters, for torch's optimizers. With
         "thinc", backward passes add their gradients to the model, for `model.finish_update`.
     """
-    return FRAMEWORK.host(Guest(model, owner))
+    return make_host(FRAMEWORK.host, model, owner)

@@ -88,6 +88,9 @@ class TorchBackend(Autocasting):
             return modes.UNCHANGED_MODES
         return _MODES.for_update(self.contents.layers)
 
+    def training_hold(self) -> modes.TrainingHold | None:
+        return _MODES.hold(self.contents.layers)
+
     def evaluating_layers(self) -> list[int]:
         return modes.evaluating(self.contents.layers)
 

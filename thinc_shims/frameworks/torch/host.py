@@ -1,9 +1,13 @@
 """A Thinc model as a `torch.nn.Module`."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from thinc_shims.arrays import Array, aligned_copy
 from thinc_shims.devices import device_of
@@ -17,12 +21,18 @@ from thinc_shims.hosting.guest import (
     HostCall,
 )
 from thinc_shims.hosting.host import TableStore, free_name
+from thinc_shims.hosting.ownership import constraint_of
+from thinc_shims.hosting.replay import PassId
+from thinc_shims.hosting.residuals import ResidualStore
+from thinc_shims.interrupts import uninterrupted
 
 from . import _compat
-from .runner import torch_device
+from .runner import OnTorch, torch_device
 from .tensors import to_array, to_tensor
 
 _CPU = torch.device("cpu")
+
+_residuals = ResidualStore()
 
 
 def is_tensor(obj: Any) -> bool:
@@ -36,6 +46,20 @@ def rebind(tensor: torch.Tensor, array: Array) -> None:
     """Give the tensor the array's memory, and leave its old memory unchanged."""
     with torch.inference_mode(False):
         tensor.data = to_tensor(array, tensor.device)
+
+
+def mapped(function: Callable[[Array], Array], tensor: torch.Tensor) -> torch.Tensor:
+    """Put a tensor through a function of arrays that keeps shapes and types."""
+    return to_tensor(function(to_array(tensor)), tensor.device)
+
+
+def _pass_id() -> PassId:
+    """Identify a pass by the state of torch's generator, which `checkpoint` restores."""
+    return PassId(hash(torch.get_rng_state().numpy().tobytes()), "torch", _advance)
+
+
+def _advance() -> None:
+    torch.rand((), device=_CPU)
 
 
 def refuse_export() -> None:
@@ -65,23 +89,39 @@ def run(
     wanted = [x.requires_grad for x in tensors]
     records = torch.is_grad_enabled() and any(wanted)
     arrays = [to_array(x) for x in tensors]
-    # A torch model inside must neither be autocast nor borrow inference tensors.
-    with torch.inference_mode(False), torch.autocast(_CPU.type, enabled=False):
-        done = guest.forward(call, arrays, wanted if records else None)
+    # The backward pass of a torch model inside is one of its own, for which a checkpoint would
+    # recompute everything once more. So it gets to drop and recompute the guest's whole pass.
+    is_dropped = _compat.is_in_checkpoint() and any(
+        isinstance(shim.backend, OnTorch) for shim in guest.shims
+    )
+    # Such a model must neither be autocast nor borrow inference tensors.
+    with (
+        torch.inference_mode(False),
+        torch.autocast(_CPU.type, enabled=False),
+        _saving_plainly() if is_dropped else contextlib.nullcontext(),
+    ):
+        pass_id = _pass_id() if training else None
+        done = guest.forward(call, arrays, wanted if records else None, pass_id=pass_id)
     device = tensors[0].device if tensors else _CPU
     if records:
-        outputs = _Hosted.apply(done, device, *tensors)
+        outputs = _Hosted.apply(done, is_dropped, device, *tensors)
     else:
         outputs = [to_tensor(array, device) for array in done.take_outputs()]
     statistics = {i: to_tensor(x, weights[i].device) for i, x in done.statistics.items()}
     return done.treedef.unflatten(outputs), statistics
 
 
+def _saving_plainly() -> contextlib.AbstractContextManager[Any]:
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+
+
 class _Hosted(torch.autograd.Function):
     """The node that joins a finished pass of the guest to torch's graph."""
 
     @staticmethod
-    def forward(ctx: Any, done: GuestPass, device: torch.device, *tensors: torch.Tensor) -> tuple:
+    def forward(
+        ctx: Any, done: GuestPass, is_dropped: bool, device: torch.device, *tensors: torch.Tensor
+    ) -> tuple:
         outputs = [to_tensor(array, device) for array in done.take_outputs()]
         ctx.mark_non_differentiable(*[x for x in outputs if not x.is_floating_point()])
         ctx.set_materialize_grads(False)
@@ -90,8 +130,13 @@ class _Hosted(torch.autograd.Function):
         weights = [
             x for x in tensors[size:] if isinstance(x, torch.nn.Parameter) or x.requires_grad
         ]
-        ctx.save_for_backward(*weights)
-        ctx.done, ctx.inputs = done, tensors[:size]
+        ctx.is_dropped = is_dropped
+        if is_dropped:  # The pass lives as long as its key, which the checkpoint recomputes.
+            ctx.save_for_backward(*weights, torch.from_numpy(_residuals.put_tied(done)))
+            ctx.done, ctx.inputs = None, tensors[:size]
+        else:
+            ctx.save_for_backward(*weights)
+            ctx.done, ctx.inputs = done, tensors[:size]
         ctx.devices = [x.device for x in tensors]
         return tuple(outputs)
 
@@ -99,6 +144,9 @@ class _Hosted(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple:
         weights, again = ctx.saved_tensors, _compat.keeps_graph()
         done, inputs = ctx.done, ctx.inputs
+        if ctx.is_dropped:
+            *weights, key = weights
+            done = _residuals.get(int(key[0]), keep=True)
         if done is None:
             raise ShimError("This graph is freed. Pass retain_graph=True to the first backward.")
         if not again:
@@ -112,7 +160,7 @@ class _Hosted(torch.autograd.Function):
         if torch.is_grad_enabled():
             sources = [x for x in (*inputs, *weights, *gradients) if x is not None]
             results = [x if x is None else _Final.apply(x, *sources) for x in results]
-        return None, None, *results
+        return None, None, None, *results
 
 
 class _Final(torch.autograd.Function):
@@ -132,7 +180,10 @@ class ThincModule(_compat.HostModule):
 
     def __init__(self, guest: Guest) -> None:
         super().__init__()
-        guest.warn_of_constraints()
+        guest.warn_of_constraints(
+            "after each step of a torch.optim optimizer, and after any other step only when the "
+            "model is next run, read or saved"
+        )
         self._guest = guest
         self._names: list[str] = []
         for weight in guest.weights:
@@ -148,6 +199,8 @@ class ThincModule(_compat.HostModule):
         self._joined()
 
     def _store(self) -> TableStore:
+        if any(map(constraint_of, self._guest.weights)):
+            _constrained_hosts().add(self)
         return TableStore(self._names, self._tables(), to_array, rebind)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -159,16 +212,24 @@ class ThincModule(_compat.HostModule):
     )
     def _forward(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         guest = self._joined()
+        guest.constrain()
         # They are read as attributes, so that parametrizations and pruning apply.
         weights = [getattr(self, name) for name in self._names]
         if not guest.host_owns:
-            weights = [torch.zeros((), requires_grad=True)]
+            weights = [torch.zeros((), requires_grad=guest.can_train())]
         outputs, statistics = run(
             guest, args, kwargs, weights, self.training, [True] * len(weights)
         )
-        for index, value in statistics.items():
-            weights[index].data.copy_(value)
+        with uninterrupted():
+            for index, value in statistics.items():
+                weights[index].data.copy_(value)
         return outputs
+
+    def _constrain(self, stepped: set[int]) -> None:
+        """Apply the constraints of the parameters that have these ids."""
+        if (ownership := self._guest.ownership) is not None:
+            found = {index: getattr(self, self._names[index]) for index in ownership.constrained}
+            ownership.constrain([index for index, x in found.items() if id(x) in stepped])
 
     def __getstate__(self) -> dict[str, Any]:
         self._guest.follow()
@@ -179,6 +240,23 @@ class ThincModule(_compat.HostModule):
 
     def extra_repr(self) -> str:
         return self._guest.model.name
+
+
+@functools.cache
+def _constrained_hosts() -> WeakSet[ThincModule]:
+    """Return the hosts whose constraints follow each step, and begin to watch for steps."""
+    hosts: WeakSet[ThincModule] = WeakSet()
+
+    @torch.compiler.disable
+    def after_step(optimizer: torch.optim.Optimizer, *_arguments: Any) -> None:
+        for host in list(hosts):
+            groups = optimizer.param_groups
+            host._constrain(
+                {id(x) for each in groups for x in each["params"] if x.grad is not None}
+            )
+
+    register_optimizer_step_post_hook(after_step)
+    return hosts
 
 
 HOST = ThincModule

@@ -12,6 +12,9 @@ from thinc_shims.pylayer.ops import TensorSpec
 
 from . import _compat
 
+with torch.inference_mode(False):
+    _TRAINED_ONE = torch.ones((), device="cpu", requires_grad=True)
+
 
 class TorchAutograd(Autograd):
     """torch's autograd, eager or compiled."""
@@ -27,6 +30,23 @@ class TorchAutograd(Autograd):
 
     def detach(self, tensor: Any) -> Any:
         return tensor.detach().clone()
+
+    def isolated(self, tensor: Any) -> Any:
+        if not (torch.compiler.is_compiling() or _compat.is_in_transform()):
+            return super().isolated(tensor)
+        with torch.enable_grad():  # These refuse `requires_grad_`. The outputs are detached later.
+            return tensor.clone()
+
+    def flagged(self, copy: Any, is_trained: bool) -> Any:
+        if not is_trained or copy.requires_grad:
+            return copy
+        if torch.compiler.is_compiling():
+            with torch.enable_grad():
+                return (copy * _TRAINED_ONE).to(copy.dtype)
+        return copy if _compat.is_in_transform() else copy.requires_grad_()
+
+    def is_trained(self, tensor: Any) -> bool:
+        return tensor.requires_grad
 
     def copy(self, tensor: Any) -> Any:
         return tensor.clone()
