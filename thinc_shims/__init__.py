@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from .errors import ShimError as ShimError
     from .exporting.archive import ExportArchive as ExportArchive
     from .exporting.archive import export as export
+    from .finetuning.clipping import clip_grad_norm as clip_grad_norm
+    from .finetuning.groups import freeze as freeze
+    from .finetuning.groups import param_group as param_group
+    from .finetuning.groups import unfreeze as unfreeze
     from .frameworks.jax.api import JaxShim as JaxShim
     from .frameworks.jax.api import JaxWrapper as JaxWrapper
     from .frameworks.jax.api import as_jax as as_jax
@@ -76,6 +80,8 @@ _EXPORTS = {
     "distributed.parallel": "DataParallel",
     "errors": "LoadError MissingFrameworkError ShimError",
     "exporting.archive": "ExportArchive export",
+    "finetuning.clipping": "clip_grad_norm",
+    "finetuning.groups": "freeze param_group unfreeze",
     "frameworks.jax.api": "JaxShim JaxWrapper as_jax",
     "frameworks.keras.api": (
         "TensorFlowWrapper as_keras keras_subclass load_keras maybe_handshake_model"

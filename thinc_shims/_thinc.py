@@ -157,12 +157,16 @@ def moving_model(shim: Shim) -> Model | None:
     return next((x["self"] for x in _callers(_TO_OPS.get()) if x.get("shim") is shim), None)
 
 
-def is_asked_by_finish_update() -> bool:
-    """Tell, inside `ParamServer.has_grad`, whether `Model.finish_update` is the caller.
+def finishing_optimizer() -> Any:
+    """Return, inside a `has_grad` that `Model.finish_update` has called, the optimizer.
 
-    A guard shim would be called without this, but Thinc would also write it into the bytes.
+    Any other caller gives None. A shim would be handed the optimizer without this, but Thinc would
+    also write that shim into the bytes.
     """
     frame = inspect.currentframe()
-    for _ in range(3):  # Past this function, and the `has_grad` of the server and the layer.
-        frame = frame and frame.f_back
-    return frame is not None and frame.f_code is Model.finish_update.__code__
+    frame = frame and frame.f_back
+    while frame is not None and frame.f_code.co_name == "has_grad":
+        frame = frame.f_back
+    code = Model.finish_update.__code__
+    is_finishing = frame is not None and frame.f_code is code
+    return frame.f_locals[code.co_varnames[1]] if frame and is_finishing else None

@@ -12,9 +12,17 @@ from thinc.shims import Shim
 from . import _thinc
 from .arrays import FLOAT32, Array, address_of, aligned_copy, is_float, module_of, on
 from .backend.contract import Kind
+from .optimizers.groups import DEFAULT_GROUP, ParamGroup
+from .row_gradient import RowGradient
+from .shims.settings import Settings
 from .shims.shim import FrameworkShim, is_filled
 from .shims.slots import Slot
 from .shims.weights import PARAMETERS, Weights
+
+SETTINGS = "thinc_shims_settings"
+"""The attribute under which one of Thinc's own layers has its weights' settings."""
+
+_NO_SETTINGS = Settings()
 
 # Layers and shims
 
@@ -105,6 +113,21 @@ class Weight(ABC):
     name: str
     """Its name or path in the group."""
 
+    settings = _NO_SETTINGS
+    """Those of its holder, which only `finetuning` may change."""
+
+    @property
+    def param_group(self) -> ParamGroup:
+        return self.settings.group(self.name) if self.settings.has_groups else DEFAULT_GROUP
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it lies only in fixed feature extractors, which makes its kind "frozen"."""
+        return self.settings.stop_gradient
+
+    def can_unfreeze(self) -> bool:
+        return True
+
     @property
     @abstractmethod
     def identity(self) -> Hashable:
@@ -133,6 +156,15 @@ class Weight(ABC):
     @abstractmethod
     def set_gradient(self, array: Array | None) -> None: ...
 
+    def gradient_values(self) -> Array | None:
+        """Return the gradient, or of a sparse one only the rows that it has."""
+        return self.gradient()
+
+    def scale_gradient(self, factor: float) -> None:
+        # It is not changed in place, because `set_grad` may have been given the caller's array.
+        if (gradient := self.gradient()) is not None:
+            self.set_gradient(gradient * FLOAT32.type(factor))
+
     def swap_gradient(self, array: Array | None) -> Array | None:
         """Put `array` in the gradient's place, and return the gradient for the caller to keep."""
         found = self.gradient()
@@ -147,7 +179,9 @@ class NativeWeight(Weight):
     group: Model
 
     def __init__(self, path: str, node: Model, name: str) -> None:
-        self.path, self.group, self.name, self.kind = path, node, name, "trainable"
+        self.path, self.group, self.name = path, node, name
+        self.settings = node.attrs[SETTINGS].obj if SETTINGS in node.attrs else _NO_SETTINGS
+        self.kind = "frozen" if name in self.settings.frozen else "trainable"
 
     @property
     def identity(self) -> tuple[int, str]:
@@ -184,7 +218,13 @@ class WrappedWeight(Weight):
     def __init__(self, prefix: str, weights: Weights, slot: Slot) -> None:
         self.group, self.slot = weights, slot
         self.name, self.kind = weights.slots[slot], weights.kinds[slot]
-        self.path = prefix + self.name
+        self.path, self.settings = prefix + self.name, weights.settings
+        if self.is_fixed and self.kind == "trainable":
+            self.kind = "frozen"
+
+    def can_unfreeze(self) -> bool:
+        is_ours = self.group.internals.can_freeze or self.name in self.settings.frozen
+        return is_ours or self.kind == "trainable"
 
     @property
     def identity(self) -> Slot:
@@ -207,6 +247,13 @@ class WrappedWeight(Weight):
             array = array.astype(self.read().dtype, copy=False)
         self.group.set_gradient(self.slot, array)
 
+    def gradient_values(self) -> Array | None:
+        gradient = self.group.stored_gradient(self.slot)
+        return gradient.values if isinstance(gradient, RowGradient) else gradient
+
+    def scale_gradient(self, factor: float) -> None:
+        self.group.scale_gradient(self.slot, factor)
+
     def swap_gradient(self, array: Array | None) -> Array | None:
         found, segment = super().swap_gradient(array), self.slot.segment
         if found is not None and segment is not None and address_of(found) == address_of(segment):
@@ -223,7 +270,10 @@ def named_weights(model: Model, kinds: Collection[str], root: str = "") -> list[
         for where, _, shim in wrapped_in(root + prefix, node):
             weights = shim.weights
             for slot in weights.of_kind(*kinds):
-                found.setdefault(slot, WrappedWeight(where, weights, slot))
+                first = found.get(slot)
+                if first is None or (first.is_fixed and not weights.settings.stop_gradient):
+                    found[slot] = weight = WrappedWeight(where, weights, slot)
+                    weight.path = (first or weight).path
     return list(found.values())
 
 
@@ -254,7 +304,7 @@ def gradients(model: Model) -> dict[str, Array]:
 
 
 def _gradient(weight: Weight) -> Array:
-    gradient = weight.gradient()
+    gradient = weight.gradient() if weight.kind == "trainable" else None
     return module_of(weight.value).zeros_like(weight.value) if gradient is None else gradient
 
 

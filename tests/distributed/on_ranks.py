@@ -76,6 +76,28 @@ def check_shares_of_a_batch_match_one_process_clipping_after_the_average():
             matches(model, alone)
 
 
+def check_groups_and_clipping_by_the_norm_of_the_average():
+    def tuned():
+        return ts.freeze(ts.param_group(mixed(0), "0/*", lr_scale=0.3), f"{len(FRAMEWORKS)}/b")
+
+    model, alone, sgd = ts.DataParallel(inside := tuned()), tuned(), SGD(0.5, grad_clip=0.0)
+    for step, clipped in enumerate([model, inside, model, model]):
+        X = random(ROWS, 4, seed=step)
+        backprop(model, X[RANK::SIZE], ROWS / SIZE)
+        backprop(alone, X, ROWS)
+        agree(norm := ts.clip_grad_norm(clipped, 0.2))
+        close(norm, ts.clip_grad_norm(alone, 0.2), 1e-5)
+        assert norm > 0.2
+        if step == 2:  # What comes after the clipping is averaged too.
+            backprop(model, X[RANK::SIZE] * 2, ROWS / SIZE)
+            backprop(alone, X * 2, ROWS)
+        model.finish_update(sgd)
+        alone.finish_update(sgd)
+        matches(model, alone)
+    with pytest.raises(ts.ShimError, match="Rank 0 is clipping gradients"):
+        ts.clip_grad_norm(model, 1) if RANK == 0 else model.finish_update(sgd)
+
+
 def check_several_buckets_and_accumulated_gradients():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(buckets, "MIN_BUCKET_SIZE", 25)

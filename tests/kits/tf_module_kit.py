@@ -120,5 +120,9 @@ def hold_statistics(net):
     net.norm.held = True
 
 
+def _look_up(F, w, ids):
+    return tf.nn.embedding_lookup(w.table, ids)
+
+
 def embedding(table):
-    return Custom(lambda F, w, ids: tf.nn.embedding_lookup(w.table, ids), table=table)
+    return Custom(_look_up, table=table)

@@ -200,8 +200,12 @@ def hold_statistics(net):
     net.norm.is_held = True
 
 
+def _look_up(F, w, ids):
+    return w.table[ids]
+
+
 def embedding(table):
-    return Custom(lambda F, w, ids: w.table[ids], table=table)
+    return Custom(_look_up, table=table)
 
 
 class Recurrent(Module):

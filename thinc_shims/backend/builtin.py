@@ -12,8 +12,10 @@ from typing import Any, ClassVar, NamedTuple
 from thinc.types import ArgsKwargs
 
 from thinc_shims import pytree
-from thinc_shims.arrays import Array, Span, aligned_copy, span_of
+from thinc_shims.arrays import FLOAT32, Array, Span, aligned_copy, span_of
+from thinc_shims.devices import device_of, moved
 from thinc_shims.framework import Framework, get_framework
+from thinc_shims.row_gradient import RowGradient
 
 from .contract import MASKED, Backend, Gradients, Pullback
 from .hooks import StateHooks
@@ -55,6 +57,9 @@ class Internals(ABC):
 
     has_chosen_device: ClassVar[bool] = False
     """Whether the model is on its device already, and should not follow Thinc's."""
+
+    can_freeze: ClassVar[bool] = False
+    """Whether there is a `set_frozen`. Otherwise the core discards a frozen weight's gradient."""
 
     @property
     @abstractmethod
@@ -111,8 +116,7 @@ class Internals(ABC):
         if backend.keeps_gradients:
             trainable = {id(x): x for _, x, kind in backend.variables() if kind == "trainable"}
             for handle in trainable.values():
-                if (gradient := backend.held_gradient(handle)) is not None:
-                    backend.hold_gradient(handle, gradient * factor)
+                self.scale_held_gradient(handle, factor)
 
     def updating(self) -> contextlib.AbstractContextManager[Any]:
         """Put the model in the state in which training changes its weights.
@@ -128,6 +132,39 @@ class Internals(ABC):
     def constraint(self, handle: Any) -> Callable[[Any], Any] | None:
         """Return the function that a variable's value goes through after each step."""
         return None
+
+    def awaits_weights(self) -> bool:
+        """Tell whether the model is known to have weights that its first pass will make."""
+        return self.backend.is_lazy()
+
+    def set_frozen(self, handles: Collection[Any], frozen: bool) -> None:  # noqa: B027
+        """Freeze or unfreeze these weights in the framework's own way, if it `can_freeze`."""
+
+    # Sparse tables
+
+    def ask_for_rows(self, handles: Collection[Any]) -> None:  # noqa: B027
+        """Name the tables for which the next passes should give a `RowGradient` if they can."""
+
+    def held_rows(self, handle: Any) -> RowGradient | None:
+        """Return a variable's held gradient, if that is sparse."""
+        return None
+
+    def scale_held_gradient(self, handle: Any, factor: float) -> None:
+        if (gradient := self.backend.held_gradient(handle)) is not None:
+            self.backend.hold_gradient(handle, gradient * factor)
+
+    def read_rows(self, handle: Any, gradient: RowGradient) -> Array | None:
+        """Copy the rows that a gradient lists. Return None if it is of another shape."""
+        value = self.backend.read(handle)
+        rows = moved(gradient.rows, device_of(value))
+        return value[rows] if value.shape == gradient.shape else None
+
+    def write_rows(self, handle: Any, rows: Array, values: Array) -> bool:
+        """Change some rows of a float32 table where it lies. Return False if that can't be done."""
+        if not self.backend.in_place or (value := self.backend.read(handle)).dtype != FLOAT32:
+            return False
+        value[rows] = values
+        return True
 
     # Saving and loading
 
@@ -159,6 +196,8 @@ class BuiltinBackend(Backend, Internals):
     options: ClassVar[tuple[str, ...]] = ()
     """The options of `wrap` that it carries out."""
 
+    can_freeze = True
+
     @abstractmethod
     def infer(self, inputs: ArgsKwargs, mode: Mode) -> Any:
         """Run the model without recording a graph."""
@@ -166,6 +205,9 @@ class BuiltinBackend(Backend, Internals):
     @abstractmethod
     def record(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, VjpFunction]:
         """Run the model, and return its outputs and the function that backpropagates to it."""
+
+    @abstractmethod
+    def set_frozen(self, handles: Collection[Any], frozen: bool) -> None: ...
 
     def build_on(self, inputs: ArgsKwargs, mode: Mode) -> None:
         """Make the variables of a lazy model."""
@@ -197,6 +239,12 @@ class BuiltinBackend(Backend, Internals):
 
     def survive_fork(self) -> bool:
         return self.framework.runtime.survive_fork(self)
+
+    def as_array(self, gradient: Any) -> Array:
+        return gradient if isinstance(gradient, RowGradient) else super().as_array(gradient)
+
+    def freeze(self, handle: Any) -> None:
+        self.set_frozen([handle], True)
 
     def predict(self, inputs: ArgsKwargs) -> Any:
         return self.infer(*with_mode(inputs, False))

@@ -12,14 +12,13 @@ from thinc.util import is_xp_array
 
 from thinc_shims.arrays import on
 from thinc_shims.errors import ShimError
+from thinc_shims.optimizers.groups import STATE_TABLES
 
 from .plain import is_plain_data
 from .plan import Child, Part, RestorePlan, refusal
 from .records import Record, Writer
 from .savers import with_saver
 from .schedules import ScheduleRecorder
-
-STATE_TABLES = ("mom1", "mom2", "averages", "nr_update", "last_seen")
 
 
 class OptimizerState(Part):

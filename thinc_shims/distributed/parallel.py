@@ -1,10 +1,12 @@
 """One model, trained by several processes."""
 
+import itertools
 import numbers
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 from thinc.model import Model
 from thinc.shims import Shim
@@ -102,6 +104,7 @@ class _Exchange(Shim):
         super().__init__(None)
         self.model, self.timeout = model, timeout
         self._replicas: Replicas | None = None
+        _exchanges[next(_numbers)] = self
 
     def is_due(self) -> bool:
         """Tell whether there are ranks that have yet to get the weights."""
@@ -114,10 +117,13 @@ class _Exchange(Shim):
             self._replicas = replicas if final or tree.is_built(self.model) else None
 
     def finish_update(self, optimizer: Any) -> None:
+        self.average(is_early=False)
+
+    def average(self, is_early: bool) -> bool:
+        """Do as `Replicas.step`, if there are ranks."""
         if self.is_due():
             self.start(final=True)
-        if self._replicas is not None:
-            self._replicas.step()
+        return self._replicas is not None and self._replicas.step(is_early)
 
     def to_device(self, device_type: str, device_id: int) -> None:
         pass
@@ -130,6 +136,29 @@ class _Exchange(Shim):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_replicas": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _exchanges[next(_numbers)] = self
+
+
+# These are in the order in which they were made, which is the same on all ranks.
+_exchanges: WeakValueDictionary[int, _Exchange] = WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def average_gradients(weights: Sequence[tree.Weight]) -> bool:
+    """Exchange the gradients now, in each `DataParallel` that holds any of these weights.
+
+    Returns whether the gradients of Thinc's own layers were dropped for not being finite.
+    """
+    wanted, is_skipped = {weight.identity for weight in weights}, False
+    for exchange in list(_exchanges.values()):
+        if join(exchange.timeout) is not None:
+            held = tree.named_weights(exchange.model, ("trainable",))
+            if any(weight.identity in wanted for weight in held):
+                is_skipped |= exchange.average(is_early=True)
+    return is_skipped
 
 
 def join(timeout: float) -> Any:

@@ -15,13 +15,14 @@ from thinc.model import Model
 
 from thinc_shims.arrays import FLOAT32, Array, is_float, module_of, on
 from thinc_shims.errors import ShimError
+from thinc_shims.optimizers.step import squared_norm
 from thinc_shims.shims.weights import SAVED
 from thinc_shims.tree import NativeWeight, Weight, foreign_shims, named_weights
 
 from .buckets import GradientBuckets, as_bytes, broadcast
 
-_ACTIONS = ("starting, or initializing the model", "finishing an update")
-_START, _STEP = range(2)
+_ACTIONS = ("starting, or initializing the model", "finishing an update", "clipping gradients")
+_START, _STEP, _CLIP = range(3)
 
 # How good a rank's value of a buffer is. The first rank with the best one gives it to all.
 _NON_FINITE, _UNCHANGED, _CHANGED = range(3)
@@ -41,6 +42,7 @@ class Replicas:
         self._buckets: GradientBuckets | None = None
         self._agreed: dict[str, Array] = {}
         self._steps = 0
+        self._was_early = False
 
     def start(self) -> None:
         """Refuse different models, and give every rank the weights and buffers of rank 0."""
@@ -48,15 +50,20 @@ class Replicas:
         self._meet(_START)
         self._copy_from_first(tensors)
 
-    def step(self) -> None:
-        """Give every rank the same gradients and buffers."""
+    def step(self, is_early: bool = False) -> bool:
+        """Give every rank the same gradients and buffers.
+
+        is_early: Whether this is for clipping, before the update itself.
+        Returns whether the gradients of Thinc's own layers were dropped for not being finite.
+        """
         tensors, is_new = self._list()
         # Complex weights are left for their shim to refuse.
         trainable = [x for x in tensors if x.kind == "trainable" and x.value.dtype.kind != "c"]
         buffers = [x for x in tensors if x.kind == "buffer"]
         gradients = [tensor.gradient() for tensor in trainable]
         own = numpy.array([x is not None for x in gradients] + self._grades(buffers), "uint8")
-        digests, news = self._meet(_STEP, _digest(own.tobytes()), is_new)
+        digests, news = self._meet(_CLIP if is_early else _STEP, _digest(own.tobytes()), is_new)
+        was_early, self._was_early = self._was_early, is_early
         flags = own[None] if len(set(digests)) == 1 else self.group.gather(own)
         used, grades = numpy.split(flags, [len(trainable)], axis=1)
         if news.any():
@@ -66,13 +73,21 @@ class Replicas:
                 self._check_equal([x for x in tensors if x.kind != "buffer"])
             self._share_buffers(buffers, grades)
         self._steps += 1
+        if was_early and self._are_equal(gradients):
+            return False
         if self._buckets is None:
             self._buckets = GradientBuckets(trainable)
         wanted: Any = used.any(0).tolist()
         totals = self._buckets.add_up(self.group, gradients, wanted, self.scale)
         for index, total in totals.items():
             trainable[index].set_gradient(total)
-        _skip_if_non_finite([x for i in totals if isinstance(x := trainable[i], NativeWeight)])
+        natives = [x for index in totals if isinstance(x := trainable[index], NativeWeight)]
+        return _skip_if_non_finite(natives)
+
+    def _are_equal(self, gradients: Sequence[Array | None]) -> bool:
+        """Tell whether the ranks have changed their gradients alike since they were averaged."""
+        norm = squared_norm([gradient for gradient in gradients if gradient is not None])
+        return len(set(self.group.gather(numpy.array([norm]).view("int64")).ravel().tolist())) == 1
 
     def _list(self) -> tuple[list[Weight], bool]:
         """List the tensors, and tell whether any is newly added, resized, moved or frozen."""
@@ -175,15 +190,15 @@ def _digest(data: bytes) -> int:
     return xxhash.xxh3_64_intdigest(data) >> 1
 
 
-def _skip_if_non_finite(natives: Sequence[NativeWeight]) -> None:
-    """Drop the gradients of all native layers if any of them is non-finite.
+def _skip_if_non_finite(natives: Sequence[NativeWeight]) -> bool:
+    """Drop the gradients of all native layers if any of them is non-finite, and say whether.
 
     Shims refuse such a step themselves. Native layers would take one rank's NaN to all.
     """
     gradients: list[Array] = [tensor.gradient() for tensor in natives]
     finite = [module_of(gradient).isfinite(gradient).all() for gradient in gradients]
     if all(finite):
-        return
+        return False
     for tensor in natives:
         tensor.set_gradient(None)
     first = next(tensor for tensor, good in zip(natives, finite, strict=True) if not good)
@@ -191,5 +206,6 @@ def _skip_if_non_finite(natives: Sequence[NativeWeight]) -> None:
         f"The native layers skipped a step, because the gradient of {first.path!r} holds a NaN "
         "or an infinity on some rank. Check the inputs, the loss and the learning rate.",
         RuntimeWarning,
-        stacklevel=5,
+        stacklevel=6,
     )
+    return True

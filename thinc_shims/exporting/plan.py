@@ -18,7 +18,7 @@ from thinc_shims.arrays import on
 from thinc_shims.errors import MissingFrameworkError, ShimError
 from thinc_shims.framework import passes_through
 from thinc_shims.signatures.specs import Shape
-from thinc_shims.tree import nodes
+from thinc_shims.tree import NativeWeight, nodes
 
 from .onnx_graphs import Runner, declare, model_of
 from .steps import (
@@ -101,8 +101,9 @@ class Graph:
 
     def param(self, layer: Model, name: str) -> GraphWeight:
         """Return a parameter of a Thinc layer, which a SavedModel keeps as a variable."""
-        value = on(numpy, layer.get_param(name))
-        return GraphWeight((layer.id, name), self.prefix(layer) + name, value, True)
+        weight = NativeWeight(self.prefix(layer) + name, layer, name)
+        value = on(numpy, weight.value)
+        return GraphWeight(weight.identity, weight.path, value, weight.kind == "trainable")
 
     def call(self, layer: Model, X: Any) -> Any:
         """Return the output of another layer, by that layer's rule."""

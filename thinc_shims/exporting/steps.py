@@ -127,7 +127,8 @@ class ModelCall(Step):
     def weight(self, slot: Slot) -> GraphWeight:
         weights = self.shim.weights
         path, value = self.prefix + weights.slots[slot], on(numpy, weights.read(slot))
-        return GraphWeight(slot, path, value, weights.kinds[slot] == "trainable")
+        is_trained = weights.kinds[slot] == "trainable" and not weights.settings.stop_gradient
+        return GraphWeight(slot, path, value, is_trained)
 
 
 class ExportError(ShimError):

@@ -27,6 +27,7 @@ from thinc_shims.errors import ShimError
 from thinc_shims.framework import passes_through
 from thinc_shims.interrupts import guarded, interruptible, uninterrupted
 from thinc_shims.layers import converters, wrapper
+from thinc_shims.optimizers.groups import DEFAULT_GROUP
 from thinc_shims.pytree import TreeDef
 from thinc_shims.shims.shim import EVALUATING, FrameworkShim, active_loss_scale
 from thinc_shims.tree import (
@@ -130,9 +131,10 @@ class Guest:
         """Tell whether a backward pass may give one of the model's weights a gradient."""
         for prefix, node in nodes(self.model):
             ours = [each.shim for each in wrapped_in(prefix, node)]
-            if node.param_names or len(ours) < len(node.shims):
+            own = (NativeWeight(name, node, name) for name in node.param_names)
+            if len(ours) < len(node.shims) or any(x.kind == "trainable" for x in own):
                 return True
-            if any(shim.weights.trainable for shim in ours):
+            if any(x.weights.trainable and not x.weights.settings.stop_gradient for x in ours):
                 return True
         return False
 
@@ -278,6 +280,12 @@ def _check_ready(model: Any, host_owns: bool) -> None:
         if not has_params(node) or any(shim.backend.is_lazy() for shim in shims):
             raise ShimError(
                 f"Layer {node.name!r} has no weights yet. Call model.initialize(X) before hosting."
+            )
+    for weight in hosted_weights(model) if host_owns else ():
+        if weight.kind == "trainable" and weight.param_group != DEFAULT_GROUP:
+            raise ShimError(
+                f"{weight.path!r} has settings from param_group or lr_scale, which the host's "
+                'optimizer would ignore. Pass owner="thinc", or make the group in that optimizer.'
             )
 
 

@@ -390,16 +390,33 @@ def _fitted(weight: Weight, value: Array, now: Array, temporary: bool) -> Array 
 def check_free(model: Model) -> None:
     """Refuse a model any of whose weights has a host that is still in use."""
     for weight in hosted_weights(model):
-        if (owner := _owner_of(weight)) is None:
-            continue
-        if owner.host() is not None:
-            gc.collect()  # Keras's layers are freed no other way.
-        if owner.host() is not None:
+        if (owner := _live_owner(weight)) is not None:
             raise ShimError(
                 f"{weight.path!r} already belongs to a {owner.host_name}, and a weight can't have "
                 "two owners. Use that one again, call its release(), or host model.copy()."
             )
-        owner.release()
+
+
+def refuse_hosted(weights: Iterable[Weight], remedy: str) -> None:
+    """Refuse an operation that only `finish_update` would carry out, if a host trains a weight."""
+    for weight in weights:
+        if (owner := _live_owner(weight)) is not None:
+            raise ShimError(
+                f"{weight.path!r} belongs to a {owner.host_name}, whose optimizer trains it. "
+                f'{remedy}, host the model with owner="thinc", or call release() on the host.'
+            )
+
+
+def _live_owner(weight: Weight) -> Any:
+    """Return the claim of a weight's host. One whose host is gone is released."""
+    if (owner := _owner_of(weight)) is None:
+        return None
+    if owner.host() is not None:
+        gc.collect()  # Keras's layers are freed no other way.
+    if owner.host() is not None:
+        return owner
+    owner.release()
+    return None
 
 
 def _owner_of(weight: Weight) -> Any:
@@ -427,7 +444,7 @@ class HostedParamServer(ParamServer):
 
     def has_grad(self, model_id: int, name: str) -> bool:
         # This is all that finish_update asks of a layer that has no gradient.
-        if _thinc.is_asked_by_finish_update():
+        if _thinc.finishing_optimizer() is not None:
             self.owner.refuse_step()
         return super().has_grad(model_id, name)
 

@@ -13,6 +13,7 @@ from thinc_shims.arrays import Array
 from thinc_shims.backend.contract import MASKED
 from thinc_shims.errors import ShimError
 from thinc_shims.shims.error_context import ErrorContext
+from thinc_shims.shims.shim import settings_of
 
 from . import wrapper
 from .padding import MIN_LENGTH, Padding, items_of
@@ -30,6 +31,8 @@ def wrap_sequences(
     mixed_precision: bool | str = False,
     grad_scaler: Any = None,
     jit_compile: bool = False,
+    lr_scale: float | None = None,
+    stop_gradient: bool = False,
 ) -> Model[Any, Any]:
     """Map a list of 2-d arrays, a `Ragged` or a `Padded` through `model(padded, mask)`.
 
@@ -48,6 +51,8 @@ def wrap_sequences(
         mixed_precision=mixed_precision,
         grad_scaler=grad_scaler,
         jit_compile=jit_compile,
+        lr_scale=lr_scale,
+        stop_gradient=stop_gradient,
     )
     # This is an option of the instance, which loading must not replace with the saved one's.
     layer.attrs["max_length"] = Unserializable(wrapper.checked_size("max_length", max_length))
@@ -91,7 +96,8 @@ def _check_padding(model: Model, item: Array) -> None:
 
 def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
     shim = wrapper.shim_of(model)
-    backend = shim.backend
+    backend, is_fixed = shim.backend, settings_of(shim).stop_gradient
+    is_train = is_train and not is_fixed
     with ErrorContext(shim):
         items = items_of(X, "X")
         if not items:
@@ -115,6 +121,8 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
     padded_shape = inputs.args[0].shape
 
     def backprop(dY: Any) -> Any:
+        if is_fixed:
+            return wrapper.zeros_like(X)
         if is_train and not padding.filled:
             return padding.unpad(model.ops.alloc(padded_shape))
         with ErrorContext(shim):

@@ -1,5 +1,6 @@
 """The Thinc layer around a shim."""
 
+import dataclasses
 import functools
 import numbers
 from collections.abc import Callable
@@ -10,12 +11,13 @@ from thinc.types import Padded, Ragged
 from thinc.util import is_xp_array
 
 from thinc_shims import _moved, pytree
-from thinc_shims.arrays import is_float, module_of
+from thinc_shims.arrays import FLOAT32, is_float, module_of
 from thinc_shims.backend.lookup import framework_of
 from thinc_shims.errors import ShimError
+from thinc_shims.optimizers.groups import checked_settings
 from thinc_shims.registry.recipes import unwrapped
 from thinc_shims.shims.error_context import ErrorContext
-from thinc_shims.shims.shim import EVALUATING, FrameworkShim, shim_for, shim_in_place
+from thinc_shims.shims.shim import EVALUATING, FrameworkShim, settings_of, shim_for, shim_in_place
 
 from . import converters
 
@@ -33,6 +35,8 @@ def wrap(
     mixed_precision: bool | str = False,
     grad_scaler: Any = None,
     jit_compile: bool = False,
+    lr_scale: float | None = None,
+    stop_gradient: bool = False,
 ) -> Model[Any, Any]:
     """Make a Thinc layer of any framework's model, or with None an empty slot to load into.
 
@@ -44,17 +48,35 @@ def wrap(
         on the CPU and the second on a GPU.
     grad_scaler: A `thinc.api.PyTorchGradScaler`, whose settings scale the loss in any framework.
     jit_compile: Compile a Keras or TensorFlow model with XLA.
+    lr_scale: A factor on the optimizer's learning rate for this model, as in `param_group`.
+    stop_gradient: Make the model a fixed feature extractor. It always runs as in `predict`, and
+        its backprop gives zeros.
     """
     if (inner := unwrapped(model)) is not model and (
         model.attrs["convert_inputs"] is not converters.convert_inputs
         or model.attrs["convert_outputs"] is not converters.convert_outputs
     ):
         raise ShimError(f"Layer {model.name!r} has converters, which wrapping it again would drop.")
-    model = inner
+    model, group = inner, checked_settings(lr_scale=lr_scale)
+    _check_stop_gradient(stop_gradient, lr_scale=lr_scale, dropout=dropout, grad_scaler=grad_scaler)
     shim = shim_for(model, mixed_precision, grad_scaler, jit_compile)
     shim.retain_graph, shim.strict = retain_graph, strict
+    settings_of(shim).stop_gradient = bool(stop_gradient)
+    if group:
+        settings_of(shim).set_group(None, group)
     name = "wrap" if model is None else _name_of(shim)
     return layer(name, shim, convert_inputs, convert_outputs, nI=nI, nO=nO, dropout=dropout)
+
+
+def _check_stop_gradient(stop_gradient: Any, **training_options: Any) -> None:
+    if stop_gradient not in (True, False):
+        raise ShimError(f"stop_gradient must be True or False, not {stop_gradient!r}.")
+    for name, value in training_options.items():
+        if stop_gradient and value is not None:
+            raise ShimError(
+                f"{name} can't take effect with stop_gradient=True, since the model isn't trained. "
+                "Remove one of them."
+            )
 
 
 def wrap_in_place(model: Any) -> Model[Any, Any]:
@@ -98,7 +120,8 @@ def layer(
 def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
     shim = shim_of(model)
     backend = shim.backend
-    is_train = is_train or EVALUATING.get()
+    is_fixed = settings_of(shim).stop_gradient
+    is_train = (is_train or EVALUATING.get()) and not is_fixed
     with ErrorContext(shim):
         inputs, get_dX = model.attrs["convert_inputs"](model, X, is_train)
         if not is_train:
@@ -110,13 +133,26 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
         given = (X, outputs) if backend.outputs_with_inputs else outputs
         Y, get_dY = model.attrs["convert_outputs"](model, given, is_train)
     if shim_backprop is None:
-        return Y, shim.no_backprop
+        return Y, (lambda _dY: zeros_like(X)) if is_fixed else shim.no_backprop
 
     def backprop(dY: Any) -> Any:
         with ErrorContext(shim):
             return get_dX(shim_backprop(get_dY(dY)))
 
     return Y, backprop
+
+
+def zeros_like(X: Any) -> Any:
+    """Make the gradient of an input that has no effect on the loss."""
+
+    def zeros(leaf: Any) -> Any:
+        if isinstance(leaf, Ragged):
+            return Ragged(zeros(leaf.dataXd), leaf.lengths)
+        if isinstance(leaf, Padded):
+            return dataclasses.replace(leaf, data=zeros(leaf.data))
+        return module_of(leaf).zeros(leaf.shape, FLOAT32) if is_xp_array(leaf) else leaf
+
+    return pytree.map_leaves(zeros, X)
 
 
 def init(model: Model, X: Any = None, Y: Any = None) -> None:

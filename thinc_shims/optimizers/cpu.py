@@ -21,10 +21,10 @@ class Passes:
         useful = self._blocks > len(table) and table[:, 0].sum() // kernels.BLOCK
         self._threads = min(useful // _BLOCKS_FOR_A_THREAD, pool.limit()) if useful else 1
 
-    def squares(self, penalty: float) -> list[float]:
-        """Return the squared norm of each gradient."""
+    def squares(self, penalties: numpy.ndarray) -> list[float]:
+        """Return the squared norm of each gradient, with its multiple of the weights added."""
         sums = numpy.empty(self._blocks)
-        self._run(kernels.squares, penalty, sums)
+        self._run(kernels.squares, penalties, sums)
         if self._blocks > len(self._table):
             sums = numpy.add.reduceat(sums, self._firsts[:-1])
         return sums.tolist()

@@ -30,10 +30,12 @@ class Passes:
         self._blocks = int(self._firsts[-1])
         self._tensors = (*_uploaded(table, self._firsts), numpy.int32(len(table)))
 
-    def squares(self, penalty: float) -> list[float]:
-        """Return the squared norm of each gradient."""
+    def squares(self, penalties: numpy.ndarray) -> list[float]:
+        """Return the squared norm of each gradient, with its multiple of the weights added."""
         sums = cupy.empty(self._blocks, numpy.float64)
-        self._launch("squares", numpy.float32(penalty), sums)
+        # Most steps have no penalty, and a null pointer saves them an upload.
+        given = cupy.asarray(penalties) if penalties.any() else numpy.uint64(0)
+        self._launch("squares", given, sums)
         return numpy.add.reduceat(sums.get(), self._firsts[:-1]).tolist()
 
     def update(self, states: numpy.ndarray, settings: numpy.ndarray, shared: Shared) -> None:

@@ -7,7 +7,7 @@ constexpr float PLAIN = 0, ADAPTIVE = 2;
 
 struct Tensor { long long size; const float* weights; const float* gradient; float* result; };
 struct State { float* mom1; float* mom2; float* average; };
-struct Setting { float rule, rate, share, scale; };
+struct Setting { float rule, rate, share, penalty, decay, scale; };
 
 // Find the tensor that this block belongs to.
 __device__ int find(const long long* firsts, int count) {
@@ -21,13 +21,14 @@ __device__ int find(const long long* firsts, int count) {
 
 // The sums are in float64, in a fixed order without atomics, so that a run repeats bit for bit.
 extern "C" __global__ void squares(
-    const Tensor* table, const long long* firsts, int count, float penalty, double* sums
+    const Tensor* table, const long long* firsts, int count, const float* penalties, double* sums
 ) {
     __shared__ double partial[THREADS];
     const int index = find(firsts, count);
     const Tensor tensor = table[index];
     const long long start = (blockIdx.x - firsts[index]) * BLOCK;
     const long long end = min(start + BLOCK, tensor.size);
+    const float penalty = penalties ? penalties[index] : 0;
     double total = 0;
     #pragma unroll 4
     for (long long i = start + threadIdx.x; i < end; i += THREADS) {
@@ -46,7 +47,7 @@ extern "C" __global__ void squares(
 extern "C" __global__ void update(
     const Tensor* table, const long long* firsts, int count,
     const State* states, const Setting* settings,
-    float beta1, float beta2, float eps, float penalty, float decay
+    float beta1, float beta2, float eps
 ) {
     const int index = find(firsts, count);
     const Tensor tensor = table[index];
@@ -56,7 +57,7 @@ extern "C" __global__ void update(
     const long long end = min(start + BLOCK, tensor.size);
     for (long long i = start + threadIdx.x; i < end; i += THREADS) {
         const float weight = tensor.weights[i];
-        float direction = setting.scale * (tensor.gradient[i] + penalty * weight);
+        float direction = setting.scale * (tensor.gradient[i] + setting.penalty * weight);
         if (setting.rule != PLAIN) {
             const float first = beta1 * state.mom1[i] + (1 - beta1) * direction;
             const float second = beta2 * state.mom2[i] + (1 - beta2) * direction * direction;
@@ -65,7 +66,7 @@ extern "C" __global__ void update(
             direction = setting.rule == ADAPTIVE ? first / (sqrtf(second) + eps) : first;
         }
         const float moved = weight - setting.rate * direction;
-        const float result = moved - decay * moved;
+        const float result = moved - setting.decay * moved;
         tensor.result[i] = result;
         if (state.average) state.average[i] -= setting.share * (state.average[i] - result);
     }

@@ -15,9 +15,11 @@ from numba.extending import intrinsic
 from .table import (
     ADAPTIVE,
     AVERAGE,
+    DECAY,
     GRADIENT,
     MOM1,
     MOM2,
+    PENALTY,
     PLAIN,
     RATE,
     RESULT,
@@ -94,8 +96,8 @@ def first_blocks(table: Any, block: int) -> Any:
 
 
 # Reassociation lets the sum be vectorised. The other fastmath flags would hide a NaN.
-@_compiled(_integers, _table, _integers, _f32, _sums, fastmath={"reassoc"})
-def squares(counter: Any, table: Any, firsts: Any, penalty: float, sums: Any) -> None:
+@_compiled(_integers, _table, _integers, types.Array(_f32, 1, "C"), _sums, fastmath={"reassoc"})
+def squares(counter: Any, table: Any, firsts: Any, penalties: Any, sums: Any) -> None:
     """Sum the squares of the gradient in each block.
 
     The sum is in float64, where it is finite exactly if all of the gradient is.
@@ -110,7 +112,7 @@ def squares(counter: Any, table: Any, firsts: Any, penalty: float, sums: Any) ->
         row, start = table[index], (number - firsts[index]) * BLOCK
         weights = _block(row[WEIGHTS], start, row[SIZE])
         gradient = _block(row[GRADIENT], start, row[SIZE])
-        total = 0.0
+        total, penalty = 0.0, penalties[index]
         if penalty:
             for i in range(gradient.size):
                 total += numpy.float64(gradient[i] + penalty * weights[i]) ** 2
@@ -125,7 +127,8 @@ def _descend(
     weights: Any, gradient: Any, result: Any, state: Any, start: int, setting: Any, shared: Any
 ) -> None:
     rule, rate, scale = setting[RULE], setting[RATE], setting[SCALE]
-    beta1, beta2, eps, penalty, decay = shared
+    penalty, decay = setting[PENALTY], setting[DECAY]
+    beta1, beta2, eps = shared
     if rule == PLAIN:
         for i in range(weights.size):
             moved = weights[i] - rate * (scale * (gradient[i] + penalty * weights[i]))
@@ -146,7 +149,7 @@ def _descend(
         mom1[i], mom2[i], result[i] = first, second, moved - decay * moved
 
 
-@_compiled(_integers, _table, _integers, _table, types.Array(_f32, 2, "C"), *[_f32] * 5)
+@_compiled(_integers, _table, _integers, _table, types.Array(_f32, 2, "C"), *[_f32] * 3)
 def update(
     counter: Any,
     table: Any,
@@ -156,10 +159,8 @@ def update(
     beta1: float,
     beta2: float,
     eps: float,
-    penalty: float,
-    decay: float,
 ) -> None:
-    shared = (beta1, beta2, eps, penalty, decay)
+    shared = (beta1, beta2, eps)
     index = 0
     while True:
         number = _claim(counter)

@@ -1,5 +1,6 @@
 """One optimizer step over a list of tensors, fused where the optimizer allows it."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,10 +9,13 @@ import numpy
 from thinc.optimizers import Optimizer
 
 from thinc_shims import devices
-from thinc_shims.arrays import Array, module_of
+from thinc_shims.arrays import FLOAT32, Array, aligned_copy, is_plain, module_of
 from thinc_shims.errors import ShimError
+from thinc_shims.row_gradient import RowGradient
 
 from . import threads
+from .groups import DEFAULT_GROUP, ParamGroup, in_group
+from .sparse import state_of_rows
 from .stock import FusedOptimizer
 from .table import Key, Tensors
 
@@ -23,6 +27,9 @@ class Update(NamedTuple):
     weights: Array
     gradient: Array
     result: Array
+    group: ParamGroup = DEFAULT_GROUP
+    sparse: RowGradient | None = None
+    """The gradient of a table, of which the arrays are the touched rows. It gets no averages."""
 
 
 def is_fused(optimizer: Any) -> bool:
@@ -30,9 +37,35 @@ def is_fused(optimizer: Any) -> bool:
     return type(optimizer) in (Optimizer, FusedOptimizer)
 
 
-def step_tensors(optimizer: Any, tensors: Tensors, pool: threads.Pool) -> list[Key]:
+def check_group(optimizer: Any, group: ParamGroup, path: str) -> None:
+    """Refuse an optimizer that can't obey a weight's group."""
+    if group != DEFAULT_GROUP and not isinstance(optimizer, Optimizer):
+        raise ShimError(
+            f"{path!r} has settings from param_group or lr_scale, which a plain function can't "
+            "obey. Pass a Thinc Optimizer to finish_update."
+        )
+    if group.sparse and not is_fused(optimizer):
+        raise ShimError(
+            f"{path!r} is sparse, but a {type(optimizer).__name__} may keep state for the whole "
+            "table. Use Adam, RAdam or SGD, of Thinc or of thinc_shims."
+        )
+
+
+def step_tensors(
+    optimizer: Any, tensors: Tensors, pool: threads.Pool, groups: Sequence[ParamGroup] | None
+) -> list[Key]:
     """Take the fused step on tensors that are known by their addresses."""
-    return _fused().fused_step(optimizer, tensors, pool)
+    return _fused().fused_step(optimizer, tensors, pool, groups)
+
+
+def squared_norm(arrays: Sequence[Array], pool: threads.Pool = threads.POOL) -> float:
+    """Sum the squares of all values, in float64."""
+    by_device: dict[devices.Device, list[Array]] = {}
+    for array in arrays:
+        if array.size:
+            plain = array if is_plain(array) else aligned_copy(array, FLOAT32)
+            by_device.setdefault(devices.device_of(array), []).append(plain)
+    return sum(_fused().squared_norm(x, device, pool) for device, x in by_device.items())
 
 
 @functools.cache
@@ -48,15 +81,25 @@ def step(
     pool: threads.Pool = threads.POOL,
 ) -> list[Key]:
     """Fill each `result`. If some gradients aren't finite, change nothing and return their keys."""
+    if not (sparse := [(x.key, x.sparse) for x in updates if x.sparse is not None]):
+        return _step(optimizer, updates, pool)
+    with contextlib.ExitStack() as stack:
+        for key, gradient in sparse:
+            stack.enter_context(state_of_rows(optimizer, key, gradient))  # type: ignore[arg-type]
+        return _step(optimizer, updates, pool)
+
+
+def _step(optimizer: Any, updates: Sequence[Update], pool: threads.Pool) -> list[Key]:
     places = {devices.device_of(update.weights) for update in updates}
     if is_fused(optimizer) and len(places) == 1:
-        return step_tensors(optimizer, _fused().tensors_of(updates, places.pop()), pool)
+        tensors = _fused().tensors_of(updates, places.pop())
+        return step_tensors(optimizer, tensors, pool, [update.group for update in updates])
     finite = _are_finite([update.gradient for update in updates])
     if not all(finite):
         return [update.key for update, good in zip(updates, finite, strict=True) if not good]
     for update in updates:
-        with devices.selected(devices.device_of(update.weights)):
-            _call(optimizer, *update)
+        with devices.selected(devices.device_of(update.weights)), in_group(optimizer, update.group):
+            _call(optimizer, update.key, update.weights, update.gradient, update.result)
     return []
 
 

@@ -26,12 +26,7 @@ class FusedOptimizer(Optimizer):
         row = (weights.size, place, address_of(gradient), place)
         tensors = Tensors([key], [weights.shape], [row], device_of(weights))
         if fused_step(self, tensors, rate_scale=lr_scale):
-            warnings.warn(
-                f"Skipped a step of {key[1]!r} in layer {key[0]}, because its gradient holds a NaN "
-                "or an infinity. Check the inputs, the loss and the learning rate.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            warn_of_skipped_step(key)
         gradient.fill(0)
         return weights, gradient
 
@@ -54,6 +49,15 @@ class FusedOptimizer(Optimizer):
                 array[...] = results[index]
                 results[index] = array
         return results[0], results[1]
+
+
+def warn_of_skipped_step(key: Key) -> None:
+    warnings.warn(
+        f"Skipped a step of {key[1]!r} in layer {key[0]}, because its gradient holds a NaN "
+        "or an infinity. Check the inputs, the loss and the learning rate.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
 
 
 def _can_fuse(weights: Array, gradient: Array) -> bool:

@@ -13,9 +13,16 @@ Key = tuple[int, str]
 # The columns of the table of tensors, of that of their state, and of that of their settings.
 SIZE, WEIGHTS, GRADIENT, RESULT = range(4)
 MOM1, MOM2, AVERAGE = range(3)
-RULE, RATE, SHARE, SCALE = range(4)
+RULE, RATE, SHARE, PENALTY, DECAY, SCALE = range(6)
 
 PLAIN, MOMENTUM, ADAPTIVE = range(3)
+
+_MAX_AVERAGE_DECAY = 0.9999
+
+
+def average_decay(count: int) -> float:
+    """Return the share of a moving average that a tensor's nth update keeps."""
+    return min((1 + count) / (10 + count), _MAX_AVERAGE_DECAY)
 
 
 class Shared(NamedTuple):
@@ -24,8 +31,6 @@ class Shared(NamedTuple):
     beta1: float
     beta2: float
     eps: float
-    penalty: float
-    decay: float
 
 
 class Tensors(NamedTuple):

@@ -30,6 +30,7 @@ from .building import build, empty_outputs, has_empty
 from .error_context import ErrorContext
 from .loss_scale import LossScale
 from .serialization import SavedShim, read_bytes, read_file
+from .settings import Settings
 from .slots import KeyId, Slot
 from .step import step_weights
 from .turns import Turn
@@ -81,6 +82,7 @@ class FrameworkShim(Shim):
         super().__init__(None, config, optimizer)
         self.id = KeyId.new()
         self._seeds = Seeds.generator
+        self._settings = Settings()
         self._model = model
 
     # The wrapped model
@@ -109,7 +111,7 @@ class FrameworkShim(Shim):
     def _adopt(self, module: Any) -> Weights:
         """Prepare a model for this shim: its backend, options, device and gradients."""
         backend = self._new_backend(module)
-        weights = Weights(backend, self.id)
+        weights = Weights(backend, self.id, self._settings)
         weights.runtime.check_fork(backend)
         options.apply_options(backend, self._options)
         follow_thinc(backend)
@@ -203,7 +205,10 @@ class FrameworkShim(Shim):
         with guarded(), self._failing_on(inputs), Turn(weights):
             needs_spec, is_empty = self._check(weights, inputs)
             outputs, pullback = self._prepare(inputs, is_empty), None
-            weights.refresh()
+            weights.refresh().is_in_step = True
+            if weights.settings.has_groups:
+                tables = [slot.handle for slot, group in weights.groups().items() if group.sparse]
+                weights.internals.ask_for_rows(tables)
             if self._seeds is not Seeds.generator and Seeds.generator is not None:
                 self._seeds = Seeds.generator
                 backend.reseed(Seeds.generator)
@@ -284,7 +289,7 @@ class FrameworkShim(Shim):
             self.backend.set_dropout(rate)
 
     def finish_update(self, optimizer: Callable[..., Any]) -> None:
-        if self._weights is None:
+        if self._weights is None or self._settings.stop_gradient:
             return
         weights = self._checked_weights()
         with uninterrupted(), ErrorContext(self), Turn(weights):
@@ -375,12 +380,12 @@ class FrameworkShim(Shim):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _seeds=Seeds.generator)
+        vars(self).update({"_settings": Settings(), **state}, _seeds=Seeds.generator)
         self.id.reserve()
         if state.get("_weights") is not None:
             backend, progress = state["_weights"]
             options.apply_options(backend, self._options)
-            self._weights = Weights(backend, self.id)
+            self._weights = Weights(backend, self.id, self._settings)
             self.weights.resume(progress)
 
     # Saving
@@ -460,13 +465,18 @@ def shim_for(
 def shim_in_place(module: Any) -> FrameworkShim:
     """Make a shim that leaves the model on its device, and with the gradients that it has."""
     shim = FrameworkShim(None)
-    shim._weights = Weights(backend_in_place(module), shim.id)
+    shim._weights = Weights(backend_in_place(module), shim.id, shim._settings)
     return shim
 
 
 def is_filled(shim: FrameworkShim) -> bool:
     """Tell whether the shim holds a model, and is no empty slot."""
     return shim._weights is not None
+
+
+def settings_of(shim: FrameworkShim) -> Settings:
+    """Return the settings of the shim's weights, which an empty slot has too."""
+    return shim._settings
 
 
 def is_initializing(shim: FrameworkShim) -> bool:

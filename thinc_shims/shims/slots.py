@@ -14,6 +14,7 @@ from thinc_shims.arrays import FLOAT32, Array, aligned_copy, module_of
 from thinc_shims.backend.contract import Backend
 from thinc_shims.devices import device_of, moved
 from thinc_shims.optimizers.table import Key
+from thinc_shims.row_gradient import RowGradient
 
 
 class _Reservation:
@@ -78,23 +79,35 @@ class OpenTapes(set["weakref.ref[Tape]"]):
     def __init__(self, weights: Any) -> None:
         self._weights = weakref.ref(weights)
 
-    def watch(self, slot: "Slot") -> None:
-        """Let a slot find these tapes, and forget those of models that are gone."""
-        others = [x for x in slot.tapes if x is not self and x._weights() is not None]
-        slot.tapes = [*others, self]
+    def watch(self, slot: "Slot") -> list[Any]:
+        """Let a slot find these tapes, and return the other wrapped models that have the slot."""
+        pairs = [(x, owner) for x in slot.tapes if x is not self and (owner := x._weights())]
+        slot.tapes = [*[tapes for tapes, _ in pairs], self]
+        return [owner for _, owner in pairs]
 
 
 class Slot:
     """One variable's optimizer key and gradient. Shims that share a variable share its slot."""
 
-    __slots__ = ("__weakref__", "gradient", "handle", "host", "key", "master", "segment", "tapes")
+    __slots__ = (
+        "__weakref__",
+        "gradient",
+        "handle",
+        "host",
+        "key",
+        "master",
+        "segment",
+        "tapes",
+        "trained",
+    )
 
     def __init__(self, handle: Any, key: Key) -> None:
         self.handle = handle
         self.key = key
         self.host: WeightOwner | None = None
         self.tapes: list[OpenTapes] = []  # Those of each wrapped model that has the variable.
-        self.gradient: Array | None = None
+        self.gradient: Array | RowGradient | None = None
+        self.trained: Array | None = None  # Inside `use_params`, its own value waits here.
         self.segment: Array | None = None  # Its part of a flat gradient buffer.
         self.master: Array | None = None  # A half-precision variable has float32 weights here.
 

@@ -5,6 +5,7 @@ through `Weights.store`.
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +15,19 @@ from thinc_shims import devices
 from thinc_shims.arrays import FLOAT32, Array, aligned_copy, aligned_empty, is_plain
 from thinc_shims.devices import device_of, moved
 from thinc_shims.errors import ShimError
-from thinc_shims.optimizers.step import Update, is_fused, step, step_tensors
+from thinc_shims.optimizers.groups import DEFAULT_GROUP, ParamGroup, drop_state
+from thinc_shims.optimizers.sparse import RowAverages
+from thinc_shims.optimizers.step import Update, check_group, is_fused, step, step_tensors
 from thinc_shims.optimizers.table import Key, Tensors
+from thinc_shims.row_gradient import RowGradient
 
 from .slots import Slot, Tape
+from .sparse_step import make_averages_dense, row_update, store_rows
 from .weights import Weights
+
+Groups = dict[Slot, ParamGroup]
+
+_key_of = operator.attrgetter("key")
 
 
 def step_weights(weights: Weights, optimizer: Callable[..., Any]) -> list[str]:
@@ -26,26 +35,38 @@ def step_weights(weights: Weights, optimizer: Callable[..., Any]) -> list[str]:
     for slot in weights.slots:
         if slot.host is not None:
             slot.host.refuse_step()
+    groups = weights.groups()
+    if groups and not is_fused(optimizer):
+        for slot, group in groups.items():
+            check_group(optimizer, group, weights.slots[slot])
+    weights.is_in_step = False
     for slot in weights.frozen:
         weights.set_gradient(slot, None)
+        if weights.slots[slot] in weights.settings.frozen:
+            drop_state(optimizer, slot.key)
     with weights.internals.updating():
         if not devices.HAS_CUPY:
-            return _step(weights, optimizer)
+            return _step(weights, optimizer, groups)
         weights.backend.fence()
         with devices.selected(weights.backend.gpu_id):
-            return _step(weights, optimizer)
+            return _step(weights, optimizer, groups)
 
 
-def _step(weights: Weights, optimizer: Callable[..., Any]) -> list[str]:
+def _step(weights: Weights, optimizer: Callable[..., Any], groups: Groups) -> list[str]:
     backend = weights.backend
+    sparse = {slot for slot, group in groups.items() if group.sparse}
+    averages = getattr(optimizer, "averages", None)
+    if averages and RowAverages in map(type, map(averages.get, map(_key_of, weights.trainable))):
+        make_averages_dense(weights, optimizer, [x for x in weights.trainable if x not in sparse])
     is_free = backend.in_place and not weights.overlapping() and not Tape.reading(weights.slots)
-    if is_free and is_fused(optimizer) and (found := _by_address(weights)):
+    if is_free and not sparse and is_fused(optimizer) and (found := _by_address(weights)):
         slots, tensors = found
         weights.deferred.cancel()
-        refused = step_tensors(optimizer, tensors, weights.runtime.pool)
-    elif gradients := _gradients(weights):
+        each = [groups.get(slot, DEFAULT_GROUP) for slot in slots] if groups else None
+        refused = step_tensors(optimizer, tensors, weights.runtime.pool, each)
+    elif gradients := _gradients(weights, sparse):
         slots = list(gradients)
-        refused = _step_arrays(weights, optimizer, gradients)
+        refused = _step_arrays(weights, optimizer, gradients, groups)
     else:
         return []
     backend.fence()
@@ -66,6 +87,8 @@ def _by_address(weights: Weights) -> tuple[list[Slot], Tensors] | None:
         tensor = internals.held_tensor(slot.handle) if is_held else slot.gradient
         if tensor is None:
             continue
+        if type(tensor) is RowGradient:
+            return None
         value, gradient = span(slot.handle), gradient_span(tensor)
         if value is None or gradient is None or value[1:] != gradient[1:] or 0 in value[1]:
             return None
@@ -78,31 +101,46 @@ def _by_address(weights: Weights) -> tuple[list[Slot], Tensors] | None:
     return slots, Tensors([slot.key for slot in slots], shapes, rows, places.pop())
 
 
-def _gradients(weights: Weights) -> dict[Slot, Array]:
+def _gradients(weights: Weights, sparse: set[Slot]) -> dict[Slot, Any]:
     """Collect the gradients to step on, and clear those that have no elements."""
     found = {}
     for slot in weights.trainable:
-        if (gradient := weights.gradient(slot)) is not None and gradient.size:
+        gradient = weights.stored_gradient(slot) if slot in sparse else weights.gradient(slot)
+        if gradient is None:
+            continue
+        if slot in sparse and not isinstance(gradient, RowGradient) and gradient.size:
+            gradient = RowGradient.of_dense(gradient)
+        if (gradient.values if isinstance(gradient, RowGradient) else gradient).size:
             found[slot] = gradient
-        elif gradient is not None:
+        else:
             weights.set_gradient(slot, None)
     return found
 
 
 def _step_arrays(
-    weights: Weights, optimizer: Callable[..., Any], gradients: dict[Slot, Array]
+    weights: Weights, optimizer: Callable[..., Any], gradients: dict[Slot, Any], groups: Groups
 ) -> list[Key]:
-    values = weights.internals.read_all([slot.handle for slot in gradients])
-    pairs = list(zip(gradients, values, strict=True))
+    tables = {
+        slot: row_update(weights, slot, gradients[slot], group)
+        for slot, group in groups.items()
+        if group.sparse and slot in gradients
+    }
+    dense = [slot for slot in gradients if slot not in tables] if tables else list(gradients)
+    pairs = list(zip(dense, weights.internals.read_all([x.handle for x in dense]), strict=True))
     updates = [_update(weights, optimizer, slot, value, gradients[slot]) for slot, value in pairs]
+    if groups:
+        grouped = zip(dense, updates, strict=True)
+        updates = [x._replace(group=groups[slot]) if slot in groups else x for slot, x in grouped]
     weights.deferred.cancel()
     if not isinstance(optimizer, Optimizer):
         optimizer = weights.deferred.through(optimizer)
-    refused = step(optimizer, updates, weights.runtime.pool)
+    refused = step(optimizer, [*updates, *tables.values()], weights.runtime.pool)
     if not refused:
         weights.store(
             [(*pair, each.weights, each.result) for pair, each in zip(pairs, updates, strict=True)]
         )
+        for slot, update in tables.items():
+            store_rows(weights, optimizer, slot, update)
     return refused
 
 

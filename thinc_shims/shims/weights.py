@@ -1,8 +1,9 @@
 """The variables of one wrapped model: their values, gradients and device."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
+from weakref import WeakSet
 
 from thinc.backends import get_current_ops
 
@@ -16,9 +17,13 @@ from thinc_shims.backend.runtime import Runtime
 from thinc_shims.devices import device_of, moved
 from thinc_shims.errors import ShimError
 from thinc_shims.interrupts import guarded
+from thinc_shims.optimizers.groups import DEFAULT_GROUP, ParamGroup
+from thinc_shims.optimizers.sparse import RowAverages
 from thinc_shims.optimizers.table import Key
+from thinc_shims.row_gradient import RowGradient
 
 from .deferred_updates import DeferredUpdates
+from .settings import Settings, group_of
 from .slots import SLOTS, KeyId, OpenTapes, Slot, Tape
 
 PARAMETERS = ("trainable", "frozen")
@@ -28,8 +33,9 @@ SAVED = SAVED_KINDS
 class Weights:
     """The table of a wrapped model's variables, by path and by slot."""
 
-    def __init__(self, backend: Backend, key_id: KeyId) -> None:
+    def __init__(self, backend: Backend, key_id: KeyId, settings: Settings | None = None) -> None:
         self.backend = backend
+        self.settings = settings or Settings()
         self.internals = internals_of(backend)
         self.runtime: Runtime = self.internals.framework.runtime
         self.key_id = key_id
@@ -46,6 +52,9 @@ class Weights:
         self._overlapping: set[Slot] | None = None
         self.deferred = DeferredUpdates()
         self.tapes = OpenTapes(self)
+        self.peers: WeakSet[Weights] | None = None  # The other models that share a variable.
+        self.is_in_step = False  # Whether it has had a training pass since its last update.
+        self._groups: tuple[Any, int, dict[Slot, ParamGroup]] = (None, 0, {})
         # A host that owns the weights sets these.
         self.follow_host: Callable[[], None] | None = None
         self.host_lock: Any = None
@@ -58,6 +67,8 @@ class Weights:
             return self
         # A tuple that comes again is known to be the same, which a list is not.
         listed, self._source = list(source), source if type(source) is tuple else None
+        if self.settings.frozen and not self.internals.can_freeze:
+            listed = [_frozen_if_in(self.settings.frozen, each) for each in listed]
         if len(listed) == len(self._listed) and all(map(_same, listed, self._listed)):
             return self
         known = [SLOTS.get(id(handle)) for _, handle, _ in listed]
@@ -71,7 +82,9 @@ class Weights:
                 while key in taken:
                     key = (self.key_id, key[1] + "'")
                 slot = SLOTS[id(handle)] = Slot(handle, key)
-            self.tapes.watch(slot)
+            for other in self.tapes.watch(slot):
+                self._meet(other)
+                other._meet(self)
             self.paths[path] = slot
             self.slots.setdefault(slot, path)
             self.kinds.setdefault(slot, kind)
@@ -84,6 +97,10 @@ class Weights:
             if is_statistic(self.backend, slot.handle, kind)
         ]
         return self
+
+    def _meet(self, other: "Weights") -> None:
+        self.peers = WeakSet() if self.peers is None else self.peers
+        self.peers.add(other)
 
     def of_kind(self, *kinds: str) -> list[Slot]:
         return [slot for slot, kind in self.kinds.items() if kind in kinds]
@@ -98,6 +115,45 @@ class Weights:
     def forget_memory(self) -> None:
         """Take note that the model's own code may have given its variables other memory."""
         self._overlapping = None
+
+    # Settings
+
+    def groups(self) -> dict[Slot, ParamGroup]:
+        """Return the groups of the trainable weights that have any but the default one.
+
+        The first model to finish its update steps a shared weight. So the settings of each peer
+        that takes part in this step count too.
+        """
+        settings = self.settings
+        if self.peers and (
+            peers := [x for x in self.peers if x.is_in_step and x.settings.has_groups]
+        ):
+            return self._find_groups([self, *peers])
+        if not settings.has_groups:
+            return {}
+        if self._groups[0] is not self.slots or self._groups[1] != settings.version:
+            self._groups = (self.slots, settings.version, self._find_groups([self]))
+        return self._groups[2]
+
+    def _find_groups(self, holders: list["Weights"]) -> dict[Slot, ParamGroup]:
+        groups = {
+            slot: group_of([(x.settings, x.slots[slot]) for x in holders if slot in x.slots])
+            for slot in self.trainable
+        }
+        return {slot: group for slot, group in groups.items() if group != DEFAULT_GROUP}
+
+    def paths_of(self, slots: Collection[Slot]) -> list[str]:
+        return [path for path, slot in self.paths.items() if slot in slots]
+
+    def set_frozen(self, slots: Collection[Slot], frozen: bool) -> None:
+        """Freeze or unfreeze these weights. Each that changes loses its gradient."""
+        changing = [x for x in slots if (self.kinds[x] == "frozen") != frozen]
+        self.internals.set_frozen([slot.handle for slot in changing], frozen)
+        self.settings.set_frozen(self.paths_of(slots), frozen)
+        self._source = None
+        for slot in changing:
+            self.set_gradient(slot, None)
+        self.refresh()
 
     # Writing
 
@@ -146,7 +202,26 @@ class Weights:
     def gradient(self, slot: Slot) -> Array | None:
         if self.backend.keeps_gradients:
             return self.backend.held_gradient(slot.handle)
+        gradient = slot.gradient
+        return gradient.dense() if isinstance(gradient, RowGradient) else gradient
+
+    def stored_gradient(self, slot: Slot) -> Array | RowGradient | None:
+        """Return a gradient as it is, and a sparse one with each of its rows once."""
+        if self.backend.keeps_gradients:
+            return self.internals.held_rows(slot.handle) or self.gradient(slot)
+        if isinstance(slot.gradient, RowGradient):
+            slot.gradient = slot.gradient.coalesced()
         return slot.gradient
+
+    def scale_gradient(self, slot: Slot, factor: float) -> None:
+        gradient = slot.gradient
+        if self.backend.keeps_gradients:
+            self.internals.scale_held_gradient(slot.handle, factor)
+        elif isinstance(gradient, RowGradient):
+            slot.gradient = gradient * factor
+        elif gradient is not None:  # The framework's memory may not be written.
+            slot.gradient = self._segment(slot, gradient)
+            module_of(gradient).multiply(gradient, FLOAT32.type(factor), out=slot.gradient)
 
     def set_gradient(self, slot: Slot, array: Array | None) -> None:
         if self.backend.keeps_gradients:
@@ -164,14 +239,23 @@ class Weights:
                 self.refresh()
                 slot = SLOTS[id(handle)]
             array = self.backend.as_array(tensor)
-            if slot.gradient is not None:
-                total = self.gather(slot, slot.gradient)
+            if isinstance(array, RowGradient) and isinstance(slot.gradient, RowGradient):
+                array = slot.gradient + array
+            elif slot.gradient is not None:
+                total = self.gather(slot, self.gradient(slot))
+                array = array.dense() if isinstance(array, RowGradient) else array
                 total += moved(array, device_of(total))
                 array = total
             slot.gradient = array
 
     def gather(self, slot: Slot, gradient: Array) -> Array:
         """Move a gradient to the slot's segment of the flat buffer, and return that segment."""
+        segment = self._segment(slot, gradient)
+        if gradient is not segment:
+            segment[...] = gradient
+        return segment
+
+    def _segment(self, slot: Slot, gradient: Array) -> Array:
         xp = module_of(gradient)
 
         def fits(each: Slot, shape: tuple[int, ...]) -> bool:
@@ -184,10 +268,7 @@ class Weights:
             views = segments([value.size for value in wanted.values()], xp)
             for (each, value), view in zip(wanted.items(), views, strict=True):
                 each.segment = view.reshape(value.shape)
-        segment: Array = slot.segment
-        if gradient is not segment:
-            segment[...] = gradient
-        return segment
+        return slot.segment
 
     # Other values
 
@@ -226,11 +307,16 @@ class Weights:
                         f"use_params got shape {given.shape} for {self.slots[slot]!r}, which has "
                         f"shape {value.shape}. Pass the averages of this model's own optimizer."
                     )
+                if isinstance(given, RowAverages):
+                    trained = value if slot.trained is None else slot.trained
+                    given = given.dense(trained if slot.master is None else slot.float32(trained))
                 given = moved(given, device_of(value)).reshape(value.shape)
                 other[slot] = aligned_copy(given, value.dtype)
         if other:
             with self.internals.updating():
                 own.update({slot: self.read(slot) for slot in other})
+                for slot in other:
+                    slot.trained = own[slot] if slot.trained is None else slot.trained
                 self.swaps += 1
                 self.replace(other)
                 self.backend.changed([slot.handle for slot in other])
@@ -239,6 +325,8 @@ class Weights:
         """Undo `swap_in`, and empty `own`."""
         with self.internals.updating():
             self.replace(own)
+        for slot, value in own.items():
+            slot.trained = None if slot.trained is value else slot.trained
         self.swaps -= 1
         own.clear()
 
@@ -256,6 +344,11 @@ class Weights:
             key[0].reserve()
             slot.key, slot.master = key, master
             self.set_gradient(slot, None if gradient is None else aligned_copy(gradient))
+
+
+def _frozen_if_in(paths: Collection[str], variable: Variable) -> Variable:
+    path, handle, kind = variable
+    return path, handle, "frozen" if kind == "trainable" and path in paths else kind
 
 
 def _same(first: Variable, second: Variable) -> bool:
@@ -277,7 +370,7 @@ def move(weights: Weights, gpu_id: devices.Device) -> None:
     for slot in weights.refresh().slots:
         slot.segment = None
         if slot.gradient is not None:
-            slot.gradient = devices.moved(slot.gradient, devices.device_of(weights.read(slot)))
+            slot.gradient = moved(weights.gradient(slot), device_of(weights.read(slot)))
 
 
 def follow_thinc(backend: Backend) -> None:

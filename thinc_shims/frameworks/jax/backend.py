@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
@@ -191,6 +191,10 @@ class FunctionBackend(JaxModel):
         with interruptible():
             return function(*inputs.args, **inputs.kwargs), None, after
 
-    def freeze(self, handle: LeafVariable) -> None:
-        leaves = self.module.tree.leaves
-        self.module.frozen |= {path for path, leaf in leaves.items() if leaf is handle}
+    def set_frozen(self, handles: Collection[LeafVariable], frozen: bool) -> None:
+        chosen = set(map(id, handles))
+        paths = {path for path, leaf in self.module.tree.leaves.items() if id(leaf) in chosen}
+        if frozen:
+            self.module.frozen = paths.union(self.module.frozen)
+        else:  # The set may hold the first part of a path, which stands for others too.
+            self.module.frozen = {x for x, _, kind in self.variables() if kind == "frozen"} - paths

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -134,8 +134,9 @@ class NnxBackend(JaxModel):
     def tie(self, path: str, handle: nnx.Variable) -> bool:
         return self._put(path, handle)
 
-    def freeze(self, handle: nnx.Variable) -> None:
-        handle.set_metadata(trainable=False)
+    def set_frozen(self, handles: Collection[nnx.Variable], frozen: bool) -> None:
+        for handle in handles:
+            handle.set_metadata(trainable=not frozen)
 
     def extra_state(self) -> dict[str, Any] | None:
         return self.contents.arrays() or None

@@ -20,7 +20,7 @@ from thinc_shims.backend.tensors import copied_tensors
 from thinc_shims.framework import passes_through
 from thinc_shims.interrupts import interruptible
 
-from . import _compat, calling, masks, members, preprocessing
+from . import _compat, calling, freezing, masks, members, preprocessing
 from .contents import Contents
 from .files import load_h5
 from .from_config import from_config
@@ -137,6 +137,11 @@ class KerasModel(BuiltinBackend):
             self._has_run = all(layer.built for layer in self.layers())
         return not self._has_run
 
+    def awaits_weights(self) -> bool:
+        empty = (keras.Layer.build, keras.Model.build)
+        unbuilt = [layer for layer in self.layers() if not layer.built] if self.is_lazy() else []
+        return any(type(layer).build not in empty for layer in unbuilt)
+
     def build_on(self, inputs: ArgsKwargs, mode: Mode) -> None:
         # This makes a real call, because build(shape) on a subclass may make no weights.
         stateful = [x for x in self.layers() if not x.built and getattr(x, "stateful", False)]
@@ -177,12 +182,8 @@ class KerasModel(BuiltinBackend):
         given = arrays[0] if structure is None else keras.tree.pack_sequence_as(structure, arrays)
         return ArgsKwargs((given,), {})
 
-    def freeze(self, handle: keras.Variable) -> None:
-        handle.trainable = False
-        for layer in self.layers():  # A frozen BatchNormalization also keeps its statistics.
-            has_parameters = layer.trainable and members.own_variables(layer)[0]
-            if has_parameters and not layer.trainable_variables:
-                layer.trainable = False
+    def set_frozen(self, handles: Collection[keras.Variable], frozen: bool) -> None:
+        freezing.set_frozen(self.module, self.variables(), handles, frozen)
 
     def state_hooks(self) -> KerasHooks:
         return KerasHooks(self)

@@ -99,7 +99,7 @@ def own_variables(layer: keras.Layer) -> tuple[list[keras.Variable], list[keras.
     if all(weight.trainable for weight in own):
         return own, []
     # Unfreezing a layer is the one public way to tell its frozen weights from its statistics.
-    flags = [(each, each.trainable) for each in (*_parents_first(layer), *layer.weights)]
+    flags = [(each, each.trainable) for each in (*parents_first(layer), *layer.weights)]
     try:
         layer.trainable = False  # TensorFlow skips an assignment that changes nothing.
         layer.trainable = True
@@ -109,11 +109,11 @@ def own_variables(layer: keras.Layer) -> tuple[list[keras.Variable], list[keras.
             each.trainable = flag
 
 
-def _parents_first(layer: keras.Layer) -> Iterator[keras.Layer]:
+def parents_first(layer: keras.Layer) -> Iterator[keras.Layer]:
     """Yield the layers of a tree, and a shared one again after each of its parents."""
     yield layer
     for each in sublayers(layer):
-        yield from _parents_first(each)
+        yield from parents_first(each)
 
 
 def seed_generators(layer: keras.Layer) -> list[keras.random.SeedGenerator]:

@@ -1,7 +1,7 @@
 """The backend for `paddle.nn.Layer`."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy
@@ -40,6 +40,7 @@ class PaddleBackend(EagerBackend):
 
     _contents: Contents | None = None
     _home: devices.Device = None  # This is the device of a layer that has no tensors.
+    _sparse: frozenset[int] = frozenset()
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -96,8 +97,10 @@ class PaddleBackend(EagerBackend):
         replace(self.module, path, handle)
         return True
 
-    def freeze(self, handle: paddle.Tensor) -> None:
-        handle.stop_gradient = True
+    def set_frozen(self, handles: Collection[paddle.Tensor], frozen: bool) -> None:
+        with PassLock.lock:
+            for handle in handles:
+                handle.stop_gradient = frozen
 
     def state_hooks(self) -> PaddleHooks:
         return PaddleHooks(self)
@@ -137,7 +140,7 @@ class PaddleBackend(EagerBackend):
             is_used = True
             with PassLock.lock, in_float32(contents.named):
                 d_inputs, d_weights = backward(
-                    roots, gradients, watched, contents.weights, retain_graph
+                    roots, gradients, watched, contents.weights, retain_graph, self._sparse
                 )
             found = zip(contents.weights, d_weights, contents.trains, strict=True)
             return d_inputs, [(x, dx) for x, dx, trains in found if dx is not None and trains]
@@ -182,6 +185,9 @@ class PaddleBackend(EagerBackend):
     def training_hold(self) -> modes.TrainingHold | None:
         return MODES.hold(self.contents.layers)
 
+    def ask_for_rows(self, handles: Collection[paddle.Tensor]) -> None:
+        self._sparse = frozenset(map(id, handles))
+
     def set_dropout(self, rate: float) -> None:
         for layer, name in self.contents.dropouts:
             vars(layer)[name] = rate
@@ -216,6 +222,7 @@ class PaddleBackend(EagerBackend):
             "module": Picklable(self.module, PaddleRules()),
             "_programs": ProgramCaches(),
             "_contents": None,
+            "_sparse": frozenset(),
         }
 
 
@@ -225,11 +232,13 @@ def backward(
     inputs: Sequence[paddle.Tensor],
     weights: Sequence[paddle.Tensor],
     retain_graph: bool,
-) -> tuple[list[Any], list[Array | None]]:
+    sparse: Collection[int] = (),
+) -> tuple[list[Any], list[Any]]:
     """Backpropagate, and return a tensor or None for each input, and an array or None per weight.
 
-    Their own `grad` stays as it was. `paddle.grad` would miss the weights inside `recompute`, which
-    runs its own backward pass.
+    The weights whose ids are in `sparse` may get a `RowGradient`. Each tensor's own `grad` stays
+    as it was. `paddle.grad` would miss the weights inside `recompute`, which runs its own backward
+    pass.
     """
     seeds: dict[int, tuple[paddle.Tensor, paddle.Tensor]] = {}
     for root, gradient in zip(roots, gradients, strict=True):
@@ -244,7 +253,7 @@ def backward(
         if pairs:
             paddle.autograd.backward(*map(list, zip(*pairs, strict=True)), retain_graph)
     finally:
-        found = _take(sources)
+        found = _take(sources, sparse)
         for source, gradient in zip(sources, before, strict=True):
             if gradient is not None:
                 source.grad = to_tensor(gradient)
@@ -255,7 +264,7 @@ def _like(root: paddle.Tensor, gradient: paddle.Tensor) -> paddle.Tensor:
     return gradient if gradient.dtype == root.dtype else gradient.astype(root.dtype)
 
 
-def _take(sources: Sequence[paddle.Tensor]) -> list[Any]:
+def _take(sources: Sequence[paddle.Tensor], sparse: Collection[int] = ()) -> list[Any]:
     """Remove the tensors' gradients, and return them as arrays.
 
     A PyLayer may give one tensor as two gradients, so all are read first, and those are copied.
@@ -264,7 +273,9 @@ def _take(sources: Sequence[paddle.Tensor]) -> list[Any]:
     addresses = set()
     for source in sources:
         gradient = source.grad
-        if gradient is not None:
+        if gradient is not None and id(source) in sparse and gradient.is_selected_rows():
+            gradient = tensors.rows_of(gradient)
+        elif gradient is not None:
             address, gradient = gradient.is_dense() and gradient.data_ptr(), to_array(gradient)
             gradient = gradient.copy() if address and address in addresses else gradient
             addresses.add(address)

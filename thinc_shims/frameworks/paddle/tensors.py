@@ -8,6 +8,7 @@ import paddle
 from thinc_shims import devices
 from thinc_shims.arrays import BFLOAT16, Array, Span, aligned_copy, aligned_empty
 from thinc_shims.errors import ShimError
+from thinc_shims.row_gradient import RowGradient
 
 from . import _compat
 
@@ -72,13 +73,18 @@ def to_array(tensor: paddle.Tensor) -> Array:
     return value_of(tensor)
 
 
+def rows_of(tensor: paddle.Tensor) -> RowGradient:
+    """Copy the gradient of a sparse embedding to the CPU."""
+    values = tensor.numpy()
+    values = values.view(BFLOAT16) if dtype_of(tensor) == BFLOAT16 else values
+    shape = (tensor.get_selected_rows().height(), *values.shape[1:])
+    return RowGradient(numpy.array(tensor.rows(), "int64"), values, shape)
+
+
 def value_of(tensor: paddle.Tensor) -> Array:
     """Return a view of a dense tensor on the CPU or a GPU, and a copy of any other."""
     if tensor.is_selected_rows():  # A sparse embedding has such a gradient.
-        rows = tensor.numpy()
-        array = numpy.zeros((tensor.get_selected_rows().height(), *rows.shape[1:]), rows.dtype)
-        numpy.add.at(array, tensor.rows(), rows)
-        return array
+        return rows_of(tensor).dense()
     if tensor.is_sparse():
         tensor = tensor.to_dense()
     dtype = dtype_of(tensor)

@@ -12,7 +12,7 @@ from thinc.types import ArgsKwargs
 
 from thinc_shims.arrays import FLOAT32, is_float
 from thinc_shims.backend.builtin import Mode
-from thinc_shims.backend.contract import Variable
+from thinc_shims.backend.contract import Kind, Variable
 from thinc_shims.backend.effects import is_state, undone
 from thinc_shims.backend.lookup import backend_named
 from thinc_shims.backend.pickling import Picklable
@@ -39,6 +39,8 @@ class ModuleBackend(OnTensorFlow):
         self.traced_rng = TracedRng()
         self._untrained: kinds.Untrained = {}
         self._held: list[Any] = []  # The variables among which those were found.
+        # A tf.Variable's own flag can't be changed, so this has the kinds that were set, by path.
+        self._chosen: dict[str, Kind] = {}
 
     @classmethod
     def accepts(cls, module: Any) -> bool:
@@ -54,10 +56,22 @@ class ModuleBackend(OnTensorFlow):
             self._untrained, self._held = kinds.untrained_in(self.module), held
         for path, item in found:
             if is_variable(item):
-                yield path, item, kinds.kind_of(path, item, self._untrained)
+                yield (
+                    path,
+                    item,
+                    self._chosen.get(path) or kinds.kind_of(path, item, self._untrained),
+                )
             else:
                 for inner, handle, kind in self._backend_of(item).variables():
                     yield f"{path}.{inner}", handle, kind
+
+    def set_frozen(self, handles: Collection[Any], frozen: bool) -> None:
+        chosen = set(map(id, handles))
+        kind: Kind = "frozen" if frozen else "trainable"
+        self._chosen.update({path: kind for path, x, _ in self.variables() if id(x) in chosen})
+        for layer in self._outer_layers():
+            if inside := [x for _, x, _ in layer.variables() if id(x) in chosen]:
+                layer.set_frozen(inside, frozen)
 
     def variable_of(self, handle: Any) -> tf.Variable:
         if isinstance(handle, tf.Variable):
@@ -82,6 +96,12 @@ class ModuleBackend(OnTensorFlow):
         """Return a backend for each Keras layer."""
         found = {id(item): item for _, item in members(self.module) if is_keras(item, "Layer")}
         return [self._backend_of(layer) for layer in found.values()]
+
+    def _outer_layers(self) -> list[Any]:
+        """Return a backend for each Keras layer that lies in no other."""
+        backends = self._layers()
+        inner = {id(x) for each in backends for x in each.layers() if x is not each.module}
+        return [each for each in backends if id(each.module) not in inner]
 
     def settings(self) -> Hashable:
         # They are compared as text, because NaN differs from itself.
@@ -138,10 +158,7 @@ class ModuleBackend(OnTensorFlow):
         return outputs, tf.add_n(totals) if totals else None
 
     def _losses(self) -> list[tf.Tensor]:
-        backends = self._layers()
-        inner = {id(x) for each in backends for x in each.layers() if x is not each.module}
-        outer = [each.module for each in backends if id(each.module) not in inner]
-        return [loss for layer in outer for loss in layer.losses]
+        return [loss for layer in self._outer_layers() for loss in layer.module.losses]
 
     # Randomness
 
@@ -187,6 +204,11 @@ class ModuleBackend(OnTensorFlow):
         # Nothing tells whether the first call will make variables.
         return not self._has_run
 
+    def awaits_weights(self) -> bool:
+        return self.is_lazy() and (
+            not any(self.variables()) or any(x.awaits_weights() for x in self._layers())
+        )
+
     def needs_example(self) -> bool:
         return True
 
@@ -215,8 +237,9 @@ class ModuleBackend(OnTensorFlow):
         return "\n".join([type(self.module).__name__, *shapes])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"module": Picklable(self.module, ModuleRules()), "_has_run": self._has_run}
+        module = Picklable(self.module, ModuleRules())
+        return {"module": module, "_has_run": self._has_run, "chosen": self._chosen}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, state["module"])
-        self._has_run = state["_has_run"]
+        self._has_run, self._chosen = state["_has_run"], state.get("chosen", {})

@@ -6,7 +6,7 @@ normalisation statistics come out right, and a backprop sees the weights of its 
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy
@@ -15,12 +15,15 @@ import tensorflow as tf
 from thinc_shims import pytree
 from thinc_shims.backend.builtin import VjpFunction
 from thinc_shims.backend.contract import Gradients
+from thinc_shims.devices import device_of, moved
 from thinc_shims.interrupts import interruptible
 from thinc_shims.pytree import TreeDef
+from thinc_shims.row_gradient import RowGradient
 
 from .executing import caller
 from .members import is_variable
 from .slicing import ancestors, extract
+from .tensors import to_array
 
 ModelFunction = Callable[[Sequence[tf.Tensor]], tuple[Any, tf.Tensor | None]]
 Trainable = Callable[[], list[tuple[Any, tf.Variable]]]
@@ -96,8 +99,14 @@ class TrainingGraph(TracedPass):
     """A traced training pass, as a forward function and a backward function."""
 
     def __init__(
-        self, call: ModelFunction, specs: Sequence[tf.TensorSpec], trainable: Trainable, xla: bool
+        self,
+        call: ModelFunction,
+        specs: Sequence[tf.TensorSpec],
+        trainable: Trainable,
+        xla: bool,
+        sparse: Collection[int] = (),
     ) -> None:
+        """Trace the pass. The handles whose ids are in `sparse` may get `IndexedSlices`."""
         super().__init__(specs)
         made: dict[str, Any] = {}
 
@@ -114,9 +123,14 @@ class TrainingGraph(TracedPass):
             gradients = differentiate(
                 tape, [roots[index] for index in wanted], seeds, [*inputs, *(v for _, v in pairs)]
             )
-            gradients = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
-            made.update(roots=roots, seeds=seeds, gradients=gradients, inputs=inputs)
             self._wanted, self._handles = wanted, [handle for handle, _ in pairs]
+            gradients = densified(gradients, self._handles, sparse)
+            # The rows of the sparse ones come after all gradients, in this order.
+            self._slices = [i for i, x in enumerate(gradients) if isinstance(x, tf.IndexedSlices)]
+            for index in self._slices:
+                gradients.append(gradients[index].indices)
+                gradients[index] = gradients[index].values
+            made.update(roots=roots, seeds=seeds, gradients=gradients, inputs=inputs)
             self._count = len(roots) - (loss is not None)
             return roots + [each for each in gradients if each is not None]
 
@@ -182,11 +196,16 @@ class TrainingGraph(TracedPass):
             for index, reach in zip(self._wanted, self._reach, strict=True):
                 seeds.append(seed_for(roots[index], given[index]))
                 reached |= set() if given[index] is None else reach
-            found: list[Any] = [None] * (count + len(self._handles))
+            size = count + len(self._handles)
+            found: list[Any] = [None] * (size + len(self._slices))
             if reached:
                 for position, gradient in enumerate(self._backward([*seeds, *residuals])):
-                    found[self._present[position]] = gradient if position in reached else None
-            return split(found, count, self._handles)
+                    index = self._present[position]
+                    found[index] = gradient if position in reached or index >= size else None
+            for index, rows in zip(self._slices, found[size:], strict=True):
+                if found[index] is not None:
+                    found[index] = tf.IndexedSlices(found[index], rows)
+            return split(found[:size], count, self._handles)
 
         return self.treedef.unflatten(roots[: self._count]), pullback
 
@@ -237,6 +256,17 @@ def differentiate(
     return [next(found) if is_differentiable(source) else None for source in sources]
 
 
+def densified(gradients: list[Any], handles: list[Any], sparse: Collection[int]) -> list[Any]:
+    """Make tensors of the gradients of the inputs and the variables, unless they stay sparse."""
+    owners = [*[None] * (len(gradients) - len(handles)), *handles]
+    return [
+        x
+        if x is None or (isinstance(x, tf.IndexedSlices) and id(owner) in sparse)
+        else tf.convert_to_tensor(x)
+        for x, owner in zip(gradients, owners, strict=True)
+    ]
+
+
 def seed_for(root: tf.Tensor, gradient: Any) -> tf.Tensor:
     """Convert an output's gradient to a tensor of the output's type. None gives zeros."""
     if gradient is None:
@@ -248,4 +278,14 @@ def seed_for(root: tf.Tensor, gradient: Any) -> tf.Tensor:
 def split(gradients: list[Any], count: int, handles: list[Any]) -> Gradients:
     """Separate the gradients of the `count` inputs from those of the variables."""
     pairs = zip(handles, gradients[count:], strict=True)
-    return gradients[:count], [pair for pair in pairs if pair[1] is not None]
+    return gradients[:count], [
+        (handle, _row_gradient(handle, x) if isinstance(x, tf.IndexedSlices) else x)
+        for handle, x in pairs
+        if x is not None
+    ]
+
+
+def _row_gradient(handle: Any, slices: tf.IndexedSlices) -> RowGradient:
+    values = to_array(slices.values)
+    rows = moved(to_array(slices.indices), device_of(values))
+    return RowGradient(rows, values, tuple(handle.shape))

@@ -1,7 +1,7 @@
 """The part of a backend that runs on TensorFlow: as graphs where it can, else eagerly."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -9,13 +9,14 @@ import tensorflow as tf
 from thinc.types import ArgsKwargs
 
 from thinc_shims import devices, pytree
-from thinc_shims.arrays import FLOAT32, Array, check_integers
+from thinc_shims.arrays import FLOAT32, Array, aligned_copy, check_integers
 from thinc_shims.backend.builtin import BuiltinBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients
 from thinc_shims.backend.effects import is_state, undone
 from thinc_shims.backend.trace_cache import BoundedCache, EagerWarning, cache_key
 from thinc_shims.errors import ShimError
 from thinc_shims.framework import passes_through
+from thinc_shims.row_gradient import RowGradient
 
 from . import _compat, executing, graphs, open_axes, tensors
 
@@ -30,6 +31,7 @@ class OnTensorFlow(BuiltinBackend):
     outputs_with_inputs = False
     jit_compile = False
     chosen_device: str | None = None
+    _sparse: frozenset[int] = frozenset()
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -96,6 +98,25 @@ class OnTensorFlow(BuiltinBackend):
         targets = [each.handle for each in variables]
         executing.assigner(len(handles))([*targets, *map(tensors.to_tensor, arrays)])
 
+    def ask_for_rows(self, handles: Collection[Any]) -> None:
+        self._sparse = frozenset(map(id, handles))
+
+    def read_rows(self, handle: Any, gradient: RowGradient) -> Array | None:
+        variable = self.variable_of(handle)
+        if tuple(variable.shape) != gradient.shape:
+            return None
+        return tensors.to_array(
+            variable.sparse_read(tensors.to_tensor(aligned_copy(gradient.rows)))
+        )
+
+    def write_rows(self, handle: Any, rows: Array, values: Array) -> bool:
+        variable = self.variable_of(handle)
+        if variable.dtype is not tf.float32:
+            return False
+        indices, updates = tensors.to_tensor(aligned_copy(rows)), tensors.to_tensor(values)
+        tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=indices, updates=updates)
+        return True
+
     @property
     def compiles_shapes(self) -> bool:  # type: ignore[override]
         return self.jit_compile
@@ -157,7 +178,7 @@ class OnTensorFlow(BuiltinBackend):
         if kind is None:
             return "an input is neither an array nor a plain value."
         variables = tuple([(id(handle), role) for _, handle, role in self.variables()])
-        key = (records, mode, kind, variables, self.settings(), self.jit_compile)
+        key = (records, mode, kind, variables, self.settings(), self.jit_compile, self._sparse)
         shapes = tuple([tuple(tensor.shape) for tensor in flat])
         known, by_shape = self._graphs.get(key) or self._graphs.put(key, ([], BoundedCache(1024)))
         return by_shape.get(shapes) or by_shape.put(
@@ -193,7 +214,11 @@ class OnTensorFlow(BuiltinBackend):
                             call, plain or graphs.InferenceGraph(call, specs), flat
                         )
                 outcome = outcome or graphs.TrainingGraph(
-                    lambda x: call(x, mode.training), specs, self.trainable, self.jit_compile
+                    lambda x: call(x, mode.training),
+                    specs,
+                    self.trainable,
+                    self.jit_compile,
+                    self._sparse,
                 )
                 break
             except Exception as error:
@@ -228,8 +253,8 @@ class OnTensorFlow(BuiltinBackend):
             found = graphs.differentiate(
                 tape, [x for x, _ in pairs], [x for _, x in pairs], sources
             )
-            found = [each if each is None else _plain(each) for each in found]
-            return graphs.split(found, len(flat), [handle for handle, _ in trainable])
+            handles = [handle for handle, _ in trainable]
+            return graphs.split(graphs.densified(found, handles, self._sparse), len(flat), handles)
 
         return outputs, pullback
 

@@ -52,7 +52,7 @@ class SavedModelBackend(ModuleBackend):
         return is_loaded(module) or is_function(module)
 
     def variables(self) -> Iterator[Variable]:
-        return iter(self._variables)
+        return ((path, x, self._chosen.get(path, kind)) for path, x, kind in self._variables)
 
     def _layers(self) -> list[Any]:
         return []
@@ -125,6 +125,7 @@ class SavedModelBackend(ModuleBackend):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, state["module"], state.get("kinds"))
+        self._chosen = state.get("chosen", {})
 
 
 @contextlib.contextmanager

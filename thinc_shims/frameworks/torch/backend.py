@@ -134,9 +134,6 @@ class TorchBackend(Autocasting):
         setattr(self.module.get_submodule(prefix), name, handle)
         return True
 
-    def freeze(self, handle: torch.Tensor) -> None:
-        handle.requires_grad_(False)
-
     def recipe(self) -> dict[str, Any] | None:
         return recipe_of(_compat.uncompiled(self.module))
 

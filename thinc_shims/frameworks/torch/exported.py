@@ -83,9 +83,6 @@ class ExportedBackend(Autocasting):
             self._unlifted = list(map(id, self._state().values()))
         return self._plain.tie(path, handle)
 
-    def freeze(self, handle: torch.Tensor) -> None:
-        self._plain.freeze(handle)
-
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
         return self._plain.input_dtype(dtype)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from thinc_shims.arrays import Array, Span
 from thinc_shims.backend.builtin import EagerBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients
 from thinc_shims.errors import ShimError
+from thinc_shims.row_gradient import RowGradient
 
 from . import _compat, tensors
 
@@ -76,6 +77,23 @@ class OnTorch(EagerBackend):
 
     def held_tensor(self, handle: Any) -> torch.Tensor | None:
         return self.tensor_of(handle).grad
+
+    def held_rows(self, handle: Any) -> RowGradient | None:
+        gradient = self.tensor_of(handle).grad
+        if gradient is None or not gradient.is_sparse or gradient.sparse_dim() != 1:
+            return None
+        summed = gradient.detach().coalesce()
+        rows, values = summed.indices()[0], summed.values().float().contiguous()
+        return RowGradient(self.to_array(rows), self.to_array(values), tuple(summed.shape), True)
+
+    def set_frozen(self, handles: Collection[Any], frozen: bool) -> None:
+        for handle in handles:
+            self.tensor_of(handle).requires_grad_(not frozen)
+
+    def scale_held_gradient(self, handle: Any, factor: float) -> None:
+        if (gradient := self.tensor_of(handle).grad) is not None:
+            with torch.no_grad():
+                gradient.mul_(factor)
 
     def scale_held_gradients(self, factor: float) -> None:
         held = (self.held_tensor(x) for _, x, kind in self.variables() if kind == "trainable")
