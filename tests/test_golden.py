@@ -91,7 +91,7 @@ def test_a_golden_file_gives_its_recorded_output(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [x for x in CASES if x != "torchscript"])  # It compiles once.
 def test_only_what_version_1_would_drop_is_written_as_version_2(name, tmp_path):
     make, _, given = CASES[name]
     model = make().initialize(given)

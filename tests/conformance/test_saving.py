@@ -35,7 +35,8 @@ def test_bytes_load_into_a_fresh_instance_with_their_statistics(kit):
 
 
 def test_plain_arrays_load_and_a_later_failure_undoes_that(kit):
-    arrays, model = parameters(trained(kit.Unregistered())), wrap(kit.Unregistered())
+    arrays = parameters(trained(kit.Unregistered()))
+    model = wrap(kit.Unregistered()).initialize(X)
     before = model.to_bytes()
     with pytest.raises(KeyError), undone_on_failure(model.shims[0].weights):
         load_arrays(model, arrays, strict=False)
