@@ -237,7 +237,8 @@ if keras.backend.backend() == "torch":
 
         source, target = make(), make()
         source.layers[0].module.running_mean += 5
-        close(through_bytes(ts.wrap(source), ts.wrap(target)).predict(X), output(source))
+        expected = keras.ops.convert_to_numpy(source(X, training=False))
+        close(through_bytes(ts.wrap(source), ts.wrap(target)).predict(X), expected)
 
 
 def test_plain_arrays_go_through_the_methods_and_leave_the_layers_other_state():
