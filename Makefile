@@ -35,6 +35,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.training --json $(VENV)/speed.json
 	$(BIN)/python -m benchmarks.plot $(VENV)/speed.json docs/speed.png
 	$(BIN)/python -m benchmarks.optimizer
+	$(BIN)/python -m benchmarks.finetuning
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.parallel

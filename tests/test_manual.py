@@ -12,7 +12,7 @@ from tests.reference import close, layer_weights, random, train
 from thinc_shims import parameters, wrap, wrap_sequences
 
 
-@pytest.mark.parametrize("page", ["wrapping", "saving", "sequences", "gpu"])
+@pytest.mark.parametrize("page", ["wrapping", "finetuning", "saving", "sequences", "gpu"])
 def test_the_code_in_a_page_runs(page):
     assert hasattr(run_code(f"docs/{page}.md"), "model")
 

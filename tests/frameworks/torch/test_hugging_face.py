@@ -19,8 +19,8 @@ def tokenizer():
     return transformers.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)})
 
 
-def bert(kind=transformers.BertModel):
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+def bert(kind=transformers.BertModel, layers=1):
+    sizes = {"hidden_size": 8, "num_hidden_layers": layers, "num_attention_heads": 2}
     rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     return kind(transformers.BertConfig(vocab_size=8, intermediate_size=8, **sizes, **rates)).eval()
 
@@ -82,6 +82,41 @@ def test_the_example_learns_from_a_csv_as_a_spreadsheet_saves_it(
     finetune([str(each) for each in (path, path, *options)])
     assert "4 texts in 2 classes: 100.0%" in capsys.readouterr().out
     assert (tmp_path / "labels.txt").read_text() == "no\nyes\n"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "unchanged"),
+    [("full", []), ("half", ["embeddings.word", "layer.0."]), ("lora", ["embeddings.word"])],
+)
+def test_each_recipe_learns_and_its_encoder_loads_back(
+    recipe, unchanged, tokenizer, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    main = runpy.run_path(str(ROOT / "examples" / "finetune_recipes.py"))["main"]
+    (base := bert(layers=2)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    (path := tmp_path / "rows.csv").write_text("text,category\ngood,yes\nbad,no\nvery bad,no\n")
+    options = [
+        "--model",
+        tmp_path,
+        "--recipe",
+        recipe,
+        "--epochs",
+        80,
+        "--output",
+        tmp_path / "out",
+    ]
+    model = main([str(each) for each in (path, path, *options)])
+    assert "3 texts in 2 classes: 100.0%" in capsys.readouterr().out
+
+    tuned = transformers.AutoModel.from_pretrained(tmp_path / "out" / "encoder")
+    X = tokenizer(["very good", "bad"], padding=True, return_tensors="pt")
+    arrays = {name: tensor.numpy() for name, tensor in X.items()}
+    live = model.layers[0].layers[0].predict(arrays).last_hidden_state
+    close(tuned(**X).last_hidden_state.detach(), live)
+    for name in ("embeddings.word", "layer.0.", "layer.1."):
+        pairs = zip(base.named_parameters(), tuned.parameters(), strict=True)
+        assert all(a.equal(b) for (path, a), b in pairs if name in path) == (name in unchanged)
 
 
 @pytest.mark.parametrize(
