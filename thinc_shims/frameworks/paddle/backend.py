@@ -171,7 +171,7 @@ class PaddleBackend(EagerBackend):
             stack.enter_context(MODES.for_pass(layers, training))
         stack.enter_context(in_float32(named))
         if contents.needs_guards:
-            stack.enter_context(checked_inputs(layers, bool(functions)))
+            stack.enter_context(checked_inputs(layers, bool(functions), self._sparse))
         if functions:
             stack.enter_context(self._programs.current(functions, layers, named))
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -83,24 +83,44 @@ Arguments = tuple[tuple, dict[str, Any]]
 
 
 @contextlib.contextmanager
-def checked_inputs(layers: Sequence[nn.Layer], traced: bool) -> Iterator[None]:
+def checked_inputs(
+    layers: Sequence[nn.Layer], traced: bool, sparse: Collection[int]
+) -> Iterator[None]:
     """Check the inputs of those of Paddle's CPU kernels that would read outside their memory.
 
-    With `traced`, the checks may become part of a program, and can't look at values.
+    With `traced`, the checks may become part of a program, and can't look at values. `sparse` has
+    the ids of the tables whose gradients may stay sparse.
     """
     with contextlib.ExitStack() as stack:
         for layer in layers:
             hook: Any = None
             if isinstance(layer, nn.Embedding):
-                # The sparse gradient trains the padding row, and would be made dense anyway.
-                _compat.make_dense(stack, layer)
+                _spare_padding_row(stack, layer, id(layer.weight) in sparse and not traced)
                 hook = _check_ids_in_graph if traced else _check_ids
             elif isinstance(layer, _compat.RECURRENT.value):
                 stack.enter_context(_unfrozen(vars(layer).get(_compat.FUSED_WEIGHTS, ())))
                 hook = _check_steps if traced else _check_lengths
-            if hook and type(layer).forward in (nn.Embedding.forward, nn.LSTM.forward):
+            if hook and _is_stock(layer):
                 _compat.add_pre_hook(stack, layer, hook)
         yield
+
+
+def _spare_padding_row(stack: contextlib.ExitStack, layer: nn.Embedding, is_sparse: bool) -> None:
+    """Keep an embedding's padding row from being trained, as Paddle's sparse gradient would."""
+    if not is_sparse or (layer.padding_idx is not None and not _is_stock(layer)):
+        _compat.make_dense(stack, layer)
+    elif layer.padding_idx is not None:
+        stack.callback(layer.register_forward_post_hook(_mask_padding, with_kwargs=True).remove)
+
+
+def _is_stock(layer: nn.Layer) -> bool:
+    return type(layer).forward in (nn.Embedding.forward, nn.LSTM.forward)
+
+
+def _mask_padding(layer: nn.Embedding, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
+    (ids,) = (*args, *kwargs.values())
+    is_real = ids != layer.padding_idx % layer.weight.shape[0]
+    return output * is_real.astype(output.dtype).unsqueeze(-1)
 
 
 @contextlib.contextmanager

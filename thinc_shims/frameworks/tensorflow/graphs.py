@@ -169,7 +169,8 @@ class TrainingGraph(TracedPass):
         residuals = list(
             {x.name: x for x in needed if is_early(x.op) and x.name not in captured}.values()
         )
-        effects = [op for op in early if op.op_def.is_stateful]
+        # A read that nothing uses may still copy its variable, such as a whole table for its shape.
+        effects = [op for op in early if op.op_def.is_stateful and op.type != "ReadVariableOp"]
         forward = ancestors([*(x.op for x in roots + residuals), *effects], given.__contains__)
         if xla and any(each.dtype == tf.variant for each in residuals):
             xla = False

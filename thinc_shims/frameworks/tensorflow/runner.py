@@ -115,6 +115,8 @@ class OnTensorFlow(BuiltinBackend):
             return False
         indices, updates = tensors.to_tensor(aligned_copy(rows)), tensors.to_tensor(values)
         tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=indices, updates=updates)
+        # That makes each later read copy the table, and Keras reads it for a lookup.
+        tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
         return True
 
     @property
