@@ -160,13 +160,18 @@ def passes_through(error: BaseException) -> bool:
     That holds for running out of memory, and for a framework's control flow. Neither is a fault
     of the input or of the model.
     """
-    bases = [(cls.__module__.partition(".")[0], cls.__name__) for cls in type(error).__mro__]
-    if any(name.endswith(("MemoryError", "ExhaustedError")) for _, name in bases):
+    bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(error).__mro__}
+    return is_out_of_memory(error) or any(
+        bases.intersection(framework.control_flow_errors) for framework in imported_frameworks()
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether an error is Python's or a framework's way to say that memory ran out."""
+    if any(x.__name__.endswith(("MemoryError", "ExhaustedError")) for x in type(error).__mro__):
         return True
     return not isinstance(error, ShimError) and any(
-        set(bases) & set(framework.control_flow_errors)
-        or any(text in str(error) for text in framework.out_of_memory_texts)
-        for framework in imported_frameworks()
+        text in str(error) for each in imported_frameworks() for text in each.out_of_memory_texts
     )
 
 

@@ -57,7 +57,8 @@ class Torch(Driver):
         Y = function(self.callable(hosted, training), *tensors)
         Y.backward(self.lib.tensor(cotangent(Y)))
         dX = [x.grad.numpy() for x in tensors if x.requires_grad]
-        return Y.detach().numpy(), dX, [x.grad.numpy() for x in hosted.parameters()]
+        d_weights = [x.grad.numpy() for x in hosted.parameters() if x.requires_grad]
+        return Y.detach().numpy(), dX, d_weights
 
     def train(self, hosted, X, truth, steps):
         optimizer, f = self.lib.optim.SGD(hosted.parameters(), RATE), self.callable(hosted, True)
@@ -91,7 +92,7 @@ class Paddle(Driver):
         Y = function(self.callable(hosted, training), *tensors)
         Y.backward(self.lib.to_tensor(cotangent(Y)))
         dX = [x.grad.numpy() for x in tensors if not x.stop_gradient]
-        return Y.numpy(), dX, [x.grad.numpy() for x in hosted.parameters()]
+        return Y.numpy(), dX, [x.grad.numpy() for x in hosted.parameters() if not x.stop_gradient]
 
     def train(self, hosted, X, truth, steps):
         optimizer = self.lib.optimizer.SGD(RATE, parameters=hosted.parameters())

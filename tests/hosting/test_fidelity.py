@@ -1,9 +1,11 @@
 """A host gives the answer that the guest's own framework gives."""
 
+import functools
 import gc
 import signal
 import sys
-from pathlib import Path
+import threading
+import time
 
 import keras
 import numpy
@@ -15,6 +17,7 @@ from thinc.api import Linear, Model, chain, noop
 
 import thinc_shims
 from tests import kits
+from tests.interrupting import first_runs, interrupt, lines_of
 from tests.reference import close, random
 from thinc_shims import as_paddle, as_torch, parameters, wrap
 
@@ -22,7 +25,6 @@ from .drivers import DRIVERS, RATE, cotangent, once
 
 X, TRUTH = abs(random(6, 4)), -9 * abs(random(6, 3, seed=1))
 W = abs(random(4, 3, seed=2))
-SLOW_HOSTS = [pytest.param(x, marks=pytest.mark.slow) for x in ["paddle", "keras", "jax"]]
 
 
 # Constraints
@@ -211,57 +213,91 @@ def test_errors_that_programs_catch_come_out_as_themselves(eager, error, in_back
         eager.gradients(eager.host(model), once, X)
 
 
-def interrupted(function, line):
-    """Run `function` with a Ctrl-C at that line of the package, and tell if it got so far."""
-    folder, count = str(Path(thinc_shims.__file__).parent), 0
-
-    def trace(frame, event, _argument):
-        nonlocal count
-        if not frame.f_code.co_filename.startswith(folder):
-            return None
-        count += event == "line"
-        if event == "line" and count == line:
-            signal.raise_signal(signal.SIGINT)
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        function()
-    except (KeyboardInterrupt, OSError) as error:
-        assert "KeyboardInterrupt" in repr(error)
-        return error
-    finally:
-        sys.settrace(before)
-    assert count < line, "Ctrl-C was lost."
-    return None
+@pytest.mark.parametrize("error", [MemoryError, torch.OutOfMemoryError])
+def test_a_graph_reports_running_out_of_memory_as_tensorflow_does(error):
+    driver = DRIVERS["tf.function"]
+    hosted = driver.host(failing(error("no room"), False), output_shape=(None, 4))
+    with pytest.raises(tf.errors.ResourceExhaustedError, match="no room"):
+        driver.call(hosted, X)
 
 
-@pytest.mark.parametrize("action", ["hosting", "pass", "release"])
-@pytest.mark.parametrize("host", ["torch", *SLOW_HOSTS])
-def test_ctrl_c_leaves_weights_and_modes_whole(host, action):
-    driver, net = DRIVERS[host], Adapted().eval()
-    model = chain(wrap(net), Linear(3, 3)).initialize(X)
-    wanted, line, steps = model.predict(X), 0, numpy.random.default_rng(0)
-    while True:
-        line += int(steps.integers(1, 2 + line // 3))
-        made = [] if action == "hosting" else [driver.host(model)]
-        error = interrupted(
-            {
-                "hosting": lambda made=made: made.append(driver.host(model)),
-                "pass": lambda made=made: driver.train(made[0], X, wanted, 1),
-                "release": lambda made=made: made[0].release(),
-            }[action],
-            line,
-        )
-        close(model.predict(X), wanted)
-        for hosted in made:
-            hosted.release()
-        assert net.merged and not net.training
-        close(model.predict(X), wanted)
-        model.finish_update(lambda _key, weights, gradient: (weights, gradient))
-        if error is None:
-            break
+def check_interrupts(driver, net, name, choose):
+    """Interrupt an operation, and check that the model is as before it or as after it."""
+    model, made = chain(wrap(net), Linear(3, 3)).initialize(X), []
+    start, data = model.predict(X), model.to_bytes()
+    action = {
+        "hosting": lambda: made.append(driver.host(model)),
+        "call": lambda: driver.call(made[0], X),
+        "gradients": lambda: driver.gradients(made[0], once, X),
+        "release": lambda: made[0].release(),
+        "params": lambda: driver.assign(made[0], [2 * x for x in driver.weights(made[0])]),
+    }[name]
+
+    def run(how):
+        if name != "hosting":
+            made.append(driver.host(model))
+        result = how(action)
+        Y = model.predict(X)
+        while made:
+            made.pop().release()
+        close(model.predict(X), Y)
+        assert not getattr(net, "training", False) and getattr(net, "merged", True)
+        model.finish_update(lambda _key, weights, gradient: (weights, gradient))  # It has no host.
+        model.from_bytes(data)
+        return result, Y
+
+    run(lines_of)
+    lines, end = run(lines_of)
+    for position in choose(first_runs(lines)):
+        line, Y = run(functools.partial(interrupt, position=position))
+        assert any(numpy.allclose(Y, x, atol=1e-4) for x in (start, end)), line
+
+
+def as_interrupt(function):
+    """Undo Paddle's habit of putting any error of a backward pass into one of its own."""
+
+    def call(*args, **kwargs):
+        try:
+            return function(*args, **kwargs)
+        except OSError as error:
+            if "KeyboardInterrupt" not in str(error):
+                raise
+        raise KeyboardInterrupt
+
+    return call
+
+
+OPERATIONS = ["hosting", "call", "gradients", "release"]
+INTERRUPTED = [
+    *[(host, name) for host in ["torch", "paddle", "keras", "jax"] for name in OPERATIONS],
+    ("jax", "params"),
+]
+
+
+def sample(positions, count):
+    return numpy.random.default_rng(0).permutation(positions)[:count]
+
+
+@pytest.mark.parametrize("count", [4, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("host", "name"), INTERRUPTED)
+def test_ctrl_c_leaves_ownership_weights_and_modes_whole(host, name, count, monkeypatch):
+    monkeypatch.setattr(DRIVERS["paddle"], "gradients", as_interrupt(DRIVERS["paddle"].gradients))
+    check_interrupts(DRIVERS[host], Adapted().eval(), name, lambda x: sample(x, count))
+
+
+def test_ctrl_c_waits_for_a_guest_that_runs_in_its_own_thread():
+    ended = []
+
+    def forward(_model, X, is_train):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.05)
+        ended.append(True)
+        return X, None
+
+    hosted = DRIVERS["keras"].host(chain(wrap(dense()), Model("slow", forward)))
+    with pytest.raises(KeyboardInterrupt):
+        hosted(X)
+    assert ended
 
 
 def test_ctrl_c_stops_the_models_own_code(eager):
@@ -299,11 +335,24 @@ GROWING = {
 }
 
 
-@pytest.mark.parametrize("shape", GROWING)
-@pytest.mark.parametrize("host", ["torch", *SLOW_HOSTS])
-def test_work_grows_linearly_with_the_number_of_tensors(host, shape):
-    def counts(n):
-        model, made = GROWING[shape](n).initialize(X), []
+def growth_case(host, shape):
+    if host == "torch":
+        yield host, shape, 20
+    yield pytest.param(host, shape, 200, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("host", "shape", "size"),
+    [
+        case
+        for host in ["torch", "paddle", "keras", "tf.function", "jax"]
+        for shape in GROWING
+        for case in growth_case(host, shape)
+    ],
+)
+def test_ten_times_the_tensors_take_ten_times_the_calls(host, shape, size):
+    def counts(tensors):
+        model, made = GROWING[shape](tensors // 2).initialize(X), []
         return [
             calls(lambda: made.append(driver.host(model))),
             calls(lambda: driver.train(made[0], X, X, 2)),
@@ -312,6 +361,6 @@ def test_work_grows_linearly_with_the_number_of_tensors(host, shape):
         ]
 
     driver = DRIVERS[host]
-    counts(2)
-    ratios = numpy.array(counts(120)) / counts(20)
-    assert ratios.max() < 6.6, ratios
+    counts(4)
+    ratios = numpy.array(counts(10 * size)) / counts(size)
+    assert ratios.max() < 11, ratios

@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 import weakref
+from types import SimpleNamespace
 
 import jax
 import numpy
@@ -18,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from tests import kits
 from tests.reference import close, in_new_process, random
 from thinc_shims import as_jax, as_keras, as_paddle, as_torch, fix_random_seed, wrap
+from thinc_shims.hosting.replay import PassId, ReplayLog
 
 from .drivers import DRIVERS
 
@@ -162,6 +164,24 @@ def test_restoring_the_hosts_generator_repeats_the_dropout(lib):
     close(driver.call(hosted, X, training=True), first)
     close(driver.call(hosted, X, training=True), second)
     assert abs(first - second).max() > 1e-3
+
+
+def test_a_generator_whose_state_is_hidden_is_replaced_for_the_pass():
+    """CuPy's is such a generator. A mock stands in for it, so that no GPU is needed."""
+    current = [own := numpy.random.RandomState(0)]
+    hidden = SimpleNamespace(
+        RandomState=numpy.random.RandomState,
+        get_random_state=lambda: current[-1],
+        set_random_state=current.append,
+    )
+    model = Dropout(0.5)
+    model.ops = SimpleNamespace(xp=SimpleNamespace(random=hidden))
+    log, drawn = ReplayLog(model), []
+    for key in (1, 2, 1):
+        with log.running(PassId(key)):
+            drawn.append(current[-1].rand())
+    assert drawn[0] == drawn[2] != drawn[1]
+    assert current[-1] is own
 
 
 def test_a_checkpoint_frees_what_a_torch_guest_has_saved():

@@ -32,7 +32,6 @@ from thinc_shims.shims.shim import EVALUATING, FrameworkShim, active_loss_scale
 from thinc_shims.tree import (
     NativeWeight,
     Weight,
-    foreign_shims,
     has_params,
     nodes,
     wrapped_in,
@@ -114,7 +113,7 @@ class Guest:
 
     @functools.cached_property
     def _replays(self) -> ReplayLog:
-        return ReplayLog(any(foreign_shims(self.model)))
+        return ReplayLog(self.model)
 
     @property
     def weights(self) -> list[Weight]:

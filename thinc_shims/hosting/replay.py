@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy
+from thinc.model import Model
 
 from thinc_shims.arrays import Array, aligned_copy, is_equal
 from thinc_shims.backend.trace_cache import BoundedCache
@@ -18,6 +19,7 @@ from thinc_shims.rng import Seeds, global_rngs
 from thinc_shims.shims.shim import BEFORE_TRAINING_PASS
 from thinc_shims.shims.slots import Slot
 from thinc_shims.shims.weights import Weights
+from thinc_shims.tree import foreign_shims, nodes
 
 MAX_REPLAYS = 4096
 """For how many of a guest's latest passes that drew random numbers the states are kept."""
@@ -39,8 +41,12 @@ class PassId(NamedTuple):
 class ReplayLog:
     """The random states from which a guest's latest passes started."""
 
-    def __init__(self, has_foreign_shims: bool) -> None:
-        self._has_foreign_shims = has_foreign_shims
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._has_foreign_shims = any(foreign_shims(model))
+        self._has_native_dropout = any(
+            "dropout_rate" in node.attrs and not node.shims for _, node in nodes(model)
+        )
         self._starts: BoundedCache[dict[Hashable, Any]] = BoundedCache(MAX_REPLAYS)
         self._seeds = Seeds.generator
 
@@ -55,6 +61,10 @@ class ReplayLog:
         try:
             run.watch("python", random.getstate, random.setstate)
             run.watch("numpy", _get_numpy, numpy.random.set_state)
+            if self._has_native_dropout and (xp := self._model.ops.xp) is not numpy:
+                # CuPy's state can't be read, so a generator that follows NumPy's stands in.
+                run.undo.callback(xp.random.set_random_state, xp.random.get_random_state())
+                xp.random.set_random_state(xp.random.RandomState(numpy.random.randint(2**31)))
             if self._has_foreign_shims:  # These don't announce their passes.
                 run.watch_frameworks(*global_rngs())
             yield

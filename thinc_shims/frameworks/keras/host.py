@@ -57,9 +57,8 @@ class _Variable(keras.Variable):
             ownership.follow([store.positions[id(self)]], overrule=True)
         elif self.trainable:
             # An optimizer assigns each weight its constrained value, in order, after a step.
-            variables = [x for x in store.variables if x.trainable]
-            if self is variables[-1]:
-                values = list(map(_compat.hosted_value, variables))
+            if store.is_last_trainable(self):
+                values = [_compat.hosted_value(x) for x in store.variables if x.trainable]
                 _bridge.after_assignment(ownership.follow, values)
 
 
@@ -80,6 +79,10 @@ class _Variables:
         self.guest, self.variables = guest, variables
         self.positions = {id(variable): index for index, variable in enumerate(variables)}
         _stores.update(dict.fromkeys(self.positions, self))
+
+    def is_last_trainable(self, variable: _Variable) -> bool:
+        later = range(self.positions[id(variable)] + 1, len(self.variables))
+        return not any(self.variables[index].trainable for index in later)
 
     def get(self, index: int) -> Array | None:
         value = _compat.hosted_value(self.variables[index])  # It is None during `fit` on JAX.

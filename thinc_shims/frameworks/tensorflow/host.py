@@ -10,10 +10,12 @@ import tensorflow as tf
 
 from thinc_shims.arrays import Array
 from thinc_shims.errors import ShimError
+from thinc_shims.framework import is_out_of_memory
 from thinc_shims.hosting.guest import NOT_EXPORTABLE, SECOND_DERIVATIVE, Guest, GuestPass, HostCall
 from thinc_shims.hosting.replay import PassId
 from thinc_shims.hosting.residuals import ResidualStore
 from thinc_shims.hosting.shapes import ArraySpec
+from thinc_shims.interrupts import guarded
 
 from . import _compat
 from .recompute import call_number
@@ -86,7 +88,8 @@ def _call_apart(guest: Guest, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     if guest not in _threads:
         _threads[guest] = ThreadPoolExecutor(1, "thinc_shims")
-    return _threads[guest].submit(function, *args).result()
+    with guarded():  # The other thread would go on changing the model after a Ctrl-C.
+        return _threads[guest].submit(function, *args).result()
 
 
 def _run_eagerly(
@@ -196,9 +199,17 @@ def _trace(
 def _callback(
     function: Callable[..., Any], given: Sequence[Any], specs: list[ArraySpec]
 ) -> list[Any]:
+    def call(*tensors: tf.Tensor) -> Any:
+        try:
+            return function(*tensors)
+        except Exception as error:
+            if is_out_of_memory(error):  # Only this type becomes a ResourceExhaustedError.
+                raise MemoryError(str(error)) from error
+            raise
+
     # On the CPU, Thinc gets the arrays without a copy, and a key keeps its memory.
     with tf.device("CPU:0"):
-        results = tf.py_function(function, given, [tf.as_dtype(spec.dtype) for spec in specs])
+        results = tf.py_function(call, given, [tf.as_dtype(spec.dtype) for spec in specs])
     for tensor, spec in zip(results, specs, strict=True):
         tensor.set_shape(spec.shape)
     return results

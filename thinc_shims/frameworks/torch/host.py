@@ -130,13 +130,11 @@ class _Hosted(torch.autograd.Function):
         weights = [
             x for x in tensors[size:] if isinstance(x, torch.nn.Parameter) or x.requires_grad
         ]
-        ctx.is_dropped = is_dropped
-        if is_dropped:  # The pass lives as long as its key, which the checkpoint recomputes.
-            ctx.save_for_backward(*weights, torch.from_numpy(_residuals.put_tied(done)))
-            ctx.done, ctx.inputs = None, tensors[:size]
-        else:
-            ctx.save_for_backward(*weights)
-            ctx.done, ctx.inputs = done, tensors[:size]
+        # A dropped pass lives as long as its key, which the checkpoint recomputes.
+        keys = [torch.from_numpy(_residuals.put_tied(done))] if is_dropped else []
+        ctx.save_for_backward(*weights, *keys)
+        ctx.is_dropped, ctx.done = is_dropped, None if is_dropped else done
+        ctx.inputs = tensors[:size]
         ctx.devices = [x.device for x in tensors]
         return tuple(outputs)
 
@@ -249,11 +247,11 @@ def _constrained_hosts() -> WeakSet[ThincModule]:
 
     @torch.compiler.disable
     def after_step(optimizer: torch.optim.Optimizer, *_arguments: Any) -> None:
-        for host in list(hosts):
+        if watched := [host for host in hosts if not host._guest.is_released]:
             groups = optimizer.param_groups
-            host._constrain(
-                {id(x) for each in groups for x in each["params"] if x.grad is not None}
-            )
+            stepped = {id(x) for each in groups for x in each["params"] if x.grad is not None}
+            for host in watched:
+                host._constrain(stepped)
 
     register_optimizer_step_post_hook(after_step)
     return hosts
