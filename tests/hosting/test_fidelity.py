@@ -121,7 +121,8 @@ class Adapted(torch.nn.Module):
 @pytest.mark.parametrize("host", ["torch", "paddle", "keras", "tf.function", "jax", "jax.jit"])
 def test_an_adapter_that_merges_in_evaluation_mode_trains_as_at_home(host, scale, in_place):
     driver, home, net = DRIVERS[host], Adapted(scale), Adapted(scale, in_place).eval()
-    hosted = driver.host(wrap(net).initialize(X))
+    with pytest.warns(UserWarning, match="left evaluation mode"):
+        hosted = driver.host(wrap(net).initialize(X))
     for _ in range(2):
         DRIVERS["torch"].train(home, X, TRUTH, 2)
         driver.train(hosted, X, TRUTH, 2)
@@ -131,6 +132,37 @@ def test_an_adapter_that_merges_in_evaluation_mode_trains_as_at_home(host, scale
     assert net.merged and not net.training
     close(net.train().base.numpy(), W)
     close(net.delta.detach().numpy(), home.delta.detach().numpy())
+
+
+class PaddleAdapted(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.base, self.delta = self.create_parameter([4, 3]), self.create_parameter([4, 3])
+        self.set_state_dict({"base": W, "delta": random(4, 3, seed=5)})
+        self.base.stop_gradient = True
+
+    def train(self):
+        if not self.training:
+            self.base.set_value(self.base - self.delta)
+        super().train()
+
+    def eval(self):
+        if self.training:
+            self.base.set_value(self.base + self.delta)
+        super().eval()
+
+    def forward(self, x):
+        return x @ (self.base + self.delta if self.training else self.base)
+
+
+def test_a_paddle_adapter_that_merges_trains_as_at_home(eager):
+    home, net = Adapted(), PaddleAdapted()
+    hosted = eager.host(wrap(net).initialize(X))
+    for _ in range(2):
+        DRIVERS["torch"].train(home, X, TRUTH, 2)
+        eager.train(hosted, X, TRUTH, 2)
+        close(eager.call(hosted, X), home.eval()(torch.tensor(X)).numpy())
+    close(net.base.numpy(), W)
 
 
 def test_a_train_method_that_changes_no_weight_leaves_the_mode_alone():
@@ -221,8 +253,9 @@ def test_a_graph_reports_running_out_of_memory_as_tensorflow_does(error):
         driver.call(hosted, X)
 
 
-def check_interrupts(driver, net, name, choose):
+def check_interrupts(driver, name, choose):
     """Interrupt an operation, and check that the model is as before it or as after it."""
+    net = Adapted().eval()
     model, made = chain(wrap(net), Linear(3, 3)).initialize(X), []
     start, data = model.predict(X), model.to_bytes()
     action = {
@@ -236,12 +269,16 @@ def check_interrupts(driver, net, name, choose):
     def run(how):
         if name != "hosting":
             made.append(driver.host(model))
-        result = how(action)
+        gc.disable()  # Python ignores a Ctrl-C in the callback of a weak reference.
+        try:
+            result = how(action)
+        finally:
+            gc.enable()
         Y = model.predict(X)
         while made:
             made.pop().release()
         close(model.predict(X), Y)
-        assert not getattr(net, "training", False) and getattr(net, "merged", True)
+        assert not net.training and net.merged
         model.finish_update(lambda _key, weights, gradient: (weights, gradient))  # It has no host.
         model.from_bytes(data)
         return result, Y
@@ -278,11 +315,12 @@ def sample(positions, count):
     return numpy.random.default_rng(0).permutation(positions)[:count]
 
 
+@pytest.mark.filterwarnings("ignore:.*left evaluation mode")
 @pytest.mark.parametrize("count", [4, pytest.param(150, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("host", "name"), INTERRUPTED)
 def test_ctrl_c_leaves_ownership_weights_and_modes_whole(host, name, count, monkeypatch):
     monkeypatch.setattr(DRIVERS["paddle"], "gradients", as_interrupt(DRIVERS["paddle"].gradients))
-    check_interrupts(DRIVERS[host], Adapted().eval(), name, lambda x: sample(x, count))
+    check_interrupts(DRIVERS[host], name, lambda x: sample(x, count))
 
 
 def test_ctrl_c_waits_for_a_guest_that_runs_in_its_own_thread():

@@ -117,20 +117,20 @@ class TrainingHold:
 
     def __init__(self, modes: ModeSwitch, layers: Sequence[Any]) -> None:
         self._modes, self._layers = modes, layers
-        self._has_switched = False
+        self.has_switched = False
 
     def take(self) -> bool:
         """Switch a model that is wholly in evaluation mode, and tell whether it was."""
         with _lock:
             if any(layer.training for layer in self._layers):
                 return False
-            self._has_switched = True
+            self.has_switched = True
             self._modes.switch(self._layers, True)
             return True
 
     def undo(self) -> None:
-        if self._has_switched:
-            self._has_switched = False
+        if self.has_switched:
+            self.has_switched = False
             with _lock:
                 self._modes.switch_back([(x, False, x.training) for x in self._layers])
 

@@ -168,6 +168,15 @@ class Guest:
                     stacklevel=5,
                 )
 
+    def warn_of_modes(self) -> None:
+        if self.ownership is not None and any(x.has_switched for x in self.ownership.holds):
+            warnings.warn(
+                f"A model in {self.model.name!r} has a train method that may change its weights, "
+                "so it has left evaluation mode until release(). Weights that are saved or loaded "
+                "meanwhile are those of training mode. Call its train() first to accept this.",
+                stacklevel=4,
+            )
+
     @contextlib.contextmanager
     def running(self, evaluating: bool) -> Iterator[None]:
         if self.is_released or (self.ownership is not None and self.ownership.is_released):

@@ -59,6 +59,7 @@ def make_host(
         with uninterrupted():
             guest = Guest(model, owner, output_shape)
             host = cls(guest, **options)
+        guest.warn_of_modes()
         return host
     except BaseException:  # The traceback keeps the host alive, which nobody could release.
         if guest is not None:
