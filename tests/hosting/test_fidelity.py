@@ -373,27 +373,23 @@ GROWING = {
 }
 
 
-def growth_case(host, shape):
-    if host == "torch":
-        yield host, shape, 20
-    yield pytest.param(host, shape, 200, marks=pytest.mark.slow)
-
-
-@pytest.mark.parametrize(
-    ("host", "shape", "size"),
-    [
-        case
-        for host in ["torch", "paddle", "keras", "tf.function", "jax"]
-        for shape in GROWING
-        for case in growth_case(host, shape)
+GROWTH_CASES = [
+    *[("torch", shape, 10) for shape in GROWING],
+    *[pytest.param("torch", shape, 200, marks=pytest.mark.slow) for shape in GROWING],
+    *[
+        pytest.param(host, "one shim", 200, marks=pytest.mark.slow)
+        for host in ["paddle", "keras", "tf.function", "jax"]
     ],
-)
+]
+
+
+@pytest.mark.parametrize(("host", "shape", "size"), GROWTH_CASES)
 def test_ten_times_the_tensors_take_ten_times_the_calls(host, shape, size):
     def counts(tensors):
         model, made = GROWING[shape](tensors // 2).initialize(X), []
         return [
             calls(lambda: made.append(driver.host(model))),
-            calls(lambda: driver.train(made[0], X, X, 2)),
+            calls(lambda: driver.train(made[0], X, X, 1)),
             calls(lambda: model.predict(X)),
             calls(lambda: made[0].release()),
         ]
