@@ -55,11 +55,10 @@ class _Variable(keras.Variable):
             return
         if _BACKEND != "tensorflow" or _bridge.tf.executing_eagerly():
             ownership.follow([store.positions[id(self)]], overrule=True)
-        elif self.trainable:
+        elif self.trainable and store.is_last_trainable(self):
             # An optimizer assigns each weight its constrained value, in order, after a step.
-            if store.is_last_trainable(self):
-                values = [_compat.hosted_value(x) for x in store.variables if x.trainable]
-                _bridge.after_assignment(ownership.follow, values)
+            values = [_compat.hosted_value(x) for x in store.variables if x.trainable]
+            _bridge.after_assignment(ownership.follow, values)
 
 
 _compat.override_assignment(_Variable, _Variable.assign_and_follow)
