@@ -33,7 +33,6 @@ from thinc_shims.shims.shim import EVALUATING, FrameworkShim, active_loss_scale
 from thinc_shims.tree import (
     NativeWeight,
     Weight,
-    foreign_shims,
     has_params,
     nodes,
     wrapped_in,
@@ -115,7 +114,7 @@ class Guest:
 
     @functools.cached_property
     def _replays(self) -> ReplayLog:
-        return ReplayLog(any(foreign_shims(self.model)))
+        return ReplayLog(self.model)
 
     @property
     def weights(self) -> list[Weight]:
@@ -170,6 +169,15 @@ class Guest:
                     f"It is applied {when}.",
                     stacklevel=5,
                 )
+
+    def warn_of_modes(self) -> None:
+        if self.ownership is not None and any(x.has_switched for x in self.ownership.holds):
+            warnings.warn(
+                f"A model in {self.model.name!r} has a train method that may change its weights, "
+                "so it has left evaluation mode until release(). Weights that are saved or loaded "
+                "meanwhile are those of training mode. Call its train() first to accept this.",
+                stacklevel=4,
+            )
 
     @contextlib.contextmanager
     def running(self, evaluating: bool) -> Iterator[None]:
