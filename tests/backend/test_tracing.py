@@ -7,7 +7,6 @@ import weakref
 
 import jax
 import keras
-import numpy
 import pytest
 import tensorflow as tf
 from flax import linen, nnx
@@ -80,16 +79,6 @@ def test_no_memory_and_control_flow_are_no_reasons_to_run_eagerly(name, error):
         raise error
 
     fail_each_call_in_turn(name, fail, type(error))
-
-
-def test_a_real_lack_of_memory_keeps_its_type():
-    huge = {
-        "function": (lambda x: x * jax.numpy.ones((2**23, 2**23, 1)), jax.errors.JaxRuntimeError),
-        "tf.Module": (lambda x: tf.tile(x[None], [2**45, 1]), tf.errors.ResourceExhaustedError),
-    }
-    for name, (function, kind) in huge.items():
-        with pytest.raises(kind):
-            MODELS[name](function).predict(numpy.ones(4, "f"))
 
 
 @pytest.mark.parametrize("name", ["tf.Module", "keras"])

@@ -36,7 +36,11 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", OUT_OF_MEMORY)
+# TensorFlow's allocator waits ten seconds for memory before each failure.
+SLOW = {"tensorflow": pytest.mark.slow, "keras": pytest.mark.slow}
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=SLOW.get(x, ())) for x in OUT_OF_MEMORY])
 def test_running_out_of_memory_is_not_blamed_on_the_input(name):
     model = OUT_OF_MEMORY[name]()
     for call, run in CALLS.items():

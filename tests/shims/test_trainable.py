@@ -93,6 +93,21 @@ def test_a_module_may_choose_its_trainable_variables():
     assert stepped(model) == {"b"}
 
 
+class ChoosingLayers(tf.Module):
+    def __call__(self, x):
+        if not hasattr(self, "head"):
+            self.base, self.head = keras.layers.Dense(3), keras.layers.Dense(2)
+        return self.head(self.base(x))
+
+    @property
+    def trainable_variables(self):
+        return [self.head.kernel, self.head.bias.value]
+
+
+def test_a_lazy_module_may_choose_among_its_keras_layers():
+    assert stepped(ts.wrap(ChoosingLayers())) == {"head.kernel", "head.bias"}
+
+
 class Counting(tf.Module):
     def __init__(self):
         self.W, self.calls = tf.Variable(X[0]), tf.Variable(0)
@@ -128,10 +143,9 @@ class Mixed(torch.nn.Module):
         return x[:, self.order] * self.W * self.frozen * self.constant + self.shift
 
 
-@pytest.mark.parametrize("form", [lambda x: x, exported])
-def test_torch_steps_only_parameters_that_require_a_gradient(form):
-    model = ts.wrap(form(Mixed()))
-    assert stepped(model) == stepped(model.copy()) == {"W"}
+def test_torch_steps_only_parameters_that_require_a_gradient():
+    model = ts.wrap(Mixed())
+    assert stepped(model) == stepped(model.copy()) == stepped(ts.wrap(exported(Mixed()))) == {"W"}
 
 
 def test_a_paddle_program_keeps_its_statistics_and_frozen_weights(tmp_path):

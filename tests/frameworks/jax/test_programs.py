@@ -16,6 +16,14 @@ from thinc_shims.frameworks.jax import programs
 X = random(8, 4)
 
 
+@pytest.fixture(autouse=True)
+def quick_collections():
+    gc.collect()
+    gc.freeze()  # Otherwise each collection walks all that the frameworks have imported.
+    yield
+    gc.unfreeze()
+
+
 def count_programs():
     gc.collect()
     gc.collect()

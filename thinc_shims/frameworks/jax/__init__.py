@@ -8,5 +8,7 @@ FRAMEWORK = Framework(
     environment={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
     tensor_types=(("jax", "Array"), ("jaxlib", "ArrayImpl"), ("jax", "Tracer")),
     variable_types=(("flax", "Variable"),),
+    # Its errors about tracers steer nothing: they are how we learn that a model must run eagerly.
+    control_flow_errors=(),
     out_of_memory_texts=("RESOURCE_EXHAUSTED", "Out of memory allocating"),
 )

@@ -9,6 +9,7 @@ from thinc.types import ArgsKwargs
 
 from thinc_shims.backend.tensors import input_tensors
 from thinc_shims.errors import ShimError
+from thinc_shims.framework import passes_through
 from thinc_shims.registry.names import keras_model_fns
 from thinc_shims.registry.recipes import recording
 from thinc_shims.shims.building import build
@@ -53,6 +54,8 @@ def handshake(model: Any) -> Any:
     try:
         build(backend, input_tensors(backend, backend.example()))
     except Exception as error:
+        if passes_through(error):
+            raise
         raise ShimError(
             f"{type(model).__name__} failed on the example X of its keras_subclass. Give one "
             f"that it takes, with a batch axis.\n{type(error).__name__}: {error}"

@@ -50,12 +50,18 @@ class ModuleBackend(OnTensorFlow):
         held = [item for _, item in found]
         is_same = len(held) == len(self._held) and all(map(operator.is_, held, self._held))
         if not is_same or kinds.chooses_its_weights(self.module):
-            self._untrained, self._held = kinds.untrained_in(self.module), held
+            try:
+                self._untrained, self._held = kinds.untrained_in(self.module), held
+            except AttributeError:  # Its own list may name what the first call will make.
+                if self._has_run:
+                    raise
         for path, item in found:
             if is_variable(item):
                 yield path, item, kinds.kind_of(path, item, self._untrained)
             else:
                 for inner, handle, kind in self._backend_of(item).variables():
+                    if kind == "trainable" and id(handle) in self._untrained:
+                        kind = "frozen"
                     yield f"{path}.{inner}", handle, kind
 
     def variable_of(self, handle: Any) -> tf.Variable:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from thinc_shims.backend.contract import Kind
 
 from . import _compat
-from .members import attributes, is_variable, members
+from .members import attributes, is_keras, is_variable, members
 
 _GENERATOR_STATE = f".{_compat.GENERATOR_STATE}"
 
@@ -49,6 +49,10 @@ def untrained_in(model: Any) -> Untrained:
         for _, item in members(owner):
             if is_variable(item):
                 found[id(item)] = "frozen" if id(item) in weights else "buffer"
+            elif is_keras(item, "Layer"):
+                # The list may hold a Keras variable, or the tf.Variable inside it.
+                unlisted = [x for x in item.trainable_variables if id(x.value) not in trained]
+                found.update(dict.fromkeys(map(id, unlisted), "frozen"))
     return {key: kind for key, kind in found.items() if key not in trained}
 
 
