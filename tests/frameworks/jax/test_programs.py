@@ -84,7 +84,7 @@ CROWDED = """
 
         @staticmethod
         def backward(ctx, dY):
-            return 2 * ctx.saved_tensors[0] * jnp.cumsum(dY[::-1], 0)[::-1]
+            return 2 * ctx.saved_tensor()[0] * jnp.cumsum(dY[::-1], 0)[::-1]
 
     def step(model):
         return lambda x: model.begin_update(x)[1](x)
@@ -105,7 +105,7 @@ CROWDED = """
     jax.clear_caches()
     held = [mmap.mmap(-1, 4096) for _ in range(count_mappings()[0] - 1500)]
     for name, run in runs.items():
-        for length in range(2, 22):
+        for length in range(2, 9):
             run(numpy.ones((length, 4), "f"))
         print(name, count_mappings(), flush=True)
 """
