@@ -17,7 +17,7 @@ def for_method(method: Callable[..., Any], inputs: ArgsKwargs) -> ArgsKwargs:
     """Arrange `(padded, mask)` for a module's `__call__`, which may be a `tf.function`."""
     padded, mask = inputs.args
     parameters = inspect.signature(method).parameters
-    specs = getattr(method, "input_signature", None) or ()
+    specs = list(getattr(method, "input_signature", None) or ())
     if len(specs) == 2 and isinstance(specs[1], tf.TensorSpec):
         mask = _fitted(mask, _declared("", specs[1]))
     return masked_inputs(parameters.values(), padded, mask)

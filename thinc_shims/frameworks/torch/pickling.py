@@ -103,8 +103,14 @@ class _Result:
 
 def _nodes(graph: Graph) -> list[tuple]:
     return [
-        (x.op, x.target, map_arg((x.args, x.kwargs), _Result), x.name)
-        + (declared_shape(x), declared_dtype(x))
+        (
+            x.op,
+            x.target,
+            map_arg((x.args, x.kwargs), _Result),
+            x.name,
+            declared_shape(x),
+            declared_dtype(x),
+        )
         for x in graph.nodes
     ]
 
