@@ -20,6 +20,7 @@ from thinc_shims.errors import ShimError
 from thinc_shims.interrupts import interruptible
 
 from . import _compat, kinds, masks, runner
+from .loading import ModuleHooks
 from .members import PLAIN, is_keras, is_variable, members
 from .pickling import ModuleRules
 from .rng import TracedRng
@@ -198,6 +199,9 @@ class ModuleBackend(OnTensorFlow):
         with undone(self, is_state):
             self.call(inputs, mode)
         self._has_run = True
+
+    def state_hooks(self) -> ModuleHooks:
+        return ModuleHooks(self)
 
     def extra_state(self) -> dict[str, Any] | None:
         states = enumerate(layer.extra_state() for layer in self._layers())
