@@ -34,12 +34,14 @@ import importlib.util
 import os
 
 NAMES = ("torch", "keras", "jax", "paddle", "tf_module", "saved_model", "exported", "toy")
+IMMOVABLE = ("tf_module", "saved_model", "exported", "toy")
 
 
 def installed():
     """List the installed kits whose models can move between devices."""
     needs = {"keras": ["keras", os.environ.get("KERAS_BACKEND", "tensorflow")], "jax": ["flax"]}
-    return [x for x in NAMES[:4] if all(map(importlib.util.find_spec, needs.get(x, [x])))]
+    movable = [name for name in NAMES if name not in IMMOVABLE]
+    return [x for x in movable if all(map(importlib.util.find_spec, needs.get(x, [x])))]
 
 
 def load(name):

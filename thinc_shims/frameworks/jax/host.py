@@ -35,6 +35,7 @@ from thinc_shims.hosting.shapes import ArraySpec, OutputSpecs
 from thinc_shims.interrupts import uninterrupted
 
 from . import _compat
+from .programs import make_room
 from .tensors import adopted, to_array, to_tensor
 
 _residuals = ResidualStore()
@@ -230,6 +231,7 @@ def _run(
     trainable: Sequence[bool],
 ) -> tuple[Any, dict[int, jax.Array]]:
     """Call the guest on some weights by position, and on its own for the rest."""
+    make_room()
     call, inputs = HostCall.of(args, kwargs, is_tensor, training)
     inputs = [x if isinstance(x, jax.Array) else adopted(x, "An input") for x in inputs]
     operation = _Operation(guest, call, list(weights), trainable)
