@@ -53,7 +53,11 @@ class ModuleBackend(OnTensorFlow):
         held = [item for _, item in found]
         is_same = len(held) == len(self._held) and all(map(operator.is_, held, self._held))
         if not is_same or kinds.chooses_its_weights(self.module):
-            self._untrained, self._held = kinds.untrained_in(self.module), held
+            try:
+                self._untrained, self._held = kinds.untrained_in(self.module), held
+            except AttributeError:  # Its own list may name what the first call will make.
+                if self._has_run:
+                    raise
         for path, item in found:
             if is_variable(item):
                 yield (
@@ -63,6 +67,8 @@ class ModuleBackend(OnTensorFlow):
                 )
             else:
                 for inner, handle, kind in self._backend_of(item).variables():
+                    if kind == "trainable" and id(handle) in self._untrained:
+                        kind = "frozen"
                     yield f"{path}.{inner}", handle, kind
 
     def set_frozen(self, handles: Collection[Any], frozen: bool) -> None:
