@@ -86,6 +86,12 @@ def operations(model: Model, folder: Path) -> dict[str, Callable[[], object]]:
         torch.optim.SGD(host.parameters(), 1e-4).step()
         host.release()
 
+    def grouped_step() -> None:
+        thinc_shims.param_group(model, "*", lr_scale=0.5).begin_update(X)[1](X)
+        thinc_shims.clip_grad_norm(model, 1e-3)
+        model.finish_update(optimizer)
+        thinc_shims.param_group(model, "*", lr_scale=1)
+
     step()
     data = model.to_bytes()
     return {
@@ -105,6 +111,8 @@ def operations(model: Model, folder: Path) -> dict[str, Callable[[], object]]:
         "DataParallel": lambda: thinc_shims.DataParallel(model).finish_update(optimizer),
         "signature": lambda: thinc_shims.signature(model, X),
         "hosting": hosted_step,
+        "freeze": lambda: thinc_shims.unfreeze(thinc_shims.freeze(model)),
+        "a step with groups and clipping": grouped_step,
     }
 
 

@@ -16,6 +16,7 @@ import thinc_shims
 from tests.interrupting import PACKAGE, first_runs, interrupt, lines_of
 from tests.reference import train
 from thinc_shims import Checkpoint, CheckpointManager, fix_random_seed, signature
+from thinc_shims.tree import named_weights
 
 from .device import gradients, parameters, wrap
 from .models import DY, X
@@ -55,6 +56,12 @@ class Run:
         with self.model.use_params(self.optimizer.averages):
             pass
 
+    def scale_rates(self, factor):
+        thinc_shims.param_group(self.tree, "*", lr_scale=factor)
+
+    def thawed_gradients(self):
+        thinc_shims.unfreeze(self.tree).begin_update(X)[1](DY)
+
     def save_step(self):
         self.manager.save(self.optimizer.nr_update[self.tree.layers[1].id, "W"])
 
@@ -73,6 +80,7 @@ class Run:
         ]
         return (
             [getattr(layer, "training", None) for layer in layers],
+            [(x.kind, x.param_group) for x in named_weights(self.tree, ("trainable", "frozen"))],
             [array.tobytes() for array in arrays],
             [sorted(numpy.array(x).tobytes() for x in table.values()) for table in tables],
         )
@@ -99,6 +107,9 @@ OPERATIONS = {
     "save": (None, lambda run: run.checkpoint.save(run.folder / "checkpoint")),
     "restore": (Run.train, lambda run: run.checkpoint.restore(run.folder / "checkpoint")),
     "manager_save": (Run.train, Run.save_step),
+    "clip_grad_norm": (Run.gradients, lambda run: thinc_shims.clip_grad_norm(run.tree, 0.1)),
+    "param_group": (lambda run: run.scale_rates(1), lambda run: run.scale_rates(2)),
+    "freeze": (Run.thawed_gradients, lambda run: thinc_shims.freeze(run.tree, ["0/*st.*", "1/W"])),
     "signature": (None, lambda run: signature(run.model, X)),
 }
 
