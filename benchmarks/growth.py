@@ -87,7 +87,7 @@ def operations(model: Model, folder: Path) -> dict[str, Callable[[], object]]:
         host.release()
 
     step()
-    data = model.to_bytes()
+    data, arrays = model.to_bytes(), thinc_shims.state_dict(model)
     return {
         "a training step": step,
         "predict": lambda: model.predict(X),
@@ -100,6 +100,8 @@ def operations(model: Model, folder: Path) -> dict[str, Callable[[], object]]:
         "pickle": lambda: pickle.loads(pickle.dumps(model)),
         "to_bytes": model.to_bytes,
         "from_bytes": lambda: model.from_bytes(data),
+        "state_dict": lambda: thinc_shims.state_dict(model),
+        "load_state_dict": lambda: thinc_shims.load_state_dict(model, arrays),
         "Checkpoint.save": lambda: checkpoint.save(folder / "checkpoint"),
         "Checkpoint.restore": lambda: checkpoint.restore(folder / "checkpoint"),
         "DataParallel": lambda: thinc_shims.DataParallel(model).finish_update(optimizer),

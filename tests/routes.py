@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import thinc_shims as ts
-from thinc_shims.shims import loading
 from thinc_shims.storage import container
 
 
@@ -38,7 +37,8 @@ def restore(saved, restored, **options):
 
 def load_arrays(model, arrays, strict=True):
     """Load plain arrays into a wrapped model, and return the paths that were skipped."""
-    return loading.load_arrays(arrays, model.shims[0].weights, strict).skipped
+    missing, unexpected = ts.load_state_dict(model, arrays, strict=strict)
+    return (*missing, *unexpected)
 
 
 def without_record(model, **changes):

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from .finetuning.groups import freeze as freeze
     from .finetuning.groups import param_group as param_group
     from .finetuning.groups import unfreeze as unfreeze
+    from .finetuning.state import load_state_dict as load_state_dict
+    from .finetuning.state import state_dict as state_dict
     from .frameworks.jax.api import JaxShim as JaxShim
     from .frameworks.jax.api import JaxWrapper as JaxWrapper
     from .frameworks.jax.api import as_jax as as_jax
@@ -82,6 +84,7 @@ _EXPORTS = {
     "exporting.archive": "ExportArchive export",
     "finetuning.clipping": "clip_grad_norm",
     "finetuning.groups": "freeze param_group unfreeze",
+    "finetuning.state": "load_state_dict state_dict",
     "frameworks.jax.api": "JaxShim JaxWrapper as_jax",
     "frameworks.keras.api": (
         "TensorFlowWrapper as_keras keras_subclass load_keras maybe_handshake_model"

@@ -59,6 +59,11 @@ class StateHooks:
         """Run the model's saving code. Return the extra state, and all else that `load` needs."""
         return self.backend.extra_state(), None
 
+    def other_state(self) -> list[str]:
+        """Run the model's saving code, and name what it saves beside the variables."""
+        extra, _ = self.save()
+        return list(extra or ())
+
     def are_needed(self, record: Record | None) -> bool:
         """Tell whether the model has such code, or the data was saved by such code."""
         return False
@@ -178,6 +183,14 @@ class LayerwiseHooks(StateHooks):
 
     def save(self) -> tuple[dict[str, Any] | None, Record | None]:
         return self.backend.extra_state(), {"layers": self.save_layers("")}
+
+    def other_state(self) -> list[str]:
+        own = [
+            f"{path}<{key}>"
+            for path, entry in self.save_layers("").items()
+            for key in (*entry["values"], *(entry["assets"] or ()))
+        ]
+        return [*(self.backend.extra_state() or ()), *own]
 
     def are_needed(self, record: Record | None) -> bool:
         return bool(record and record["layers"]) or self.has_code()

@@ -28,7 +28,7 @@ from .serialization import SavedShim, digest
 from .slots import Slot
 from .weights import SAVED, Weights
 
-_UNBUILT = "The model isn't built, and the data doesn't say how: call initialize(X) first. "
+UNBUILT = "The model isn't built, and the data doesn't say how: call initialize(X) first. "
 
 
 class LoadResult(NamedTuple):
@@ -85,19 +85,9 @@ def load(
         if trial is not None:
             make_plan(saved, trial, strict, rebuilt)
             built(saved, weights)
-        plan = _apply(make_plan(saved, weights, strict, rebuilt), weights, rebuilt)
+        plan = apply(make_plan(saved, weights, strict, rebuilt), weights, rebuilt)
     drop_gradients(weights, plan.missing)
     return LoadResult(weights, (*plan.missing, *plan.unused), _notes(plan, weights.backend), plan)
-
-
-def load_arrays(arrays: Mapping[str, numpy.ndarray], weights: Weights, strict: bool) -> LoadResult:
-    """Load plain arrays by their paths in one model, which keeps all its other state."""
-    given = {weights.paths[path]: path for path in arrays if path in weights.paths}
-    tied = {
-        x: given[slot] for x, slot in weights.paths.items() if slot in given and x not in arrays
-    }
-    saved = SavedShim(weights.backend.name, aliases=tied, has_extra=False).holding(arrays)
-    return load(saved, weights, lambda _: weights, strict=strict, trusts_code=False)
 
 
 def _rebuild(saved: SavedShim) -> Any:
@@ -141,7 +131,7 @@ def make_plan(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -
         if path not in stored:
             continue
         info, current = saved.tensors[stored[path]], weights.read(slot)
-        _check_shape(path, tuple(info.shape), current.shape)
+        check_shape(path, tuple(info.shape), current.shape)
         if not rebuilt and not _fits(path, saved, stored[path], current.dtype):
             rounded.append(path)
         _check_tie(path, saved, sources.setdefault(slot, stored[path]), weights)
@@ -163,17 +153,17 @@ def _stored(saved: SavedShim) -> dict[str, str]:
 def _checked(plan: LoadPlan, backend: Backend, strict: bool) -> LoadPlan:
     missing, unused = plan.missing, plan.unused
     if unused and not plan.sources and backend.is_lazy():
-        raise LoadError(_UNBUILT + UNCHANGED)
+        raise LoadError(UNBUILT + UNCHANGED)
     if strict and (missing or unused):
         raise LoadError(
             f"The data doesn't fit the model. {differences(missing, unused)} "
-            f"{_UNBUILT if unused and backend.is_lazy() else ''}To load the rest, pass "
+            f"{UNBUILT if unused and backend.is_lazy() else ''}To load the rest, pass "
             f"strict=False to wrap or to the shim's from_bytes. {UNCHANGED}"
         )
     return plan
 
 
-def _check_shape(path: str, saved: tuple[int, ...], own: tuple[int, ...]) -> None:
+def check_shape(path: str, saved: tuple[int, ...], own: tuple[int, ...]) -> None:
     if saved != own:
         raise LoadError(
             f"Can't load {path!r}: saved as {saved}, but the model has "
@@ -192,14 +182,17 @@ def _check_tie(path: str, saved: SavedShim, first: str, weights: Weights) -> Non
 
 
 def _fits(path: str, saved: SavedShim, source: str, dtype: numpy.dtype) -> bool:
+    return saved.tensors[source].dtype == dtype or is_exact_in(path, saved.read(source), dtype)
+
+
+def is_exact_in(path: str, array: numpy.ndarray, dtype: numpy.dtype) -> bool:
     """Tell whether a tensor keeps its values in the model's type. Only floats may be rounded."""
-    found = saved.tensors[source].dtype
+    found = array.dtype
     if found == dtype:
         return True
-    array = saved.read(source)
     with numpy.errstate(all="ignore"):
         converted = array.real.astype(dtype)
-    if is_float(found) == is_float(dtype) and (converted.astype(found) == array).all():
+    if is_float(found) == is_float(dtype) and has_same_values(converted.astype(found), array):
         return True
     if is_float(found) and is_float(dtype) and (numpy.isinf(converted) == numpy.isinf(array)).all():
         return False
@@ -209,7 +202,15 @@ def _fits(path: str, saved: SavedShim, source: str, dtype: numpy.dtype) -> bool:
     )
 
 
-def _apply(plan: LoadPlan, weights: Weights, rebuilt: bool) -> LoadPlan:
+def has_same_values(first: numpy.ndarray, second: numpy.ndarray) -> bool:
+    """Compare arrays of any types and layouts. A NaN equals a NaN."""
+    if first.shape != second.shape:
+        return False
+    is_equal = first == second
+    return bool(is_equal.all() or (is_equal | (numpy.isnan(first) & numpy.isnan(second))).all())
+
+
+def apply(plan: LoadPlan, weights: Weights, rebuilt: bool) -> LoadPlan:
     """Carry out a plan, and add the paths that were saved tied and can't be tied here."""
     saved, backend = plan.saved, weights.backend
     # This comes first, because it runs the model's own code, which may refuse.
@@ -262,10 +263,30 @@ def needs_hooks(saved: SavedShim, weights: Weights) -> bool:
 def undone_on_failure(weights: Weights) -> Iterator[None]:
     rollback = Rollback(weights)
     try:
-        yield
+        with apart_from_host(weights):
+            yield
     except BaseException:
         rollback.undo()
         raise
+
+
+@contextlib.contextmanager
+def apart_from_host(weights: Weights) -> Iterator[None]:
+    """Give a hosted model memory of its own inside the block, and then its host the new values.
+
+    The model's code writes in place. The host's memory is what a rollback and a pending backprop
+    go back to, and some frameworks don't allow writing to it.
+    """
+    if (follow_host := weights.follow_host) is None:
+        yield
+        return
+    weights.follow_host = None
+    try:
+        weights.replace({x: aligned_copy(weights.read(x)) for x in weights.of_kind(*SAVED)})
+        yield
+    finally:
+        weights.follow_host = follow_host
+    weights.flush()
 
 
 def run_hooks(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -> LoadPlan:
@@ -288,7 +309,8 @@ def run_hooks(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -
         is_plain=not saved.has_extra,
     )
     try:
-        missing, unused = weights.internals.state_hooks().load(state)
+        with apart_from_host(weights):
+            missing, unused = weights.internals.state_hooks().load(state)
     except Exception as error:
         if passes_through(error):
             raise
@@ -296,7 +318,7 @@ def run_hooks(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -
             raise LoadError(f"{str(error).removesuffix(UNCHANGED).strip()} {UNCHANGED}") from error
         raise LoadError(
             f"The model's own loading code failed. {type(error).__name__}: {error}\n"
-            f"{_UNBUILT if backend.is_lazy() else ''}{UNCHANGED}"
+            f"{UNBUILT if backend.is_lazy() else ''}{UNCHANGED}"
         ) from error
     backend.loaded()
     weights.refresh().forget_memory()
@@ -327,7 +349,7 @@ def _take_types(saved: SavedShim, weights: Weights) -> None:
 def _assign(saved: SavedShim, backend: Backend, path: str, handle: Any) -> None:
     # The model's code may have made the variable just now, so it has no slot yet.
     array, current = saved.read(saved.aliases.get(path, path)), backend.read(handle)
-    _check_shape(path, array.shape, current.shape)
+    check_shape(path, array.shape, current.shape)
     array = moved(array, device_of(current))
     if backend.in_place:
         current[...] = array
@@ -395,7 +417,7 @@ def unchanged(saved: SavedShim, weights: Weights) -> LoadPlan:
 
 def overwrite(saved: SavedShim, weights: Weights) -> LoadPlan:
     """Load the variables that fit, without the model's own code."""
-    return _apply(make_plan(saved, weights, strict=False, rebuilt=False), weights, rebuilt=False)
+    return apply(make_plan(saved, weights, strict=False, rebuilt=False), weights, rebuilt=False)
 
 
 def run_callback(
