@@ -7,9 +7,10 @@ import importlib
 import json
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
-from thinc.api import Adam
+from thinc.api import Adam, Linear, chain
 
 import thinc_shims as ts
 from tests import kits
@@ -112,7 +113,38 @@ def test_a_checkpoint_of_version_2_has_a_callbacks_state():
     close(outputs(model, X), json.loads((FOLDER / "checkpoint2.json").read_text()))
 
 
+def finetuning():
+    """Make a run with a sparse table, and a frozen weight in a wrapped and in a native layer."""
+    table, base = torch.nn.Embedding(6, 4, sparse=True), torch.nn.Linear(4, 3, bias=False)
+    head = Linear(2, 3).initialize()
+    # These are no random numbers, because their bits must be the same everywhere.
+    base.weight.data = torch.arange(12.0).reshape(3, 4) / 16
+    head.set_param("W", numpy.arange(6, dtype="float32").reshape(2, 3) / 8)
+    model = chain(ts.wrap(table), ts.wrap(base), head)
+    ts.param_group(ts.freeze(model, ["1/*", "2/W"]), "0/*", sparse=True, lr_scale=2)
+    return ts.Checkpoint(model=model, optimizer=Adam(0.1))
+
+
+def averaged_after_a_step(run):
+    run.model.finish_update(run.optimizer)
+    with run.model.use_params(run.optimizer.averages):
+        return outputs(run.model, numpy.arange(6))
+
+
+@pytest.mark.filterwarnings("error:.*To go on as before")
+def test_a_checkpoint_of_version_2_has_digests_and_sparse_state():
+    (run := finetuning()).restore(FOLDER / "finetuning2.h5")
+    close(averaged_after_a_step(run), json.loads((FOLDER / "finetuning2.json").read_text()))
+
+
 if __name__ == "__main__":
+    if not (FOLDER / "finetuning2.h5").exists():
+        run = finetuning()
+        for ids in ([0, 1], [2], [1, 3, 3]):
+            run.model.finish_update(run.optimizer)
+            run.model.begin_update(numpy.array(ids))[1](random(len(ids), 2))
+        run.save(FOLDER / "finetuning2.h5", frozen=False)
+        (FOLDER / "finetuning2.json").write_text(json.dumps(averaged_after_a_step(run)) + "\n")
     if not (FOLDER / "checkpoint2.h5").exists():
         module = (model := with_callback(3)).shims[0].module
         module.refresh(None)

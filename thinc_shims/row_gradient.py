@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .arrays import FLOAT32, Array, module_of
 
@@ -49,6 +49,14 @@ class RowGradient:
 
     def __mul__(self, factor: float) -> "RowGradient":
         return dataclasses.replace(self, values=self.values * FLOAT32.type(factor))
+
+
+def map_gradient(function: Callable[[Array], Array], gradient: Array | RowGradient | None) -> Array:
+    """Copy or move a gradient in any form."""
+    if isinstance(gradient, RowGradient):
+        rows, values = function(gradient.rows), function(gradient.values)
+        return dataclasses.replace(gradient, rows=rows, values=values)
+    return None if gradient is None else function(gradient)
 
 
 def as_rows(array: Array, shape: Sequence[int]) -> Array:

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from thinc.model import Model
 from thinc.shims import Shim
+from thinc.types import Unserializable
 
 from . import _thinc
 from .arrays import FLOAT32, Array, address_of, aligned_copy, is_float, module_of, on
 from .backend.contract import Kind
 from .optimizers.groups import DEFAULT_GROUP, ParamGroup
 from .row_gradient import RowGradient
+from .shims.base_weights import Changed, digest_of
 from .shims.settings import Settings
 from .shims.shim import FrameworkShim, is_filled
 from .shims.slots import Slot
@@ -21,6 +23,8 @@ from .shims.weights import PARAMETERS, Weights
 
 SETTINGS = "thinc_shims_settings"
 """The attribute under which one of Thinc's own layers has its weights' settings."""
+
+_CHANGED = "thinc_shims_changed"  # The attribute that has `Weight.changed` by name.
 
 _NO_SETTINGS = Settings()
 
@@ -130,6 +134,25 @@ class Weight(ABC):
 
     @property
     @abstractmethod
+    def changed(self) -> Changed: ...
+
+    @abstractmethod
+    def mark_changed(self, changed: Changed = True) -> None: ...
+
+    def is_changed(self) -> bool:
+        """Tell whether a step or a restore may have changed it. Loading a base doesn't count."""
+        changed = self.changed
+        return changed != digest_of(self.read()) if isinstance(changed, str) else changed
+
+    def expect_unseen_steps(self) -> None:
+        """Note that an optimizer which isn't Thinc's may step it from now on."""
+        if self.kind == "trainable":
+            self.mark_changed()
+        elif self.kind == "frozen" and not self.changed:
+            self.mark_changed(digest_of(self.read()))
+
+    @property
+    @abstractmethod
     def identity(self) -> Hashable:
         """A value that is equal wherever this variable is used."""
 
@@ -187,6 +210,18 @@ class NativeWeight(Weight):
     def identity(self) -> tuple[int, str]:
         return self.group.id, self.name
 
+    @property
+    def changed(self) -> Changed:
+        # Thinc's step leaves no trace but a gradient of zeros.
+        return self.group.has_grad(self.name) or self._marks().get(self.name, False)
+
+    def mark_changed(self, changed: Changed = True) -> None:
+        if (marks := self._marks()).get(self.name) is not True:
+            self.group.attrs[_CHANGED] = Unserializable({**marks, self.name: changed})
+
+    def _marks(self) -> dict[str, Changed]:
+        return self.group.attrs[_CHANGED].obj if _CHANGED in self.group.attrs else {}
+
     def read(self) -> Array:
         return self.group.get_param(self.name)
 
@@ -205,6 +240,8 @@ class NativeWeight(Weight):
 
     def set_gradient(self, array: Array | None) -> None:
         if array is None:
+            if self.group.has_grad(self.name):
+                self.mark_changed()
             _thinc.drop_gradient(self.group, self.name)
         else:
             self.group.set_grad(self.name, array)
@@ -229,6 +266,13 @@ class WrappedWeight(Weight):
     @property
     def identity(self) -> Slot:
         return self.slot
+
+    @property
+    def changed(self) -> Changed:
+        return self.slot.changed
+
+    def mark_changed(self, changed: Changed = True) -> None:
+        self.slot.changed = changed
 
     def read(self) -> Array:
         return self.group.read(self.slot)

@@ -1,12 +1,14 @@
 """A training run with every kind of state, for the tests that resume it."""
 
 import random
+import warnings
 
 import numpy
 from thinc.api import Adam, Dropout, Linear, chain, warmup_linear
 
 import thinc_shims as ts
 from tests import kits
+from thinc_shims.storage.report import describe_file
 
 FRAMEWORKS = ("torch", "keras", "jax", "paddle")
 DATA = numpy.random.default_rng(0).normal(size=(40, 4)).astype("float32")
@@ -41,3 +43,15 @@ def outcome(run):
     with run.model.use_params(run.optimizer.averages):
         found["averaged"] = run.model.predict(DATA[:8]).tobytes()
     return {**found, "rate": run.optimizer.learn_rate, "losses": list(run.state["losses"])}
+
+
+def left_out(path):
+    return {weight["name"] for weight in describe_file(path)["left_out"]}
+
+
+def restore_quietly(run, path):
+    """Restore, and fail if that finds a setting to warn of."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*To go on as before")
+        run.restore(path)
+    return run

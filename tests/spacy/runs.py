@@ -11,9 +11,13 @@ from unittest import mock
 
 import catalogue
 import spacy
+import torch
+from spacy.ml.featureextractor import FeatureExtractor
 from spacy.tokenizer import Tokenizer
 from spacy.tokens import DocBin, Span
+from thinc.api import Linear, chain, with_array
 
+import thinc_shims as ts
 from tests.spacy import corpus
 from thinc_shims.cli import main
 
@@ -42,6 +46,18 @@ def spaces():
 @spacy.registry.misc("tests.labels.v1")
 def labels():
     return {move: {"PERSON": 1} for move in "1234"} | {"5": {"": 1}}
+
+
+class Table(torch.nn.Embedding):
+    def forward(self, ids):
+        return super().forward(ids[:, 0] % self.num_embeddings)
+
+
+@spacy.registry.architectures("tests.sparse_table.v1")
+def sparse_table():
+    table = ts.param_group(ts.wrap(Table(200, 4, sparse=True)), "*", sparse=True)
+    fixed = ts.freeze(ts.wrap(torch.nn.Linear(4, 4)))
+    return chain(FeatureExtractor(["LENGTH"]), with_array(chain(table, fixed, Linear(4, 4))))
 
 
 def write_corpus(path, reverse=False):

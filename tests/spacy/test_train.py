@@ -17,8 +17,10 @@ from spacy.cli.init_config import init_config
 from spacy.cli.train import train as spacy_train
 from spacy.language import Language
 from spacy.tokens import DocBin
+from thinc.api import Config
 
 import thinc_shims as ts
+from tests.checkpoint.runs import left_out
 from tests.manual import ROOT
 from tests.ranks import launch, run
 from tests.reference import close
@@ -97,6 +99,35 @@ def test_sigterm_and_ctrl_c_save_the_step_and_the_run_ends_as_if_whole(whole, st
     assert code == 0 and "after step 10" in second and signal.getsignal(signal.SIGINT) is handler
     assert rows(first + second) == whole[1][2:]
     assert pipelines(stopped) == pipelines(whole[0])
+
+
+def test_no_frozen_leaves_out_a_sourced_component_and_a_sparse_table_resumes(whole, data, tmp_path):
+    config = Config().from_disk(CONFIG, interpolate=False)
+    source = shutil.copytree(whole[0] / "model-last", tmp_path / "source")
+    config["nlp"]["pipeline"] = ["tok2vec", "tagger"]
+    tagger = config["components"]["tagger"]
+    tagger["model"]["tok2vec"] = {"@architectures": "tests.sparse_table.v1"}
+    config["components"] = {"tok2vec": {"source": str(source)}, "tagger": tagger}
+    config["training"] |= {"frozen_components": ["tok2vec"], "max_steps": 6}
+    config["paths"], config["initialize"] = {"train": data, "dev": data}, {}
+    config.to_disk(tmp_path / "config.cfg", interpolate=False)
+    first, second = ([tmp_path / "config.cfg", "-o", tmp_path / name] for name in "ab")
+    assert train(*first) == 0
+    assert train(*second, "--no-frozen", signals={3: [signal.SIGTERM]}) == 143
+    assert train(*second, "--no-frozen", "--resume") == 0
+    assert pipelines(tmp_path / "a") == pipelines(tmp_path / "b")
+    for file in tmp_path.glob("b/checkpoints/*.h5"):
+        names = [path.split("/")[2] for path in left_out(file)]
+        assert names.count("tagger") == 2 and names.count("tok2vec") > 2
+    # The score was taken with the averages, so it holds only if they are what was saved.
+    nlp = spacy.load(tmp_path / "b/model-best")
+    scores = nlp.evaluate(list(spacy.training.Corpus(data)(nlp)))
+    assert scores["tag_acc"] == pytest.approx(nlp.meta["performance"]["tag_acc"])
+    with source.joinpath("tok2vec/model").open("wb") as file:
+        model = nlp.get_pipe("tok2vec").model
+        next(x for x in model.walk() if "E" in x.param_names).get_param("E")[0] += 1
+        file.write(model.to_bytes())
+    assert train(*second, "--no-frozen", "--resume", "--training.max_steps", 8) == 1
 
 
 def test_a_killed_process_resumes_in_another_with_the_same_result(whole, command, tmp_path):

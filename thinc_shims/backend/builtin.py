@@ -149,6 +149,14 @@ class Internals(ABC):
         """Return a variable's held gradient, if that is sparse."""
         return None
 
+    def held_terms(self, handle: Any) -> RowGradient | None:
+        """Do as `held_rows`, but don't sum a row's terms, which would change how they round."""
+        return self.held_rows(handle)
+
+    def hold_rows(self, handle: Any, gradient: RowGradient) -> None:
+        """Do as `Backend.hold_gradient`, and keep the gradient sparse if the framework can."""
+        self.backend.hold_gradient(handle, gradient.dense())
+
     def scale_held_gradient(self, handle: Any, factor: float) -> None:
         if (gradient := self.backend.held_gradient(handle)) is not None:
             self.backend.hold_gradient(handle, gradient * factor)

@@ -128,6 +128,16 @@ class TrainingHold:
             self._modes.switch(self._layers, True)
             return True
 
+    def exposed_weights(self) -> Iterator[Any]:
+        """Yield the weights into which a layer's own method may merge an adapter.
+
+        Such a layer is small. A whole model with that method, as in transformers, merges nothing.
+        """
+        for layer in filter(self._modes.has_own_method, self._layers):
+            named = list(layer.named_parameters())
+            is_small = all(name.count(".") <= 2 for name, _ in named)
+            yield from (weight for name, weight in named if is_small or "." not in name)
+
     def undo(self) -> None:
         if self._has_switched:
             self._has_switched = False

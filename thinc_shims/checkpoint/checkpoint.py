@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 from thinc_shims import rng
 from thinc_shims.errors import UNCHANGED, LoadError, ShimError, listed
 from thinc_shims.framework import passes_through
@@ -14,6 +16,7 @@ from thinc_shims.interrupts import guarded, interruptible
 from thinc_shims.storage import container
 
 from . import graph
+from .frozen import UNTRAINED
 from .plan import RestorePlan
 from .records import KIND, Reader
 
@@ -53,9 +56,13 @@ class Checkpoint:
             pass
         vars(self)[name] = obj
 
-    def save(self, path: PathLike) -> None:
-        """Write the file. If that fails, any file that was there stays as it was."""
-        prepare(self, copy=False)(path, None)
+    def save(self, path: PathLike, *, frozen: bool = True) -> None:
+        """Write the file. If that fails, any file that was there stays as it was.
+
+        `frozen=False` leaves out the frozen weights that no step or restore has changed. A restore
+        then needs a model that has those very weights.
+        """
+        prepare(self, copy=False, frozen=checked_frozen(frozen))(path, None)
 
     def restore(self, path: PathLike, *, strict: bool = True) -> Restored:
         """Restore everything, or raise `LoadError` and change nothing.
@@ -79,13 +86,19 @@ class Checkpoint:
         return Restored(path, *map(tuple, found))
 
 
-def prepare(checkpoint: Checkpoint, copy: bool) -> Write:
+def checked_frozen(frozen: Any) -> bool:
+    if not isinstance(frozen, bool | numpy.bool_):
+        raise ShimError(f"frozen must be True or False, not {frozen!r}.")
+    return bool(frozen)
+
+
+def prepare(checkpoint: Checkpoint, copy: bool, frozen: bool) -> Write:
     """Gather the state, and return the function that writes it.
 
     With `copy`, training may go on before it is written.
     """
     with guarded():
-        writer = graph.save(vars(checkpoint), copy)
+        writer = graph.save(vars(checkpoint), copy, frozen, UNTRAINED.get(checkpoint, ()))
     return lambda path, like: container.dump(
         _expanded(path), KIND, writer.meta(), writer.tensors, writer.aliases, like
     )

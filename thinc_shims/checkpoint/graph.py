@@ -1,6 +1,6 @@
 """The walk over an object graph, to save it or to plan its restore."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from thinc.model import Model
@@ -11,6 +11,7 @@ from thinc_shims import rng, tree
 from thinc_shims.errors import ShimError
 from thinc_shims.shims.shim import FrameworkShim
 
+from .frozen import base_weights
 from .layers import Layer
 from .optimizers import OptimizerState
 from .pipelines import Pipeline, is_language
@@ -73,10 +74,11 @@ def parts(objects: dict[str, Any]) -> Iterator[tuple[Part, str | None]]:
             pending += [(part.path, inner) for inner in reversed([*part.children()])]
 
 
-def save(objects: dict[str, Any], copy: bool) -> Writer:
+def save(objects: dict[str, Any], copy: bool, frozen: bool, untrained: Collection[Model]) -> Writer:
     """Gather the state of all objects and of the process's RNGs."""
-    writer = Writer(copy)
-    for part, first in sorted(parts(objects), key=lambda pair: pair[0].is_late):
+    found = sorted(parts(objects), key=lambda pair: pair[0].is_late)
+    writer = Writer(copy, None if frozen else base_weights((x for x, _ in found), untrained))
+    for part, first in found:
         if first is None:
             writer.objects[part.path] = {"type": part.type, **part.save(writer)}
         else:

@@ -8,14 +8,16 @@ from thinc.model import Model, deserialize_attr, serialize_attr
 from thinc.util import is_xp_array
 
 from thinc_shims import _thinc
-from thinc_shims.arrays import Array, module_of, on
+from thinc_shims.arrays import Array, is_equal, module_of, on
+from thinc_shims.shims.base_weights import check_base
 from thinc_shims.shims.shim import FrameworkShim
-from thinc_shims.tree import is_built
+from thinc_shims.tree import NativeWeight, is_built
 
 from .deferred_restore import keep_through_initialize
 from .plain import filled, is_plain_data
 from .plan import Action, Child, Part, RestorePlan, Target, check_shape, refusal
 from .records import Record, Writer, label
+from .settings import freezing_note, settings_notes, settings_record
 from .shims import ForeignShim, WrappedShim
 
 MAX_DIM = 2**31
@@ -47,7 +49,8 @@ class Layer(Part):
         params: dict[str, str] = {}
         gradients: dict[str, str | None] = {}
         for name in filter(node.has_param, node.param_names):
-            params[name] = writer.tensor(f"{path}/{label(name)}", node.get_param(name))
+            store = writer.leave_out if (node.id, name) in writer.base else writer.tensor
+            params[name] = store(f"{path}/{label(name)}", node.get_param(name))
             writer.weights[node.id, name].append(params[name])
             # Thinc leaves zeros after a step, and steps on them, so they differ from no gradient.
             gradient: Array = node.maybe_get_grad(name)
@@ -68,7 +71,18 @@ class Layer(Part):
             "unset": [name for name in node.param_names if name not in params],
             "gradients": gradients,
             "attrs": writer.value(f"{path}#attrs", [attrs, serialized]),
+            **self._finetuning(writer, list(params)),
         }
+
+    def _finetuning(self, writer: Writer, names: list[str]) -> Record:
+        """Record the settings, and which weights are no longer those of the base."""
+        weights = [NativeWeight(name, self.obj, name) for name in names]
+        record = settings_record(weights[0].settings, names, with_frozen=True) if weights else {}
+        if (record or writer.omits_base) and (
+            changed := [x.name for x in weights if x.is_changed()]
+        ):
+            record["changed"] = changed
+        return record
 
     def _serialized_attrs(self) -> dict[str, bytes]:
         """Serialize the attributes whose type has a hook, even where it is plain data too."""
@@ -85,6 +99,11 @@ class Layer(Part):
         # One that is unset on both sides waits for `initialize`, or is never used.
         own = [x for x in node.param_names if node.has_param(x) or x not in record["unset"]]
         names = plan.compare(self.path, own, record["params"])
+        for name in names:
+            if (stored := record["params"][name]) in saved.left_out:
+                check_base(f"{self.path}/{name}", node.maybe_get_param(name), saved.digest(stored))
+        if plan.strict:
+            self._note_settings(record.get("settings", {}), names, plan)
         for name in filter(node.has_param, names):
             shape = saved.info(record["params"][name]).shape
             check_shape(f"{self.path}/{name}", shape, node.get_param(name).shape)
@@ -105,7 +124,10 @@ class Layer(Part):
             if is_xp_array(gradient):
                 check_shape(f"{stored}#gradient", gradient.shape, saved.info(stored).shape)
             target = plan.target(stored, f"{self.path}/{name}", node.maybe_get_param(name))
-            plan.change(self._set, name, saved.read(stored), gradient, target)
+            array = None if stored in saved.left_out else saved.read(stored)
+            if name in record.get("changed", ()) or not self._has_value(name, array):
+                plan.change(NativeWeight(name, node, name).mark_changed)
+            plan.change(self._set, name, array, gradient, target)
 
         def set_dims() -> None:
             # After a partial restore, the layers around those that were left out may be wider.
@@ -120,6 +142,22 @@ class Layer(Part):
             self._check_attrs(attrs, serialized, set_dims, plan)
         if not is_built(node):
             plan.change(keep_through_initialize, node)
+
+    def _has_value(self, name: str, array: Array | None) -> bool:
+        own = self.obj.maybe_get_param(name)
+        if array is None or own is None:
+            return array is None
+        return own.dtype == array.dtype and is_equal(own, on(module_of(own), array))
+
+    def _note_settings(self, saved: Record, names: list[str], plan: RestorePlan) -> None:
+        weights = [NativeWeight(f"{self.path}/{name}", self.obj, name) for name in names]
+        frozen = saved.get("frozen", ())
+        notes = [freezing_note(x.path, x.name in frozen, x.kind == "frozen") for x in weights]
+        plan.notes += next(filter(None, notes), [])
+        if weights:
+            plan.notes += settings_notes(
+                self.path, saved, weights[0].settings, {x: x for x in names}
+            )
 
     def _check_attrs(
         self,
@@ -175,18 +213,19 @@ class Layer(Part):
             item = on(module_of(own), item)
         attrs[name] = item
 
-    def _set(self, name: str, array: Array, gradient: Any, target: Target) -> None:
-        """Set a parameter and its gradient.
+    def _set(self, name: str, array: Array | None, gradient: Any, target: Target) -> None:
+        """Set a parameter, unless `array` is None, and its gradient.
 
         `gradient` is an array, None for zeros, or False where there was none.
         """
         node = self.obj
         own = node.maybe_get_param(name)
         xp = node.ops.xp if own is None else module_of(own)
-        value = filled(own, on(xp, array))
-        node.set_param(name, value)
+        value = own
+        if array is not None:
+            node.set_param(name, value := filled(own, on(xp, array)))
         if gradient is False:
-            _thinc.drop_gradient(node, name)
+            NativeWeight(name, node, name).set_gradient(None)
         else:
             node.set_grad(name, xp.zeros_like(value) if gradient is None else on(xp, gradient))
         target.found((node.id, name), xp)

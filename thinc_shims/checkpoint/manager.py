@@ -18,7 +18,7 @@ from thinc_shims.storage import container
 from thinc_shims.storage.header import DamageError
 from thinc_shims.storage.staging import clear_leftovers
 
-from .checkpoint import Checkpoint, PathLike, Restored, Write, prepare
+from .checkpoint import Checkpoint, PathLike, Restored, Write, checked_frozen, prepare
 from .records import KIND
 
 # All that the manager knows is in the names, so that one rename commits it, with no index to lag.
@@ -40,6 +40,7 @@ class CheckpointManager:
     keep: How many of the last files stay, besides the best. None keeps all.
     mode: Whether the best score is the "max" or the "min".
     background: Whether `save` only copies the state, and a thread writes it.
+    frozen: Whether to save the frozen weights that are unchanged, as in `Checkpoint.save`.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class CheckpointManager:
         keep: int | None = 3,
         mode: Literal["max", "min"] = "max",
         background: bool = False,
+        frozen: bool = True,
     ) -> None:
         if not isinstance(checkpoint, Checkpoint):
             raise ShimError(f"The first argument must be a Checkpoint, not {checkpoint!r}.")
@@ -57,6 +59,7 @@ class CheckpointManager:
             raise ShimError(f"keep must be a positive integer or None, not {keep!r}.")
         if mode not in ("max", "min"):
             raise ShimError(f"mode must be 'max' or 'min', not {mode!r}.")
+        self._frozen = checked_frozen(frozen)
         self.checkpoint = checkpoint
         self.directory = Path(directory).expanduser().absolute()
         self._keep, self._sign = keep, 1 if mode == "max" else -1
@@ -93,7 +96,7 @@ class CheckpointManager:
         name += "" if step is None else f"-step{int(step)}"
         name += "" if score is None or math.isnan(score) else f"-score{float(score)!r}"
         path = self.directory / f"{name}.h5"
-        write = prepare(self.checkpoint, copy=self._thread is not None)
+        write = prepare(self.checkpoint, copy=self._thread is not None, frozen=self._frozen)
         if self._thread is None:
             self._write(write, path)
         else:

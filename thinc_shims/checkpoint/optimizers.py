@@ -13,10 +13,12 @@ from thinc.util import is_xp_array
 from thinc_shims.arrays import on
 from thinc_shims.errors import ShimError
 from thinc_shims.optimizers.groups import STATE_TABLES
+from thinc_shims.optimizers.sparse import RowAverages
 
+from . import sparse
 from .plain import is_plain_data
 from .plan import Child, Part, RestorePlan, refusal
-from .records import Record, Writer
+from .records import Reader, Record, Writer
 from .savers import with_saver
 from .schedules import ScheduleRecorder
 
@@ -66,11 +68,7 @@ class OptimizerState(Part):
             for key, item in entries.items():
                 for name in writer.weights.get(key, ()):
                     where = f"{self.path}/{table}/{name}"
-                    weights.setdefault(name, {})[table] = (
-                        {"$": "array", "name": writer.tensor(where, item)}
-                        if is_xp_array(item)
-                        else writer.value(where, item)
-                    )
+                    weights.setdefault(name, {})[table] = _save_entry(writer, where, item)
                 if key in writer.weights:
                     continue
                 if not _is_key(key):  # A key of the user's own is the same in any process.
@@ -125,7 +123,7 @@ class OptimizerState(Part):
                 (plan.matched if is_used else plan.unused).append(f"{self.path}/{table}/{name}")
         for name, targets in plan.targets.items():
             for target in targets:
-                entries = saved.value(record["weights"].get(name, {}))
+                entries = _read_entries(saved, record["weights"].get(name, {}))
                 plan.change(target.then, functools.partial(_put, tables, entries))
         plan.change(_forget, tables, set(plan.owners.values()))
         xp = get_current_ops().xp
@@ -142,12 +140,30 @@ def _is_key(key: Any) -> bool:
     return isinstance(key, tuple) and len(key) == 2 and isinstance(key[0], int)
 
 
+def _save_entry(writer: Writer, name: str, item: Any) -> Any:
+    if isinstance(item, RowAverages):
+        return sparse.save_averages(writer, name, item)
+    if is_xp_array(item):
+        return {"$": "array", "name": writer.tensor(name, item)}
+    return writer.value(name, item)
+
+
+def _read_entries(saved: Reader, entries: Record) -> dict[str, Any]:
+    rows = {
+        table: sparse.read_averages(saved, item)
+        for table, item in entries.items()
+        if isinstance(item, dict) and item.get("$") == sparse.ROW_AVERAGES
+    }
+    return saved.value({table: x for table, x in entries.items() if table not in rows}) | rows
+
+
 def _put(tables: dict[str, dict], entries: dict[str, Any], key: Any, xp: Any) -> None:
     for name, table in tables.items():
         if name not in entries:
             table.pop(key, None)
+        elif isinstance(item := entries[name], RowAverages):
+            table[key] = RowAverages(on(xp, item.gaps), on(xp, item.stamps), item.clock)
         else:
-            item = entries[name]
             table[key] = on(xp, item) if isinstance(item, numpy.ndarray) else item
 
 

@@ -70,7 +70,7 @@ class RestorePlan:
         if weight is not None:
             first, other, _ = self._claims.setdefault(id(weight), (name, path, weight))
             is_same = saved.first(first) == saved.first(name)
-            if not is_same and saved.read(first).tobytes() != saved.read(name).tobytes():
+            if not is_same and saved.digest(first) != saved.digest(name):
                 raise refusal(
                     path, f"it is tied to {other!r}, but they were saved with different values"
                 )

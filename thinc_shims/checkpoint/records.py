@@ -11,7 +11,9 @@ from thinc.util import is_xp_array
 from thinc_shims import values
 from thinc_shims.arrays import Array, on
 from thinc_shims.errors import ShimError, check_version
+from thinc_shims.shims.base_weights import digest_of
 from thinc_shims.storage.container import Container
+from thinc_shims.storage.manifest import DTYPES, TensorInfo
 
 KIND = "checkpoint"
 VERSION = 2  # The newest. A file gets the oldest version whose readers take all of it.
@@ -34,8 +36,14 @@ def label(key: Hashable) -> str:
 class Writer:
     """The records and tensors of a checkpoint that is being saved."""
 
-    def __init__(self, copy: bool) -> None:
-        """Start empty. Without `copy` the tensors are views, valid until training goes on."""
+    def __init__(self, copy: bool, base: set[Any] | None = None) -> None:
+        """Start empty. Without `copy` the tensors are views, valid until training goes on.
+
+        `base` has the identities of the weights to leave out, and is None if all are to be saved.
+        """
+        self.base = base or set()
+        self.omits_base = base is not None
+        self.left_out: dict[str, Record] = {}
         self.objects: dict[str, Record] = {}
         self.links: dict[str, str] = {}
         self.tensors: dict[str, numpy.ndarray] = {}
@@ -48,12 +56,24 @@ class Writer:
         self._first: dict[int, tuple[str, Any]] = {}
 
     def meta(self) -> Record:
-        return {"version": self.version, "objects": self.objects, "links": self.links}
+        meta = {"version": self.version, "objects": self.objects, "links": self.links}
+        return {**meta, "left_out": self.left_out} if self.left_out else meta
+
+    def leave_out(self, name: str, array: Array) -> str:
+        """Record a weight's digest in place of its value."""
+        self._check_free(name)
+        self.version = max(self.version, 2)
+        form = {"dtype": array.dtype.name, "shape": list(array.shape)}
+        self.left_out[name] = {**form, "digest": digest_of(array)}
+        return name
+
+    def _check_free(self, name: str) -> None:
+        if name in self.tensors or name in self.aliases or name in self.left_out:
+            raise ShimError(f"Can't save {name!r}: two weights have that path. Rename one.")
 
     def tensor(self, name: str, array: Array, identity: Any = None) -> str:
         """Store an array, unless that array or `identity` is stored under another name."""
-        if name in self.tensors or name in self.aliases:
-            raise ShimError(f"Can't save {name!r}: two weights have that path. Rename one.")
+        self._check_free(name)
         identity = array if identity is None else identity
         first, _ = self._first.setdefault(id(identity), (name, identity))
         if first != name:
@@ -88,12 +108,20 @@ class Reader:
         check_version("The checkpoint", opened.meta["version"], VERSION)
         self.objects: dict[str, Record] = opened.meta["objects"]
         self.links: dict[str, str] = opened.meta["links"]
+        self.left_out: dict[str, Record] = opened.meta.get("left_out", {})
         self.read: Callable[[str], numpy.ndarray] = opened.read
         self._opened = opened
 
     def info(self, name: str) -> Any:
         """Return a tensor's shape and dtype."""
+        if (absent := self.left_out.get(name)) is not None:
+            return TensorInfo(tuple(absent["shape"]), DTYPES[absent["dtype"]])
         return self._opened.tensors[self.first(name)]
+
+    def digest(self, name: str) -> str:
+        """Return the digest of a tensor, whether that is stored or left out."""
+        absent = self.left_out.get(name)
+        return digest_of(self.read(name)) if absent is None else absent["digest"]
 
     def first(self, name: str) -> str:
         """Return the name under which a tensor, or an alias of it, is stored."""

@@ -79,6 +79,10 @@ def _shim(report: Report) -> Iterator[str]:
     if (tensors := report.get("tensors")) is not None:
         yield f"tensors: {len(tensors):,}, {_size(sum(tensor['bytes'] for tensor in tensors))}"
         yield from _table(tensors)
+    if absent := report.get("left_out"):
+        size = _size(sum(tensor["bytes"] for tensor in absent))
+        yield f"frozen weights left out: {len(absent):,}, {size}"
+        yield from _table(absent)
     for alias, target in report.get("aliases", {}).items():
         yield f"tied: {alias} = {target}"
 

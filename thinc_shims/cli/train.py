@@ -32,6 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how many of the last checkpoints to keep (2)",
     )
     add(
+        "--no-frozen",
+        action="store_true",
+        help="leave unchanged frozen weights, and sourced frozen components, out of checkpoints",
+    )
+    add(
         "--timeout",
         type=positive,
         default=600,

@@ -111,6 +111,8 @@ class Ownership:
         ]
         # These are the values that the host last saw. Another means that the user has assigned it.
         self.shown = {weight: weight.read() for weight in self.weights}
+        for weight in self.weights:
+            weight.expect_unseen_steps()
         for group, indices in groups.items():
             if group in servers:
                 _thinc.set_param_server(group, servers[group])

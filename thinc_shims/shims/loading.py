@@ -6,6 +6,7 @@ checked beforehand, so that code runs first and is undone if it fails.
 
 import contextlib
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from thinc_shims.errors import UNCHANGED, LoadError, listed
 from thinc_shims.framework import FRAMEWORK_NAMES, get_framework, passes_through
 from thinc_shims.registry import recipes
 
+from .base_weights import check_base
 from .building import try_copy
 from .rollback import Rollback
 from .serialization import SavedShim, digest
@@ -78,6 +80,8 @@ def load(
         trial = built(saved, Weights(other, weights.key_id))
     if trial is None:
         built(saved, weights, rebuilt)
+    if rebuilt:
+        saved = on_base(saved, weights, needs_all=True)
     if needs_hooks(saved, trial or weights):
         with contextlib.nullcontext() if rebuilt else undone_on_failure(weights):
             plan = run_hooks(saved, built(saved, weights) if trial else weights, strict, rebuilt)
@@ -126,6 +130,31 @@ def built(saved: SavedShim, weights: Weights, rebuilt: bool = False) -> Weights:
         elif (example := backend.example()) is not None:
             backend.build(input_tensors(backend, example))
     return weights.refresh()
+
+
+def on_base(saved: SavedShim, weights: Weights, needs_all: bool) -> SavedShim:
+    """Check the weights that the data leaves out, and have it read them from the model.
+
+    Unless it `needs_all`, one that the model lacks is passed over, and so turns out unused.
+    """
+    if not saved.left_out:
+        return saved
+    slots: dict[str, Slot] = {}
+    stored = _stored(saved)
+    present = {source for path, source in stored.items() if path in weights.paths}
+    for path, source in stored.items():
+        if source in saved.left_out and path in weights.paths:
+            if slots.get(source) is not (slot := weights.paths[path]):
+                check_base(path, weights.read(slot), saved.left_out[source])
+            slots[source] = slot
+        elif source in saved.left_out and source not in present and needs_all:
+            check_base(path, None, saved.left_out[source])
+
+    def read(name: str) -> numpy.ndarray:
+        slot = slots.get(stored.get(name, name))
+        return saved.read(name) if slot is None else on(numpy, weights.read(slot))
+
+    return dataclasses.replace(saved, read=read)
 
 
 def make_plan(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -> LoadPlan:
@@ -221,11 +250,13 @@ def _apply(plan: LoadPlan, weights: Weights, rebuilt: bool) -> LoadPlan:
             backend.set_extra_state(before or {})
             raise
     for slot, source in plan.sources.items():
-        array = saved.read(source)
-        if rebuilt:  # It gets the saved type, which may not be the one that the recipe makes.
-            weights.replace({slot: on(module_of(weights.read(slot)), aligned_copy(array))})
+        if source in saved.left_out:
+            pass
+        elif rebuilt:  # It gets the saved type, which may not be the one that the recipe makes.
+            array = aligned_copy(saved.read(source))
+            weights.replace({slot: on(module_of(weights.read(slot)), array)})
         else:
-            weights.assign(slot, array)
+            weights.assign(slot, saved.read(source))
         if rebuilt and source in saved.frozen:
             backend.freeze(slot.handle)
     untied = []

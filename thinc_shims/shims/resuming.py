@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 from thinc_shims import rng
@@ -12,18 +13,23 @@ from .error_context import ErrorContext
 from .loading import LoadResult
 from .serialization import SavedShim
 from .shim import FrameworkShim, is_filled
+from .slots import Slot
 from .weights import Weights
 
 # The rest of a loss scale is its settings.
 _SCALE_STATE = ("scale", "good_steps", "is_used", "has_overflowed")
 
 
-def contents(shim: FrameworkShim) -> serialization.ContainerContents:
+def contents(shim: FrameworkShim, unread: Collection[Slot]) -> serialization.ContainerContents:
     """Return what `to_bytes` stores, and the variables too where a callback takes their place."""
     weights = shim.weights if is_filled(shim) else None
     arguments = shim.cfg, shim.input_spec, shim._serialize_model, shim._trusts_saved_code
     with ErrorContext(shim):
-        return serialization.contents(weights, *arguments, with_variables=True)
+        return serialization.contents(weights, *arguments, with_variables=True, unread=unread)
+
+
+def has_callback(shim: FrameworkShim) -> bool:
+    return shim._serialize_model is not None
 
 
 def uses_callback(shim: FrameworkShim, saved: SavedShim) -> bool:

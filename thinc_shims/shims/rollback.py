@@ -34,7 +34,7 @@ class Rollback:
         self._hooks = weights.internals.state_hooks()
         slots = weights.of_kind(*SAVED, "rng")
         self._masters = {slot: slot.master for slot in weights.slots}
-        self._gradients = {slot: weights.gradient(slot) for slot in weights.trainable}
+        self._gradients = {slot: weights.pending_gradient(slot) for slot in weights.trainable}
         self._overwritten: list[tuple[Slot, Array, Array]] = []
         self._replaced: dict[Slot, Array] = {}
         for slot in slots:
@@ -93,7 +93,7 @@ class Rollback:
         for slot, master in self._masters.items():
             slot.master = master
         for slot, gradient in self._gradients.items():
-            if gradient is not None and weights.gradient(slot) is None:
+            if gradient is not None and weights.pending_gradient(slot) is None:
                 weights.set_gradient(slot, gradient)
         weights.refresh()
 

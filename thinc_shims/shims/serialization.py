@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from thinc_shims.errors import LoadError, ShimError
 from thinc_shims.framework import get_framework
 from thinc_shims.storage import container, legacy
 
+from .slots import Slot
 from .weights import SAVED, Weights
 
 KIND = "shim"
@@ -40,10 +41,12 @@ def contents(
     with_code: bool,
     *,
     with_variables: bool = False,
+    unread: Collection[Slot] = (),
 ) -> ContainerContents:
     """Return the arguments of `container.dumps` for a shim.
 
     What `serialize` returns is stored in place of the variables, or `with_variables` beside them.
+    The variables in `unread` stay on their device, since the caller won't store them.
     """
     tensors: dict[str, numpy.ndarray] = {}
     aliases: dict[str, str] = {}
@@ -89,7 +92,7 @@ def contents(
         if weights.kinds[slot] not in SAVED:
             continue
         if path == weights.slots[slot]:
-            tensors[path] = on(numpy, weights.read(slot))
+            tensors[path] = weights.read(slot) if slot in unread else on(numpy, weights.read(slot))
         else:
             aliases[path] = weights.slots[slot]
     return KIND, meta, tensors, aliases
@@ -174,6 +177,8 @@ class SavedShim:
     """What `serialize_model` returned, where it was saved beside the variables."""
     has_extra: bool = True
     """Whether there is extra state. Plain arrays have none, and a callback may stand in."""
+    left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The digest of each of `tensors` that the data leaves to the model. See `loading.on_base`."""
     unnamed: Callable[[Backend], Mapping[str, numpy.ndarray]] | None = None
     """The function that gives a legacy format's ordered weights their paths in a built model."""
 

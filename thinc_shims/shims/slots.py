@@ -16,6 +16,8 @@ from thinc_shims.devices import device_of, moved
 from thinc_shims.optimizers.table import Key
 from thinc_shims.row_gradient import RowGradient
 
+from .base_weights import Changed
+
 
 class _Reservation:
     """A token that lives as long as its id, since an int can't be weakly referenced itself."""
@@ -91,6 +93,7 @@ class Slot:
 
     __slots__ = (
         "__weakref__",
+        "changed",
         "gradient",
         "handle",
         "host",
@@ -104,6 +107,7 @@ class Slot:
     def __init__(self, handle: Any, key: Key) -> None:
         self.handle = handle
         self.key = key
+        self.changed: Changed = False
         self.host: WeightOwner | None = None
         self.tapes: list[OpenTapes] = []  # Those of each wrapped model that has the variable.
         self.gradient: Array | RowGradient | None = None

@@ -74,6 +74,8 @@ def _step(weights: Weights, optimizer: Callable[..., Any], groups: Groups) -> li
         weights.set_gradient(slot, None)
     if refused:
         return [weights.slots[slot] for slot in slots if slot.key in refused]
+    if weights.stepped is not weights.trainable:
+        weights.mark_stepped()
     backend.changed([slot.handle for slot in slots])
     return []
 

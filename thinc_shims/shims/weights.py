@@ -1,5 +1,6 @@
 """The variables of one wrapped model: their values, gradients and device."""
 
+import functools
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -20,7 +21,7 @@ from thinc_shims.interrupts import guarded
 from thinc_shims.optimizers.groups import DEFAULT_GROUP, ParamGroup
 from thinc_shims.optimizers.sparse import RowAverages
 from thinc_shims.optimizers.table import Key
-from thinc_shims.row_gradient import RowGradient
+from thinc_shims.row_gradient import RowGradient, map_gradient
 
 from .deferred_updates import DeferredUpdates
 from .settings import Settings, group_of
@@ -45,6 +46,7 @@ class Weights:
         self._listed: list[Variable] = []
         self._source: Any = None  # The object in which the backend gave that list.
         self.trainable: list[Slot] = []
+        self.stepped: list[Slot] | None = None  # The last `trainable` that was marked as changed.
         self.frozen: list[Slot] = []
         self.statistics: list[Slot] = []
         self.moves = 0  # How often the model has changed its device.
@@ -73,6 +75,7 @@ class Weights:
             return self
         known = [SLOTS.get(id(handle)) for _, handle, _ in listed]
         taken = {slot.key for slot in known if slot is not None}
+        before = self.paths
         # These are new dicts, because tapes hold the old ones.
         self.paths, self.slots, self.kinds = {}, {}, {}
         for path, handle, kind in listed:
@@ -82,6 +85,8 @@ class Weights:
                 while key in taken:
                     key = (self.key_id, key[1] + "'")
                 slot = SLOTS[id(handle)] = Slot(handle, key)
+            if path in before:  # A variable that replaces another may have been made of it.
+                slot.changed = slot.changed or before[path].changed
             for other in self.tapes.watch(slot):
                 self._meet(other)
                 other._meet(self)
@@ -157,6 +162,12 @@ class Weights:
 
     # Writing
 
+    def mark_stepped(self) -> None:
+        """Note that the trainable weights are no longer those that the model came with."""
+        self.stepped = self.trainable
+        for slot in self.trainable:
+            slot.changed = True
+
     def can_overwrite(self, slot: Slot) -> bool:
         """Tell whether a variable's memory may be changed where it lies."""
         return self.backend.in_place and slot.host is None and not Tape.reading((slot,))
@@ -213,6 +224,12 @@ class Weights:
             slot.gradient = slot.gradient.coalesced()
         return slot.gradient
 
+    def pending_gradient(self, slot: Slot) -> Array | RowGradient | None:
+        """Return a gradient in the form that `set_gradient` needs to go on bit for bit."""
+        if self.backend.keeps_gradients:
+            return self.internals.held_terms(slot.handle) or self.gradient(slot)
+        return slot.gradient
+
     def scale_gradient(self, slot: Slot, factor: float) -> None:
         gradient = slot.gradient
         if self.backend.keeps_gradients:
@@ -223,11 +240,13 @@ class Weights:
             slot.gradient = self._segment(slot, gradient)
             module_of(gradient).multiply(gradient, FLOAT32.type(factor), out=slot.gradient)
 
-    def set_gradient(self, slot: Slot, array: Array | None) -> None:
-        if self.backend.keeps_gradients:
-            self.backend.hold_gradient(slot.handle, array)
-        else:
+    def set_gradient(self, slot: Slot, array: Array | RowGradient | None) -> None:
+        if not self.backend.keeps_gradients:
             slot.gradient = array
+        elif type(array) is RowGradient:
+            self.internals.hold_rows(slot.handle, array)
+        else:
+            self.backend.hold_gradient(slot.handle, array)
 
     def accumulate(self, gradients: Iterable[tuple[Any, Any]]) -> None:
         """Add a backward pass's gradients to those of the step.
@@ -332,18 +351,21 @@ class Weights:
 
     # Copies
 
-    def training_state(self) -> dict[str, tuple[Key, Array | None, Array | None]]:
+    def training_state(self) -> dict[str, tuple[Any, ...]]:
         """Return what a copy of the model needs in order to go on training."""
-        slots = self.of_kind(*PARAMETERS)
-        return {self.slots[slot]: (slot.key, self.gradient(slot), slot.master) for slot in slots}
+        return {
+            self.slots[slot]: (slot.key, self.pending_gradient(slot), slot.master, slot.changed)
+            for slot in self.of_kind(*PARAMETERS)
+        }
 
-    def resume(self, progress: Mapping[str, tuple[Any, Array | None, Array | None]]) -> None:
+    def resume(self, progress: Mapping[str, tuple[Any, ...]]) -> None:
         """Restore what `training_state` gave."""
-        for path, (key, gradient, master) in progress.items():
+        for path, (key, gradient, master, *rest) in progress.items():
             slot = self.paths[path]
             key[0].reserve()
             slot.key, slot.master = key, master
-            self.set_gradient(slot, None if gradient is None else aligned_copy(gradient))
+            slot.changed = rest[0] if rest else True  # The first release's pickles don't tell.
+            self.set_gradient(slot, map_gradient(aligned_copy, gradient))
 
 
 def _frozen_if_in(paths: Collection[str], variable: Variable) -> Variable:
@@ -370,7 +392,8 @@ def move(weights: Weights, gpu_id: devices.Device) -> None:
     for slot in weights.refresh().slots:
         slot.segment = None
         if slot.gradient is not None:
-            slot.gradient = moved(weights.gradient(slot), device_of(weights.read(slot)))
+            move_here = functools.partial(moved, device=device_of(weights.read(slot)))
+            slot.gradient = map_gradient(move_here, slot.gradient)
 
 
 def follow_thinc(backend: Backend) -> None:

@@ -53,7 +53,7 @@ def _prepare(args: argparse.Namespace, stack: contextlib.ExitStack) -> Run:
         ) from None
     if str(args.config) != "-" and not args.config.is_file():
         raise ShimError(f"There is no config file {str(args.config)!r}.")
-    if args.output is None and (args.resume or args.checkpoint_every):
+    if args.output is None and (args.resume or args.checkpoint_every or args.no_frozen):
         raise ShimError("Checkpoints are kept in the output folder. Name it with --output.")
     if args.code is not None and args.code.suffix != ".py":
         raise ShimError(f"--code takes a .py file, not {str(args.code)!r}.")
@@ -71,11 +71,16 @@ def _prepare(args: argparse.Namespace, stack: contextlib.ExitStack) -> Run:
         gpu += int(os.environ.get("LOCAL_RANK", 0))
     setup_gpu(gpu, silent=ranks.rank != 0 or None)
     say.divider("Initializing pipeline")
+    sourced = [name for name, x in config.get("components", {}).items() if _is_sourced(x)]
     with show_validation_error(args.config, hint_fill=False):
         nlp = init_nlp(config, use_gpu=gpu)
     say.good("Initialized pipeline")
     say.divider("Training pipeline")
-    return Run(nlp, ranks, output, say, args.keep_checkpoints)
+    return Run(nlp, ranks, output, say, args.keep_checkpoints, not args.no_frozen, sourced)
+
+
+def _is_sourced(component: object) -> bool:
+    return isinstance(component, dict) and "source" in component and "factory" not in component
 
 
 def _text(path: Path) -> str:

@@ -14,6 +14,7 @@ from spacy.training import loop
 from spacy.util import registry, resolve_dot_names
 
 from thinc_shims.checkpoint.checkpoint import Checkpoint
+from thinc_shims.checkpoint.frozen import UNTRAINED
 from thinc_shims.checkpoint.manager import CheckpointManager
 from thinc_shims.errors import LoadError, ShimError
 from thinc_shims.interrupts import deferred_signals
@@ -31,7 +32,16 @@ Steps = Iterator[tuple[Any, Info, bool | None]]
 
 
 class Run:
-    def __init__(self, nlp: Any, ranks: Ranks, output: Output, say: Any, keep: int) -> None:
+    def __init__(
+        self,
+        nlp: Any,
+        ranks: Ranks,
+        output: Output,
+        say: Any,
+        keep: int,
+        frozen: bool,
+        sourced: list[str],
+    ) -> None:
         self.nlp, self.ranks, self.output, self.say = nlp, ranks, output, say
         self.settings = settings(nlp.config)
         everyone = ranks.gather(self.settings)
@@ -53,10 +63,32 @@ class Run:
         self.checkpoint = Checkpoint(nlp=nlp, optimizer=self.optimizer)
         self.manager = None
         if output.checkpoints is not None:
-            self.manager = CheckpointManager(self.checkpoint, output.checkpoints, keep=keep)
+            self.manager = CheckpointManager(
+                self.checkpoint, output.checkpoints, keep=keep, frozen=frozen
+            )
+        self._frozen = frozen
+        if not frozen:
+            self._leave_out_components(sourced)
         self._evaluate = loop.create_evaluation_callback(nlp, dev_corpus, T["score_weights"])
         self._earlier_seconds = 0
         self._has_output = False  # An earlier run stays until this one has taken a step.
+
+    def _leave_out_components(self, sourced: list[str]) -> None:
+        """Have the frozen components that resuming loads again count as frozen weights."""
+        models = {
+            name: component.model
+            for name, component in self.nlp.components
+            if name in self.T["frozen_components"]
+            and isinstance(getattr(component, "model", None), thinc.api.Model)
+        }
+        UNTRAINED[self.checkpoint] = [x for name, x in models.items() if name in sourced]
+        if others := [name for name in models if name not in sourced]:
+            self.say.info(f"Checkpoints hold {others}, which have no source to be loaded from")
+        if self.T["seed"] is None:
+            self.say.warn(
+                "training.seed is null. With --no-frozen, the run can be resumed only if no frozen "
+                "weight is drawn at random"
+            )
 
     def train(self, resume: bool, every: int | None) -> int:
         """Train from the start or from the latest checkpoint, and return the exit code."""
@@ -259,7 +291,9 @@ class Run:
         if self.output.checkpoints is None:
             self._save(info, None)
         else:
-            keeping_all = CheckpointManager(self.checkpoint, self.output.checkpoints, keep=None)
+            keeping_all = CheckpointManager(
+                self.checkpoint, self.output.checkpoints, keep=None, frozen=self._frozen
+            )
             with self.output.replacing(is_best=True) as write:
                 self._write_averaged(write)
                 self._save(info, keeping_all)

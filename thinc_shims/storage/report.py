@@ -1,6 +1,7 @@
 """What a saved shim, Thinc model or checkpoint holds, as plain data. It loads no framework."""
 
 import io
+import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +13,7 @@ from thinc_shims.errors import LoadError
 
 from . import container, hdf5, header, legacy
 from .container import Container
-from .manifest import TensorInfo
+from .manifest import DTYPES, TensorInfo
 
 Report = dict[str, Any]
 
@@ -106,10 +107,30 @@ def _describe_container(
 
 def _checkpoint(meta: Report) -> Report:
     match meta:
-        case {"version": 1, "objects": dict(records), "links": dict(links)}:
+        case {"version": 1 | 2, "objects": dict(records), "links": dict(links)}:
             objects = [_object(path, record) for path, record in records.items()]
-            return {"objects": objects, "links": links}
+            if (left_out := _left_out(meta.get("left_out", {}))) is not None:
+                return {"objects": objects, "links": links, "left_out": left_out}
     return {"error": "The checkpoint is malformed, or is of a newer version: upgrade thinc-shims."}
+
+
+def _left_out(entries: object) -> list[Report] | None:
+    """Describe the weights of which a checkpoint has only digests. Return None if malformed."""
+    if not isinstance(entries, dict):
+        return None
+    found = []
+    for name, entry in entries.items():
+        match entry:
+            case {"dtype": str(dtype), "shape": [*shape], "digest": str(digest)} if (
+                dtype in DTYPES
+                and all(type(size) is int and size >= 0 for size in shape)
+                and math.prod(shape) < 2**63
+            ):
+                info = TensorInfo(tuple(shape), DTYPES[dtype])
+                found.append({**_tensor(name, info), "digest": digest})
+            case _:
+                return None
+    return found
 
 
 def _object(path: str, record: object) -> Report:

@@ -62,6 +62,11 @@ def multiply():
     assert all((tensor == 3).all() for tensor in tensors)
 
 
+def sparse_terms():
+    indices, values = _compat.sparse_terms(torch.tensor([0.0, 2.0]).to_sparse())
+    assert (indices.tolist(), values.tolist()) == ([[1]], [2.0])
+
+
 def stream():
     with mock.patch("torch.cuda.current_stream", lambda _: SimpleNamespace(cuda_stream=7)):
         assert _compat.stream_address(0) == 7
@@ -155,6 +160,8 @@ SURVIVES = {
     "_LOAD_PRE_HOOKS": hooks,
     "_LOAD_HOOKS": hooks,
     "_MULTIPLY_ALL": multiply,
+    "_RAW_INDICES": sparse_terms,
+    "_RAW_VALUES": sparse_terms,
     "_RAW_STREAM": stream,
     "_LIBRARY": threads,
     "_IN_TRANSFORM": host,

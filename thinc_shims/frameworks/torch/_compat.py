@@ -165,6 +165,19 @@ def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
         tensor.mul_(factor)
 
 
+_ROUNDS = "a sparse gradient that is saved or copied between two backprops may round differently"
+_RAW_INDICES = PrivateName("torch", "Tensor._indices", _ROUNDS)
+_RAW_VALUES = PrivateName("torch", "Tensor._values", _ROUNDS)
+
+
+def sparse_terms(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the indices and the values of a sparse tensor, without summing repeated indices."""
+    if (indices := _RAW_INDICES.get()) and (values := _RAW_VALUES.get()):
+        return indices(tensor), values(tensor)
+    summed = tensor.coalesce()
+    return summed.indices(), summed.values()
+
+
 def stream_address(gpu_id: int) -> int:
     """Return the address of the CUDA stream that torch now uses on a GPU."""
     find = _RAW_STREAM.get()

@@ -86,6 +86,21 @@ class OnTorch(EagerBackend):
         rows, values = summed.indices()[0], summed.values().float().contiguous()
         return RowGradient(self.to_array(rows), self.to_array(values), tuple(summed.shape), True)
 
+    def held_terms(self, handle: Any) -> RowGradient | None:
+        gradient = self.tensor_of(handle).grad
+        if gradient is None or not gradient.is_sparse or gradient.sparse_dim() != 1:
+            return None
+        indices, values = _compat.sparse_terms(gradient.detach())
+        return RowGradient(*map(tensors.to_array, (indices[0], values)), tuple(gradient.shape))
+
+    def hold_rows(self, handle: Any, gradient: RowGradient) -> None:
+        tensor = self.tensor_of(handle)
+        rows = tensors.to_tensor(gradient.rows, tensor.device).long()
+        values = tensors.to_tensor(gradient.values, tensor.device).to(tensor.dtype)
+        tensor.grad = torch.sparse_coo_tensor(
+            rows[None], values, gradient.shape, check_invariants=True
+        )
+
     def set_frozen(self, handles: Collection[Any], frozen: bool) -> None:
         for handle in handles:
             self.tensor_of(handle).requires_grad_(not frozen)
