@@ -133,11 +133,12 @@ class Weight(ABC):
         return True
 
     @property
-    @abstractmethod
-    def changed(self) -> Changed: ...
+    def changed(self) -> Changed:
+        """Its mark. One that has no place for a mark always counts as changed."""
+        return True
 
-    @abstractmethod
-    def mark_changed(self, changed: Changed = True) -> None: ...
+    def mark_changed(self, changed: Changed = True) -> None:  # noqa: B027
+        """Set the mark, which goes with the weight into copies and pickles."""
 
     def is_changed(self) -> bool:
         """Tell whether a step or a restore may have changed it. Loading a base doesn't count."""

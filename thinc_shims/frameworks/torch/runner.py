@@ -91,7 +91,8 @@ class OnTorch(EagerBackend):
         if gradient is None or not gradient.is_sparse or gradient.sparse_dim() != 1:
             return None
         indices, values = _compat.sparse_terms(gradient.detach())
-        return RowGradient(*map(tensors.to_array, (indices[0], values)), tuple(gradient.shape))
+        rows = tensors.to_array(indices[0])
+        return RowGradient(rows, tensors.to_array(values), tuple(gradient.shape))
 
     def hold_rows(self, handle: Any, gradient: RowGradient) -> None:
         tensor = self.tensor_of(handle)
