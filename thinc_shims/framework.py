@@ -122,6 +122,11 @@ class Framework:
         return self._part("export", "EXPORTER")
 
     @functools.cached_property
+    def savers(self) -> Any:
+        """Its tensors, models and optimizers, as a `checkpoint.tensors.FrameworkSavers`."""
+        return self._part("savers", "SAVERS")
+
+    @functools.cached_property
     def tracer(self) -> Any:
         """Its hooks for signatures, as a `signatures.tracer.Tracer`."""
         return self._part("tracer", "TRACER")

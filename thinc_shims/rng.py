@@ -37,6 +37,13 @@ class Seeds:
     generator: numpy.random.Generator | None = None
     """The generator that `fix_random_seed` replaces. A shim draws from it when it next trains."""
 
+    restores = 0
+    """How many checkpoints this process has restored, after each of which old states come again."""
+
+    @staticmethod
+    def note_restore() -> None:
+        Seeds.restores += 1
+
     @staticmethod
     def fresh() -> numpy.random.Generator:
         """Make a generator from NumPy's global state, so that it follows the user's seed."""

@@ -317,7 +317,7 @@ def test_ctrl_c_waits_until_everything_is_restored(file, saver, monkeypatch):
 @pytest.mark.parametrize(
     ("objects", "message"),
     [
-        ({"model": torch.nn.Linear(1, 1)}, "'model', a torch.*wrap"),
+        ({"device": torch.device("cpu")}, "'device', a torch.*register a saver"),
         ({"state": {"x": [Counter(1)]}}, "'state/x/0'.*register a saver"),
         ({"state": numpy.array(["text"])}, "can't hold 'state'"),
         ({"pair": (Linear(), 1)}, "'pair/1'.*Put it in a list"),

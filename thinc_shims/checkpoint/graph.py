@@ -9,17 +9,19 @@ from thinc.shims import Shim
 
 from thinc_shims import rng, tree
 from thinc_shims.errors import ShimError
+from thinc_shims.framework import frameworks_of_class
 from thinc_shims.shims.shim import FrameworkShim
 
 from .layers import Layer
 from .optimizers import OptimizerState
 from .pipelines import Pipeline, is_language
-from .plain import Branch, PlainValue, has_identity, is_branch, is_plain_data
+from .plain import Branch, PlainValue, is_branch, is_plain_data
 from .plan import Child, Part, RestorePlan, refusal
 from .records import Reader, Record, Writer, join
 from .savers import with_saver
 from .schedules import BareSchedule, Schedule, ScheduleRecorder
 from .shims import ForeignShim, WrappedShim
+from .tensors import TensorValue, framework_savers, is_data
 
 # No key of the user's gives this path.
 RANDOM = "#random"
@@ -45,19 +47,37 @@ def _part(child: Child, path: str) -> Part:
         return ForeignShim(obj, path)
     if is_language(obj):
         return Pipeline(obj, path)
+    if is_data(obj):
+        return TensorValue(obj, path, child.assign)
+    # A Keras layer may be a torch module too, so the framework of the nearest class comes first.
+    nearest = [framework.savers for framework in frameworks_of_class(type(obj))]
+    for savers in (*nearest, *framework_savers().values()):
+        if savers is not None and (part := savers.part(child, path)) is not None:
+            return part
     if is_branch(obj):
         return Branch(obj, path)
     if isinstance(obj, Iterator):
         return BareSchedule(obj, path)
     raise ShimError(
-        f"A checkpoint can't hold {path!r}, a {type(obj).__module__}.{type(obj).__name__}. Pass a "
-        "framework's model as the layer that `wrap` made of it, and a tensor as a NumPy array. "
-        "For another type, register a saver in thinc_shims.registry.savers."
+        f"A checkpoint can't hold {path!r}, a {type(obj).__module__}.{type(obj).__name__}. If it "
+        "is code, such as an optax transformation or a Keras schedule, pass only the state or the "
+        "optimizer. For another type, register a saver in thinc_shims.registry.savers."
     )
 
 
-def _is_shareable(part: Part) -> bool:
-    return not isinstance(part, PlainValue) or has_identity(part.obj)
+def _as_saved(part: Part, kind: str) -> Part:
+    """Return the part that takes a record of this type, for an object whose contents may differ."""
+    if kind == Branch.type and is_branch(part.obj):
+        return Branch(part.obj, part.path)
+    if isinstance(part, PlainValue) and kind in (PlainValue.type, TensorValue.type):
+        cls = TensorValue if kind == TensorValue.type else PlainValue
+        return cls(part.obj, part.path, part.assign)
+    return part
+
+
+def _settle() -> None:
+    for savers in framework_savers().values():
+        savers.settle()
 
 
 def parts(objects: dict[str, Any]) -> Iterator[tuple[Part, str | None]]:
@@ -67,7 +87,7 @@ def parts(objects: dict[str, Any]) -> Iterator[tuple[Part, str | None]]:
     while pending:
         parent, child = pending.pop()
         part = _part(child, join(parent, child.name))
-        earlier = first.setdefault(id(part.obj), part) if _is_shareable(part) else part
+        earlier = first.setdefault(id(part.obj), part) if part.has_identity() else part
         yield part, None if earlier is part else earlier.path
         if earlier is part:
             pending += [(part.path, inner) for inner in reversed([*part.children()])]
@@ -75,6 +95,7 @@ def parts(objects: dict[str, Any]) -> Iterator[tuple[Part, str | None]]:
 
 def save(objects: dict[str, Any], copy: bool) -> Writer:
     """Gather the state of all objects and of the process's RNGs."""
+    _settle()
     writer = Writer(copy)
     for part, first in sorted(parts(objects), key=lambda pair: pair[0].is_late):
         if first is None:
@@ -88,6 +109,7 @@ def save(objects: dict[str, Any], copy: bool) -> Writer:
 
 def plan_restore(objects: dict[str, Any], saved: Reader, strict: bool) -> RestorePlan:
     """Match the objects with their saved records, and plan the changes without making any."""
+    _settle()
     plan = RestorePlan(saved, strict)
     seen: dict[int, Part] = {}
     users: dict[str, Part] = {}
@@ -99,24 +121,25 @@ def plan_restore(objects: dict[str, Any], saved: Reader, strict: bool) -> Restor
         part, source = _part(child, join(parent, child.name)), join(origin, child.name)
         source = saved.links.get(source, source)
         record = saved.objects.get(source)
-        if record is not None and record["type"] == "branch" and is_branch(part.obj):
-            part = Branch(part.obj, part.path)
-        if _is_shareable(part) and id(part.obj) in seen:
+        part = part if record is None else _as_saved(part, record["type"])
+        if part.has_identity() and id(part.obj) in seen:
             continue
         if record is None:
             # It isn't `seen` yet, since the checkpoint may have it under another of its paths.
             if (
-                absent.setdefault(id(part.obj) if _is_shareable(part) else id(part), part)
+                absent.setdefault(id(part.obj) if part.has_identity() else id(part), part)
                 is not part
             ):
                 continue
+        elif record["type"] == "custom" != part.type:
+            raise refusal(part.path, f"it was saved by {record['saver']!r}. Register that saver")
         elif record["type"] != part.type:
             raise refusal(
                 part.path,
                 f"it was saved as a {record['type']}, but here it is a {type(part.obj).__name__}",
             )
         else:
-            if _is_shareable(part):
+            if part.has_identity():
                 seen[id(part.obj)] = part
             if users.setdefault(source, part) is not part and isinstance(part, Layer):
                 plan.notes.append(
@@ -132,6 +155,7 @@ def plan_restore(objects: dict[str, Any], saved: Reader, strict: bool) -> Restor
         if path not in users and path != RANDOM:
             plan.unused += _saved_names(path, record)
     plan.change(rng.set_process_state, saved.value(saved.objects[RANDOM]["state"]))
+    plan.change(rng.Seeds.note_restore)
     return plan
 
 
@@ -139,8 +163,8 @@ def _saved_names(path: str, record: Record) -> list[str]:
     match record:
         case {"type": "layer", "params": params}:
             return list(params.values())
-        case {"type": "shim", "prefix": prefix, "tensors": [_, *_] as names}:
+        case {"type": "shim" | "model", "prefix": prefix, "tensors": [_, *_] as names}:
             return [f"{prefix}/{name}" for name in names]
-        case {"type": "branch" | "pipeline"}:
+        case {"type": "branch" | "pipeline" | "holder"}:
             return []
     return [path]

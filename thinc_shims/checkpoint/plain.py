@@ -62,21 +62,30 @@ class PlainValue(Part):
         super().__init__(obj, path)
         self.assign = assign
 
+    def has_identity(self) -> bool:
+        return has_identity(self.obj)
+
+    def encoded(self, writer: Writer) -> Any:
+        return writer.value(self.path, self.obj)
+
+    def decoded(self, record: Record, plan: RestorePlan) -> Any:
+        return plan.saved.value(record["value"])
+
     def save(self, writer: Writer) -> Record:
-        if self.assign is None and not has_identity(self.obj):
+        if self.assign is None and not self.has_identity():
             raise ShimError(
                 f"Can't save {self.path!r}: it couldn't be restored, because what holds it can't "
                 "be changed. Put it in a list, a dict, or a dataclass that isn't frozen."
             )
-        return {"value": writer.value(self.path, self.obj)}
+        return {"value": self.encoded(writer)}
 
     def check(self, record: Record, source: str, plan: RestorePlan) -> None:
-        own, saved = self.obj, plan.saved.value(record["value"])
+        own, saved = self.obj, self.decoded(record, plan)
         if is_xp_array(own) and is_xp_array(saved):
             check_shape(self.path, saved.shape, own.shape)
             if own.dtype.name != saved.dtype.name:
                 raise refusal(self.path, f"saved as {saved.dtype}, but here it is {own.dtype}")
-        if _can_fill(own, saved):
+        if _can_fill(own, saved) or (saved is own and self.has_identity()):
             plan.change(filled, own, saved)
         elif self.assign is not None and (not has_identity(own) or is_xp_array(saved)):
             plan.change(self.assign, saved)

@@ -139,6 +139,10 @@ class Part:
         self.obj = obj
         self.path = path
 
+    def has_identity(self) -> bool:
+        """Tell whether the object is restored in place, so that two references to it are one."""
+        return True
+
     def children(self) -> Iterable[Child]:
         return ()
 

@@ -63,6 +63,10 @@ class Writer:
             self.tensors[name] = host.copy() if self._copy and host is array else host
         return name
 
+    def share(self, name: str, identity: Any) -> None:
+        """Have the tensor `name` stand for `identity` too, which has the same values."""
+        self._first.setdefault(id(identity), (name, identity))
+
     def value(self, path: str, value: Any) -> Any:
         """Encode plain data as JSON, with its arrays and bytes as tensors."""
         names = (f"{path}#{number}" for number in range(2**62))

@@ -14,6 +14,7 @@ from thinc.shims import Shim
 from thinc_shims import _thinc, tree
 from thinc_shims.errors import ShimError
 from thinc_shims.framework import require
+from thinc_shims.optimizers.step import refuse_optimizer
 
 from .replicas import Replicas
 
@@ -117,6 +118,8 @@ class _Exchange(Shim):
             self._replicas = replicas if final or tree.is_built(self.model) else None
 
     def finish_update(self, optimizer: Any) -> None:
+        if not callable(optimizer):
+            refuse_optimizer(optimizer)
         self.average(is_early=False)
 
     def average(self, is_early: bool) -> bool:

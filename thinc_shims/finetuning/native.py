@@ -16,7 +16,7 @@ from thinc_shims import _thinc
 from thinc_shims.arrays import FLOAT32, Array, aligned_copy, module_of
 from thinc_shims.interrupts import uninterrupted
 from thinc_shims.optimizers.groups import DEFAULT_GROUP, ParamGroup, drop_state, in_group
-from thinc_shims.optimizers.step import Update, check_group, step
+from thinc_shims.optimizers.step import Update, check_group, refuse_optimizer, step
 from thinc_shims.optimizers.stock import warn_of_skipped_step
 from thinc_shims.row_gradient import RowGradient
 from thinc_shims.shims.settings import Settings
@@ -69,6 +69,8 @@ class _WithSettings(_Base):  # type: ignore[valid-type,misc]
         has_gradient = super().has_grad(name)
         if (optimizer := _thinc.finishing_optimizer()) is None:
             return has_gradient
+        if not callable(optimizer):
+            refuse_optimizer(optimizer)
         settings = self.attrs[SETTINGS].obj
         if name in settings.frozen:
             drop_state(optimizer, (self.id, name))

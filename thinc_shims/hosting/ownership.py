@@ -32,6 +32,7 @@ from thinc_shims.backend.modes import TrainingHold
 from thinc_shims.devices import device_of, moved
 from thinc_shims.errors import ShimError
 from thinc_shims.interrupts import uninterrupted
+from thinc_shims.optimizers.step import refuse_optimizer
 from thinc_shims.shims.weights import SAVED, Weights
 from thinc_shims.tree import (
     NativeWeight,
@@ -444,7 +445,9 @@ class HostedParamServer(ParamServer):
 
     def has_grad(self, model_id: int, name: str) -> bool:
         # This is all that finish_update asks of a layer that has no gradient.
-        if _thinc.finishing_optimizer() is not None:
+        if (optimizer := _thinc.finishing_optimizer()) is not None:
+            if not callable(optimizer):
+                refuse_optimizer(optimizer)
             self.owner.refuse_step()
         return super().has_grad(model_id, name)
 

@@ -42,13 +42,14 @@ class ReplayLog:
     def __init__(self, has_foreign_shims: bool) -> None:
         self._has_foreign_shims = has_foreign_shims
         self._starts: BoundedCache[dict[Hashable, Any]] = BoundedCache(MAX_REPLAYS)
-        self._seeds = Seeds.generator
+        self._seeds = Seeds.generator, Seeds.restores
 
     @contextlib.contextmanager
     def running(self, pass_id: PassId) -> Iterator[None]:
         """Note what the block draws from, or let it draw the same if this pass has run before."""
-        if self._seeds is not Seeds.generator:  # After fix_random_seed, old keys come again.
-            self._starts, self._seeds = BoundedCache(MAX_REPLAYS), Seeds.generator
+        # After fix_random_seed or a restore, old keys come again.
+        if self._seeds != (seeds := (Seeds.generator, Seeds.restores)):
+            self._starts, self._seeds = BoundedCache(MAX_REPLAYS), seeds
         start = self._starts.get(pass_id.key)
         run = _Run(start or {}, pass_id.restored)
         token = BEFORE_TRAINING_PASS.set(run.watch_model)

@@ -10,7 +10,7 @@ from thinc.optimizers import Optimizer
 
 from thinc_shims import devices
 from thinc_shims.arrays import FLOAT32, Array, aligned_copy, is_plain, module_of
-from thinc_shims.errors import ShimError
+from thinc_shims.errors import UNCHANGED, ShimError
 from thinc_shims.row_gradient import RowGradient
 
 from . import threads
@@ -35,6 +35,18 @@ class Update(NamedTuple):
 def is_fused(optimizer: Any) -> bool:
     # Another subclass may have changed any part of the rule.
     return type(optimizer) in (Optimizer, FusedOptimizer)
+
+
+def refuse_optimizer(optimizer: Any) -> None:
+    """Refuse what `finish_update` can't call, such as the optimizer of any other framework."""
+    if optimizer is not None:  # That passes where there is no gradient to step on.
+        cls = type(optimizer)
+        raise ShimError(
+            f"finish_update can't use {cls.__module__.partition('.')[0]}'s {cls.__name__}. Pass a "
+            "Thinc optimizer, such as thinc_shims.Adam. To train with another framework's "
+            "optimizer, host the model with as_torch, as_keras, as_jax or as_paddle, and take "
+            f"that optimizer's own step in place of finish_update. {UNCHANGED}"
+        )
 
 
 def check_group(optimizer: Any, group: ParamGroup, path: str) -> None:

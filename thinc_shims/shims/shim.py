@@ -20,6 +20,7 @@ from thinc_shims.backend.tensors import describe_tensors, input_spec
 from thinc_shims.errors import LoadError, ShimError
 from thinc_shims.framework import passes_through
 from thinc_shims.interrupts import guarded, interruptible, uninterrupted
+from thinc_shims.optimizers.step import refuse_optimizer
 from thinc_shims.optimizers.table import Key
 from thinc_shims.rng import Seeds
 from thinc_shims.storage import container
@@ -289,6 +290,8 @@ class FrameworkShim(Shim):
             self.backend.set_dropout(rate)
 
     def finish_update(self, optimizer: Callable[..., Any]) -> None:
+        if not callable(optimizer):
+            refuse_optimizer(optimizer)
         if self._weights is None or self._settings.stop_gradient:
             return
         weights = self._checked_weights()

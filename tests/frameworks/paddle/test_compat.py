@@ -136,6 +136,13 @@ def export():
     assert {tensor.name for tensor in model.graph.initializer} == {"weight", "bias"}
 
 
+def checkpoint():
+    optimizer = paddle.optimizer.Adam(parameters=nn.Linear(4, 3).parameters())
+    with tempfile.TemporaryDirectory() as folder:
+        ts.Checkpoint(optimizer=optimizer).save(f"{folder}/run.h5")
+        ts.Checkpoint(optimizer=optimizer).restore(f"{folder}/run.h5")
+
+
 # These check their own results.
 SURVIVES = {
     "IS_INITIALIZED": memory,
@@ -183,6 +190,11 @@ REFUSED = {
     "_CONTEXT": static_pylayer,
     "_VALUE_DICT": export,
     "_VALUE_SET": export,
+    "ACCUMULATORS": checkpoint,
+    "MASTERS": checkpoint,
+    "UNAPPLIED_STATE": checkpoint,
+    "_GROUPS": checkpoint,
+    "_HAVE_STATE": checkpoint,
 }
 
 

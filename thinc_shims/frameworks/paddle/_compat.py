@@ -397,3 +397,48 @@ def label_operators(layer: nn.Layer, label: str) -> None:
             return call(layer, *args, **kwargs)
 
     vars(layer)[_CALL.name] = call_labelled
+
+
+# Optimizers
+
+_OPTIMIZER, _NO_CHECKPOINT = "paddle.optimizer.Optimizer", "a Checkpoint can't hold its optimizers"
+
+ACCUMULATORS = PrivateAttribute(_OPTIMIZER, "_accumulators", _NO_CHECKPOINT)
+MASTERS = PrivateAttribute(_OPTIMIZER, "_master_weights", _NO_CHECKPOINT)
+UNAPPLIED_STATE = PrivateAttribute(_OPTIMIZER, "_accumulators_holder", _NO_CHECKPOINT)
+_GROUPS = PrivateAttribute(_OPTIMIZER, "_param_groups", _NO_CHECKPOINT)
+_HAVE_STATE = PrivateAttribute(_OPTIMIZER, "_already_create_accumulator", _NO_CHECKPOINT)
+
+# These are only read or emptied where they are present.
+_SWITCHES = ("_amsgrad", "_centered", "_multi_precision")
+_MULTI_TENSOR_KINDS = {"FP32_DenseTensor", "FP16_DenseTensor"}
+
+
+def parameter_groups(optimizer: Any) -> list[list[paddle.Tensor]]:
+    groups = _GROUPS.require(optimizer)
+    return [x["params"] for x in groups] if groups and isinstance(groups[0], dict) else [groups]
+
+
+def optimizer_switches(optimizer: Any) -> dict[str, bool]:
+    """Return the settings that decide which accumulators an optimizer makes."""
+    return {name[1:]: bool(getattr(optimizer, name, False)) for name in _SWITCHES}
+
+
+def state_setter(optimizer: Any) -> Callable[[dict[str, Any], dict[str, Any]], None]:
+    """Return the function that replaces an optimizer's float32 masters and its accumulators."""
+    names = (MASTERS, ACCUMULATORS, UNAPPLIED_STATE, _HAVE_STATE)
+    tables = [name.require(optimizer) for name in names]
+
+    def set_state(masters: dict[str, Any], accumulators: dict[str, Any]) -> None:
+        for table in tables:
+            table.clear()
+        tables[0].update(masters)
+        tables[1].update(accumulators)
+        # With use_multi_tensor it has lists of the old tensors, which it fills again if empty.
+        for lists in vars(optimizer).values():
+            if isinstance(lists, dict) and lists.keys() == _MULTI_TENSOR_KINDS:
+                for groups in lists.values():
+                    for group in groups or ():
+                        group.clear()
+
+    return set_state
