@@ -132,7 +132,11 @@ def plan_restore(objects: dict[str, Any], saved: Reader, strict: bool) -> Restor
             ):
                 continue
         elif record["type"] == "custom" != part.type:
-            raise refusal(part.path, f"it was saved by {record['saver']!r}. Register that saver")
+            raise refusal(
+                part.path,
+                f"it was saved as a custom, but here it is a {type(part.obj).__name__} that the "
+                f"saver {record['saver']!r} doesn't take. Register that saver, or pass its object",
+            )
         elif record["type"] != part.type:
             raise refusal(
                 part.path,

@@ -10,9 +10,10 @@ from tests.reference import in_new_process
 
 from .runs import DATA, batch, check_refused, check_resumes, guest
 
+HAS_EMA = keras.backend.backend() != "jax"  # There, Keras's own `fit` fails with it.
 OPTIMIZERS = {
     "scaled": lambda: optimizers.LossScaleOptimizer(
-        optimizers.Adam(optimizers.schedules.CosineDecay(0.05, 20), use_ema=True),
+        optimizers.Adam(optimizers.schedules.CosineDecay(0.05, 20), use_ema=HAS_EMA),
         initial_scale=4.0,
         dynamic_growth_steps=2,
     ),
@@ -46,6 +47,7 @@ def test_fit_resumes_exactly(optimizer, eager, file):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(keras.backend.backend() == "torch", reason="Each epoch's start draws a seed.")
 def test_a_callback_can_save_during_fit(file):
     run = make(0, "accumulating")
     saver = keras.callbacks.LambdaCallback(
@@ -56,6 +58,18 @@ def test_a_callback_can_save_during_fit(file):
     fresh.net.fit(DATA[24:], DATA[24:], batch_size=8, shuffle=False, verbose=0)
     for found, expected in zip(fresh.net.get_weights(), run.net.get_weights(), strict=True):
         numpy.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.slow
+def test_fit_resumes_from_the_end_of_an_epoch(file):
+    run = make(0, "accumulating")
+    saver = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: run.save(file) if epoch == 0 else None
+    )
+    options = {"batch_size": 16, "epochs": 2, "verbose": 0, "shuffle": False}
+    expected = run.net.fit(DATA, DATA, callbacks=[saver], **options).history["loss"]
+    (fresh := make(1, "accumulating")).restore(file)
+    assert fresh.net.fit(DATA, DATA, initial_epoch=1, **options).history["loss"] == expected[1:]
 
 
 def stepped(optimizer, *shapes):

@@ -70,6 +70,26 @@ def test_paddles_own_state_dict_works_after_a_restore(file):
     assert f"{fresh.net[1].weight.name}_moment1_0" in fresh.optimizer.state_dict()
 
 
+def test_float32_masters_go_by_position_too(file):
+    def make(seed):
+        paddle.seed(seed)
+        (net := nn.Linear(4, 4)).to(dtype="bfloat16")
+        adam = optimizer.Adam(parameters=net.parameters(), multi_precision=True)
+        return ts.Checkpoint(net=net, optimizer=adam)
+
+    def build(run):  # A step would do this, but the CPU has no kernel for it.
+        block = paddle.static.default_main_program().global_block()
+        run.optimizer._create_accumulators(block, run.net.parameters())
+        return run.optimizer._get_accumulator_master("moment1", run.net.weight)
+
+    build(run := make(0)).set_value(paddle.ones([4, 4]))
+    run.save(file)
+    (fresh := make(1)).restore(file)
+    assert (build(fresh) == 1).all()
+    masters = [x.optimizer.state_dict()["master_weights"][x.net.weight.name] for x in (run, fresh)]
+    assert masters[0].tolist() == masters[1].tolist()
+
+
 def test_what_does_not_fit_is_refused(file):
     step(run := make(0))
     check_refused(run, make(1, optimizer.Adam), "class AdamW, but here it is Adam", file)

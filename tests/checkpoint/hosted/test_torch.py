@@ -213,7 +213,7 @@ def test_a_registered_saver_comes_first(file):
     run.restore(file)
     assert run.optimizer.seen == 7
     plain = ts.Checkpoint(optimizer=optim.SGD(nn.Linear(1, 1).parameters()))
-    check_refused(run, plain, "saved by 'tests.Mine.v1'", file)
+    check_refused(run, plain, "saver 'tests.Mine.v1'", file)
 
 
 def golden_run():

@@ -62,8 +62,8 @@ class _PyTree(Holder):
         if (nodes := record["nodes"]) != (own_nodes := _names(self._treedef)):
             raise refusal(
                 self.path,
-                f"it was saved with the nodes {listed(nodes)}, but here it has {listed(own_nodes)}. "
-                "Make it with the same optimizer and model",
+                f"it was saved with the nodes {listed(nodes)}, but here it has "
+                f"{listed(own_nodes)}. Make it with the same optimizer and model",
             )
         if different := [key for key in saved | own if key not in saved or key not in own]:
             raise refusal(

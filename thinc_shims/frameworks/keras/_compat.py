@@ -33,6 +33,7 @@ _TORCH_LAYERS, _TENSORFLOW_PREFIX, _OWN_GRAPH = "_modules", "_self_", "_function
 _BOOKKEEPING = {_TORCH_LAYERS, *[each.name for each in _TRACKED]}
 SUBLAYER_TABLE = _LAYERS.name
 UNTRACED = ("_losses", _OWN_GRAPH, "_operations")
+SYMBOLIC_BUILD = "_symbolic_build"
 ADAPTED_CONSTANTS = ("mean", "bin_boundaries", "lookup_table")
 
 

@@ -10,7 +10,7 @@ import numpy
 from thinc_shims.arrays import Array, aligned_copy
 from thinc_shims.checkpoint.framework_objects import FrameworkModel, Stateful, guests
 from thinc_shims.checkpoint.plan import Child, Part, RestorePlan, refusal
-from thinc_shims.checkpoint.records import Record
+from thinc_shims.checkpoint.records import Record, Writer
 from thinc_shims.checkpoint.tensors import FrameworkSavers, check_fits
 from thinc_shims.errors import UNCHANGED, LoadError, ShimError
 from thinc_shims.framework import get_framework
@@ -153,6 +153,37 @@ class _OptimizerState(Stateful):
             plan.change(_DeferredBuild, optimizer, self.path, arrays, len(variables))
 
 
+class _QuietBuild:
+    """A stand-in for the build that starts a model's first `fit`, which draws no random numbers.
+
+    On torch that build starts a data loader, which takes a seed from torch's generator. The run
+    that was saved had already done so.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+        vars(model)[_compat.SYMBOLIC_BUILD] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        del vars(self.model)[_compat.SYMBOLIC_BUILD]
+        with contextlib.ExitStack() as stack:
+            _below().rng.preserve(stack)
+            return getattr(self.model, _compat.SYMBOLIC_BUILD)(*args, **kwargs)
+
+
+class _Model(FrameworkModel):
+    def save(self, writer: Writer) -> Record:
+        has_fitted = getattr(self.obj, "train_function", None) is not None
+        is_waiting = _compat.SYMBOLIC_BUILD in vars(self.obj)
+        return {**super().save(writer), "has_fitted": has_fitted or is_waiting}
+
+    def check(self, record: Record, source: str, plan: RestorePlan) -> None:
+        super().check(record, source, plan)
+        draws = keras.backend.backend() == "torch" and hasattr(self.obj, _compat.SYMBOLIC_BUILD)
+        if draws and record.get("has_fitted"):
+            plan.change(_QuietBuild, self.obj)
+
+
 def _layers(layer: keras.Layer) -> list[keras.Layer]:
     return _compat.flatten_layers(layer, recursive=True) or [layer, *getattr(layer, "layers", ())]
 
@@ -169,13 +200,17 @@ class KerasSavers(FrameworkSavers):
         children = guests(layer for layer in _layers(obj) if isinstance(layer, Host))
         if isinstance(optimizer := getattr(obj, "optimizer", None), keras.Optimizer):
             children.append(Child("#optimizer", optimizer))
-        return FrameworkModel(obj, path, children)
+        return _Model(obj, path, children)
 
     def is_tensor(self, obj: Any) -> bool:
         return isinstance(obj, keras.Variable)
 
-    is_variable = is_tensor
-    to_array = staticmethod(_read)
+    def is_variable(self, tensor: keras.Variable) -> bool:
+        return True
+
+    def to_array(self, tensor: keras.Variable) -> Array:
+        return _read(tensor)
+
     assign = staticmethod(_assign)
 
     def traits(self, tensor: keras.Variable) -> Record:

@@ -31,7 +31,7 @@ from .tensors import assign, gpu_id_of, to_tensor, value_of
 
 
 class _OptimizerState(Stateful):
-    """An optimizer's state by position. Its own `state_dict` has names that only one process has."""
+    """An optimizer's state by position. The names in its `state_dict` differ between runs."""
 
     obj: Optimizer
 
@@ -78,12 +78,12 @@ class _OptimizerState(Stateful):
         for weight, master, tensors in each:
             name = weight.name
             if master is not None:
-                masters[name] = _named(master.made(weight), f"{name}_fp32_master")
+                masters[name] = _named(master.made(weight), name, "fp32_master")
                 name = masters[name].name
             for kind, saved in tensors.items():
                 # Paddle keeps the powers of Adam's betas on the CPU.
-                like = None if "_pow_" in kind and saved.array.shape == (1,) else weight
-                accumulators.setdefault(kind, {})[name] = _named(saved.made(like), f"{name}_{kind}")
+                like = None if "pow_acc" in kind and saved.array.shape == (1,) else weight
+                accumulators.setdefault(kind, {})[name] = _named(saved.made(like), name, kind)
         plan.change(_compat.state_setter(optimizer), masters, accumulators)
         if state["rate"] is not None:
             plan.change(optimizer.set_lr, float(state["rate"]))
@@ -92,8 +92,8 @@ class _OptimizerState(Stateful):
             plan.change(optimizer.state.update, made(state["history"], self._weights()[0]))
 
 
-def _named(tensor: paddle.Tensor, name: str) -> paddle.Tensor:
-    tensor.name = f"{name}_0"  # This is the name that Paddle would have given it.
+def _named(tensor: paddle.Tensor, owner: str, kind: str) -> paddle.Tensor:
+    tensor.name = f"{owner}_{kind}_0"  # This is the name that Paddle would have given it.
     return tensor
 
 
