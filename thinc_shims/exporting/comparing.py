@@ -9,8 +9,11 @@ import numpy
 
 from thinc_shims.arrays import is_float
 from thinc_shims.errors import ShimError
+from thinc_shims.framework import passes_through
 from thinc_shims.signatures.nesting import resized
+from thinc_shims.signatures.tracer import tracer_of
 
+from .samples import is_sound
 from .steps import FIX_SIZE, ModelCall, Tensor
 
 Arrays = Sequence[numpy.ndarray]
@@ -41,6 +44,8 @@ def compare(
         try:
             found = run(inputs)
         except Exception as error:
+            if passes_through(error):
+                raise
             raise ShimError(
                 f"The exported graph fails on inputs of shape {shapes}, which the live model "
                 f"takes. {FIX_SIZE}\n{str(error).strip()[:500]}"
@@ -62,16 +67,9 @@ def check_call(
 ) -> None:
     """Check the export of one wrapped model alone, so that later layers can't hide an error."""
     trials = _samples(call.inputs, call.outputs)
-    for name, size in edges:
-        shapes = [
-            [size if dim == name else n for dim, n in zip(x.shape, array.shape, strict=True)]
-            for x, array in zip(call.inputs, trials[-1][0], strict=True)
-        ]
-        if sum(map(math.prod, shapes)) <= _MAX_EDGE:
-            inputs = list(map(resized, trials[-1][0], shapes))
-            with contextlib.suppress(ShimError):  # It is a limit of the live model too.
-                outputs = call.predict(inputs)[1]
-                trials.insert(0, (inputs, [outputs[index] for index in call.returned]))
+    with contextlib.ExitStack() as stack:
+        tracer_of(call.shim.backend).prepare(call.shim.backend, stack)
+        trials[:0] = [trial for edge in edges if (trial := _trial_at(call, trials, *edge))]
 
     def real(inputs: Arrays, outputs: Arrays) -> Arrays:
         """Drop the outputs at padding, which differ between torch's own code paths."""
@@ -80,6 +78,29 @@ def check_call(
     given, expected = [inputs for inputs, _ in trials], [real(*trial) for trial in trials]
     compare(lambda inputs: real(inputs, run(inputs)), given, expected, tolerance)
     _check_range(call, given[-1], real, run)
+
+
+def _trial_at(
+    call: ModelCall, trials: Sequence[tuple[Arrays, Arrays]], name: str, size: int
+) -> tuple[Arrays, Arrays] | None:
+    """Run the live model with one dimension at another size, unless it doesn't take that size."""
+    for arrays, usual in (trials[0], trials[-1]):  # The last one has the smallest batch.
+        shapes = [
+            [size if dim == name else n for dim, n in zip(x.shape, array.shape, strict=True)]
+            for x, array in zip(call.inputs, arrays, strict=True)
+        ]
+        if sum(map(math.prod, shapes)) <= _MAX_EDGE:
+            inputs = list(map(resized, arrays, shapes))
+            try:
+                outputs = call.predict(inputs)[1]
+            except ShimError:
+                return None
+            if len(outputs) <= max(call.returned):  # It split its input into fewer parts.
+                return None
+            outputs = [outputs[index] for index in call.returned]
+            pairs = zip(outputs, usual, strict=True)
+            return (inputs, outputs) if all(is_sound(x) >= is_sound(y) for x, y in pairs) else None
+    return None
 
 
 def _check_range(

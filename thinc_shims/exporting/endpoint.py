@@ -17,6 +17,7 @@ from thinc_shims.shims.weights import PARAMETERS
 from thinc_shims.signatures import nesting
 from thinc_shims.signatures.example import Example
 from thinc_shims.signatures.signature import Signature, flatten_outputs
+from thinc_shims.signatures.tracer import tracer_of
 from thinc_shims.tree import named_weights, wrapped_models
 
 from . import wrapped
@@ -79,6 +80,8 @@ def _stateless(model: Model) -> Iterator[None]:
             prefix: stack.enter_context(undone(shim.weights.backend))
             for prefix, _, shim in wrapped_models(model)
         }
+        for _, _, shim in wrapped_models(model):
+            tracer_of(shim.backend).prepare(shim.backend, stack)
         yield
     if changed := [prefix + path for prefix, paths in changes.items() for path in paths]:
         raise ShimError(

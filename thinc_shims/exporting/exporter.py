@@ -11,10 +11,13 @@ import onnx.inliner
 from thinc_shims.backend.lookup import internals_of
 from thinc_shims.errors import ShimError
 
-from .onnx_graphs import check_operators
+from .onnx_graphs import check_operators, graphs_in
 from .steps import Fragment, ModelCall, Operator, Step
 
 _SHARED_LOGGERS = ("onnxscript", "onnx_ir", "absl")
+
+# Of a longer stride, only the remainders around its multiples are checked.
+_MAX_REMAINDERS = 8
 
 
 class Exporter(NamedTuple):
@@ -53,7 +56,29 @@ def fragment_of(step: Step) -> Fragment:
     if fragment.model.functions:
         fragment = fragment._replace(model=onnx.inliner.inline_local_functions(fragment.model))
     check_operators(fragment.model)
-    return fragment
+    return fragment._replace(edges=(*fragment.edges, *_remainders(step, fragment.model)))
+
+
+def _remainders(call: ModelCall, model: onnx.ModelProto) -> Iterator[tuple[str, int]]:
+    """Yield a size for each remainder by the graph's strides that no trial has.
+
+    A window's padding, and where the last one ends, depend on that remainder.
+    """
+    nodes = (node for graph in graphs_in(model.graph) for node in graph.node)
+    strides = {n for node in nodes for x in node.attribute if x.name == "strides" for n in x.ints}
+    tried = {
+        name: [sample.shape[axis] for sample in x.samples]
+        for x in call.inputs
+        for axis, name in enumerate(x.shape)
+        if axis and isinstance(name, str)
+    }
+    for name, sizes in tried.items():
+        for stride in sorted(strides, reverse=True):
+            multiple = (sizes[0] // stride + 1) * stride
+            for size in range(multiple - 1, multiple - 1 + min(stride, _MAX_REMAINDERS)):
+                if all((size - each) % stride for each in sizes):
+                    sizes.append(size)
+                    yield name, size
 
 
 @contextlib.contextmanager

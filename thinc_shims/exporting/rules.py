@@ -116,11 +116,12 @@ def _getitem(graph: Graph, layer: Model, X: Tensor) -> Tensor:
         if isinstance(part, int):
             X = graph.op("Gather", X, part, axis=axis)
         elif part != slice(None):
-            step = part.step or 1
-            first, last = (0, 2**62) if step > 0 else (-1, -(2**62))
-            start = first if part.start is None else part.start
-            stop = last if part.stop is None else part.stop
-            X = graph.op("Slice", X, [start], [stop], [axis], [step])
+            start, stop, step = part.start, part.stop, part.step or 1
+            if step < 0:  # ONNX clamps the bounds of a backward slice otherwise than Python.
+                X = graph.op("Slice", X, [-1], [-(2**62)], [axis], [-1])
+                start, stop = (None if bound is None else -1 - bound for bound in (start, stop))
+            bounds = [start or 0], [2**62 if stop is None else stop]
+            X = graph.op("Slice", X, *bounds, [axis], [abs(step)])
     return X
 
 

@@ -1,5 +1,6 @@
 """Sample inputs: the user's example, and others of several shapes on which to check an export."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -87,6 +88,9 @@ Arrays = list[numpy.ndarray]
 # Above this, a dimension is made smaller and not larger, because attention costs its square.
 _LONG = 64
 
+# Sizes that most strides and blocks divide, and the most input values that a sample at them has.
+_ROUND, _MAX_ROUND = (96, 48, 24), 2**19
+
 
 class Sample(NamedTuple):
     inputs: Arrays
@@ -98,8 +102,8 @@ def sample_runs(
 ) -> list[Sample]:
     """Run the live model on inputs of several shapes.
 
-    The first sample is the one to trace with. The example follows, and then each dimension at its
-    least size.
+    The first sample is the one to trace with. The example follows, one with round lengths, and
+    then each dimension at its least size.
     """
     random = numpy.random.default_rng(0)
 
@@ -114,7 +118,7 @@ def sample_runs(
         # The same holds below a window's size, where some frameworks give no values, or NaN.
         pairs = zip(outputs, given.outputs, strict=True)
         return (
-            Sample(inputs, outputs) if all(_is_sound(x) >= _is_sound(y) for x, y in pairs) else None
+            Sample(inputs, outputs) if all(is_sound(x) >= is_sound(y) for x, y in pairs) else None
         )
 
     given = Sample(example, live(example))
@@ -130,7 +134,7 @@ def sample_runs(
                 f"The dimension {dimension.name!r} is dynamic, but the model runs at no other "
                 f"size that was tried than {dimension.example}. Give it a fixed size."
             )
-    found = [traced, given]
+    found = [traced, given, next(filter(None, map(attempt, _round_sizes(signature))), None)]
     for dimension in signature.dimensions:
         # With the others at the example's sizes, so that no two dimensions always agree.
         smallest = (attempt({dimension.name: n}) for n in sorted({1, *dimension.sizes}))
@@ -140,7 +144,19 @@ def sample_runs(
     return [trial for trial in found if trial is not None]
 
 
-def _is_sound(array: numpy.ndarray) -> bool:
+def _round_sizes(signature: Signature) -> Iterator[dict[str, int]]:
+    """Yield round sizes for all dimensions but the batch."""
+    shapes = [spec.shape for spec in signature.user_input_specs]
+    names = {n for shape in shapes for n in shape[1:] if isinstance(n, str)}
+    example = {each.name: each.example for each in signature.dimensions}
+    for size in _ROUND if names else ():
+        sizes = example | dict.fromkeys(names, size)
+        count = sum(math.prod(int(sizes.get(str(n), n)) for n in shape) for shape in shapes)
+        if count <= _MAX_ROUND:
+            yield sizes
+
+
+def is_sound(array: numpy.ndarray) -> bool:
     return bool(array.size) and not numpy.isnan(array).any()
 
 

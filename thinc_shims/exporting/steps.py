@@ -66,7 +66,7 @@ class Fragment(NamedTuple):
     model: onnx.ModelProto
     weights: dict[str, GraphWeight]
     edges: tuple[tuple[str, int], ...] = ()
-    """Sizes of dimensions just beyond what the exporter assumed."""
+    """Sizes of dimensions to check too, such as those just beyond what the exporter assumed."""
 
 
 @dataclasses.dataclass(eq=False)

@@ -21,7 +21,6 @@ _PLAIN: dict[str, Function] = {
     "Ceil": lambda x: tf.math.ceil(x),
     "Cos": lambda x: tf.cos(x),
     "Cosh": lambda x: tf.cosh(x),
-    "Div": lambda a, b: tf.truncatediv(a, b) if a.dtype.is_integer else a / b,
     "Equal": lambda a, b: tf.equal(a, b),
     "Erf": lambda x: tf.math.erf(x),
     "Exp": lambda x: tf.exp(x),
@@ -70,6 +69,15 @@ def cast(x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
     if dtype.name != "bfloat16" and (dtype.kind not in "biuf" or dtype.isbuiltin != 1):
         check_attribute("to", dtype.name)
     return tf.cast(x, dtype)
+
+
+@elementwise("Div")
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype.is_integer:
+        return tf.truncatediv(a, b)
+    # Grappler would multiply by a constant's reciprocal, and 41 * (1 / 41) is below 1.
+    divisor = tf.get_static_value(b)
+    return tf.math.divide_no_nan(a, b) if divisor is not None and divisor.all() else a / b
 
 
 @elementwise("Pow")

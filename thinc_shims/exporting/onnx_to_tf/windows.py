@@ -47,6 +47,23 @@ class _Window:
         steps = zip(self.pads, self.strides, self.spans, strict=True)
         return [[0, max(min(s - 1, span - 1 - after), 0)] for (_, after), s, span in steps]
 
+    def shortfall(self, x: Tensor) -> list[list[Any]]:
+        """Return the padding that gives one window to an input a little shorter than that.
+
+        onnxruntime and Paddle pool so, because they round the number of strides towards zero.
+        """
+        widths = []
+        for size, pads, stride, span in zip(
+            dims(x)[1:-1], self.pads, self.strides, self.spans, strict=True
+        ):
+            if stride == 1 or not isinstance(pads[0], int) or span - sum(pads) <= 1:
+                widths.append([0, 0])
+            elif isinstance(missing := span - sum(pads) - size, int):
+                widths.append([0, missing if 0 < missing < stride else 0])
+            else:
+                widths.append([0, tf.maximum(missing, 0) * tf.cast(missing < stride, tf.int64)])
+        return widths
+
     def slide(self, operation: Any, x: Tensor) -> Tensor:
         """Run `operation(x, strides, dilations)`, which can't take both at once."""
         if max(self.dilations) == 1 or max(self.strides) == 1:
@@ -168,9 +185,8 @@ def max_pool(
     x = channels_last(x)
     window = _Window(x, kernel_shape, strides, dilations, pads, auto_pad)
     lowest = -math.inf if x.dtype.is_floating else x.dtype.min
-    x = _padded(x, window.pads, lowest)
-    if ceil_mode and auto_pad == "NOTSET":
-        x = _padded(x, window.overhang(), lowest)
+    extra = window.overhang() if ceil_mode and auto_pad == "NOTSET" else window.shortfall(x)
+    x = _padded(_padded(x, window.pads, lowest), extra, lowest)
     return channels_first(_pool(x, window, "MAX"))
 
 
@@ -188,11 +204,10 @@ def average_pool(
 ) -> Value:
     x = channels_last(x)
     window = _Window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    extra = window.overhang() if ceil_mode and auto_pad == "NOTSET" else window.shortfall(x)
     if count_include_pad:
         x = _padded(x, window.pads)
-    uncounted = [] if count_include_pad else [window.pads]
-    if ceil_mode and auto_pad == "NOTSET":
-        uncounted.append(window.overhang())
+    uncounted = [extra] if count_include_pad else [window.pads, extra]
     padded, counted = x, tf.ones([1, *(tf.cast(n, tf.int32) for n in dims(x)[1:-1]), 1], x.dtype)
     for widths in uncounted:
         padded, counted = _padded(padded, widths), _padded(counted, widths)

@@ -49,16 +49,25 @@ def _padded(
         if all(isinstance(amount, int) for amount in pair):
             static.append(pair)
             continue
+        static.append((0, 0))
+        edges, value = [(0, 0, 0)] * X.ndim, numpy.array(fill, X.dtype)
+        kinds = [
+            lax.padtype_to_pads([X.shape[axis]], [window], [stride], kind)[0]
+            for kind in ("SAME", "SAME_LOWER")
+        ]
+        if tuple(pair) not in kinds:
+            edges[axis] = (*pair, 0)
+            X = lax.pad(X, value, edges)
+            continue
+        is_lower = kinds.index(tuple(pair))
         remainder = lax.rem(lax.sub(jnp.asarray(X.shape[axis], "int32"), 1), stride)
         options = []
-        for before in (max(window - 1 - each, 0) // 2 for each in range(stride)):
-            edges = [(0, 0, 0)] * X.ndim
+        for before in ((max(window - 1 - each, 0) + is_lower) // 2 for each in range(stride)):
             edges[axis] = (before, window - 1 - before, 0)
-            options.append(lax.pad(X, numpy.array(fill, X.dtype), edges))
+            options.append(lax.pad(X, value, edges))
         X = options[0]
         for each, option in enumerate(options[1:], 1):
             X = lax.select(lax.eq(remainder, each), option, X)
-        static.append((0, 0))
     return X, tuple(static)
 
 

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy
 import tensorflow as tf
 
 from thinc_shims.errors import ShimError
 from thinc_shims.exporting.exporter import Exporter
+from thinc_shims.exporting.onnx_builder import rewrite
 from thinc_shims.exporting.steps import OPSET, Fragment, ModelCall
 from thinc_shims.framework import require
+
+from .export_operators import HANDLERS, REWRITES
 
 _PYTHON = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
@@ -44,19 +46,12 @@ def to_tensorflow(call: ModelCall, variables: Any) -> Callable[..., list[tf.Tens
 def to_onnx(call: ModelCall) -> Fragment:
     function, specs = _traced(call)
     model, _ = require("tf2onnx").convert.from_function(
-        function, specs, _OPSET, custom_op_handlers={"Erfc": (_erfc, [])}
+        function, specs, _OPSET, custom_op_handlers=HANDLERS
     )
     for opset in model.opset_import:
         opset.version = opset.version if opset.domain else OPSET
+    rewrite(model, REWRITES)
     return Fragment(model, {})
-
-
-def _erfc(graph: Any, node: Any, name: str, args: Any) -> None:
-    """Write Erfc as 1 - Erf. Keras's GELU uses it, and ONNX has only Erf."""
-    erf = graph.make_node("Erf", [node.input[0]])
-    one = graph.make_const(f"{name}/one", numpy.ones((), "float32"))
-    node.type = "Sub"
-    graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
 EXPORTER = Exporter(to_onnx, to_tensorflow, loggers=("tf2onnx",))

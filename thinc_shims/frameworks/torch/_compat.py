@@ -302,3 +302,18 @@ def bounds_of(size: torch.SymInt) -> tuple[Any, Any]:
     except AttributeError as error:
         raise _SYMBOL.error() from error
     return limits.lower, limits.upper
+
+
+def guards_of(size: torch.SymInt) -> tuple[Any, list[Any]]:
+    """Return a size's SymPy symbol, and the conditions on it that a trace took to be true.
+
+    Other sizes in them have the values that they were traced with.
+    """
+    symbol = _SYMBOL.require(size)
+    try:
+        own, env = symbol.expr, symbol.shape_env
+        others = {key: value for key, value in env.backed_var_to_val.items() if key != own}
+        guards = {env.replace(guard.expr).xreplace(others) for guard in env.guards}
+    except AttributeError as error:
+        raise _SYMBOL.error() from error
+    return own, [guard for guard in guards if guard.free_symbols == {own}]

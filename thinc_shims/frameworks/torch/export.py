@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import onnx
+import sympy
 import torch
-from onnxscript import opset20 as op
 
 from thinc_shims.arrays import aligned_copy
 from thinc_shims.errors import ShimError
@@ -15,8 +15,12 @@ from thinc_shims.exporting.steps import OPSET, Fragment, ModelCall
 
 from . import _compat
 from .backend import TorchBackend
+from .export_operators import TRANSLATIONS, rewrite_resizing
 from .export_rnn import as_operators
 from .exported import ExportedBackend
+
+# Each size below this is held against the conditions that a trace assumed.
+_SEARCHED = 130
 
 
 class _Flat(torch.nn.Module):
@@ -84,15 +88,15 @@ def _of_module(
         opset_version=OPSET,
         optimize=False,
         verbose=False,
-        custom_translation_table=DECOMPOSITIONS,
+        custom_translation_table=TRANSLATIONS,
     )
-    return result.model_proto, tuple(set(_edges(call, program)))
+    return result.model_proto, tuple(sorted(set(_edges(call, program))))
 
 
 def _edges(call: ModelCall, program: Any) -> Iterator[tuple[str, int]]:
-    """Yield the sizes just outside each dynamic axis's range.
+    """Yield sizes just outside each dynamic axis's range, and others that the trace ruled out.
 
-    A branch on a size narrows that range, and ONNX would take the same branch outside it.
+    A branch on a size is traced one way, and ONNX would go that way at any size.
     """
     nodes = program.graph.find_nodes(op="placeholder")[-len(call.inputs) :]
     for tensor, node in zip(call.inputs, nodes, strict=True):
@@ -103,6 +107,25 @@ def _edges(call: ModelCall, program: Any) -> Iterator[tuple[str, int]]:
                     yield name, int(lower) - 1
                 if upper < 2**31:
                     yield name, int(upper) + 1
+                symbol, guards = _compat.guards_of(size)
+                yield from ((name, n) for guard in guards for n in _breaking(guard, symbol))
+
+
+def _breaking(guard: Any, symbol: Any) -> Iterator[int]:
+    """Yield a small and a large size for which a condition is false, if there are any."""
+    named = {abs(int(n)) + step for n in guard.atoms(sympy.Integer) for step in (-1, 0, 1)}
+    sizes = sorted({*range(2, _SEARCHED), *(n for n in named if n > 1)})
+
+    def breaks(size: int) -> bool:
+        try:
+            return guard.xreplace({symbol: sympy.Integer(size)}) is sympy.false
+        except (ArithmeticError, AssertionError):  # An earlier condition rules this size out.
+            return False
+
+    if (least := next(filter(breaks, sizes), None)) is not None:
+        yield least
+        # The live model may refuse the least, as too short for its windows.
+        yield next(filter(breaks, (n for n in sizes if n > _SEARCHED // 2)), least)
 
 
 def _of_script(
@@ -127,23 +150,8 @@ def _of_script(
     )
     model = onnx.load_from_string(stream.getvalue())
     del model.graph.input[len(example) :]
+    rewrite_resizing(model)
     return model, ()
-
-
-def _log_sigmoid(x: Any) -> Any:
-    return op.Neg(op.Softplus(op.Neg(x)))
-
-
-def _log_add_exp(a: Any, b: Any) -> Any:
-    larger = op.Max(a, b)
-    total = op.Add(larger, op.Softplus(op.Neg(op.Abs(op.Sub(a, b)))))
-    return op.Where(op.IsInf(larger), larger, total)
-
-
-DECOMPOSITIONS = {
-    torch.ops.aten.log_sigmoid.default: _log_sigmoid,
-    torch.ops.aten.logaddexp.default: _log_add_exp,
-}
 
 
 EXPORTER = Exporter(to_onnx, loggers=("torch.onnx", "torch.export"))

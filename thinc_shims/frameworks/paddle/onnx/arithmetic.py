@@ -5,6 +5,7 @@ from typing import Any
 import numpy
 
 from thinc_shims.exporting.exporter import check_attribute
+from thinc_shims.exporting.onnx_rounding import floor_divide, remainder
 
 from .builder import Builder, Function, known, rule
 
@@ -59,6 +60,7 @@ _COMPOSED: dict[str, Function] = {
     "clip": lambda g, x, low, high: g.Clip(x, _bound(g, low), _bound(g, high)),
     "elu": lambda g, x, *, alpha: g.Elu(x, alpha=alpha),
     "celu": lambda g, x, *, alpha: g.Celu(x, alpha=alpha),
+    "floor_divide": floor_divide,
     "gelu": lambda g, x, *, approximate: g.Gelu(x, approximate="tanh" if approximate else "none"),
     "hardsigmoid": lambda g, x, *, slope, offset: g.HardSigmoid(x, alpha=slope, beta=offset),
     "hardtanh": lambda g, x, *, t_min, t_max: g.Clip(x, t_min, t_max),
@@ -71,6 +73,7 @@ _COMPOSED: dict[str, Function] = {
     "not_equal": lambda g, x, y: g.Not(g.Equal(x, y)),
     "pow": lambda g, x, *, y: g.Pow(x, float(y)),
     "relu6": lambda g, x: g.Clip(x, 0.0, 6.0),
+    "remainder": remainder,
     "rsqrt": lambda g, x: g.Reciprocal(g.Sqrt(x)),
     "selu": lambda g, x, *, scale, alpha: g.Selu(x, alpha=alpha, gamma=scale),
     "silu": lambda g, x: g.Mul(x, g.Sigmoid(x)),
@@ -116,16 +119,6 @@ def scale(g: Builder, x: Any, factor: Any, *, bias: float, bias_after_scale: boo
     if not isinstance(factor, numpy.ndarray) or factor.item() != 1:
         x = g.Mul(x, g.scalar(factor))
     return g.Add(x, bias) if bias and bias_after_scale else x
-
-
-@rule("remainder")
-def remainder(g: Builder, x: Any, y: Any) -> str:
-    return g.Mod(x, y) if g.dtype.kind in "iu" else g.Sub(x, g.Mul(floor_divide(g, x, y), y))
-
-
-@rule("floor_divide")
-def floor_divide(g: Builder, x: Any, y: Any) -> str:
-    return g.Div(g.Sub(x, g.Mod(x, y)), y) if g.dtype.kind in "iu" else g.Floor(g.Div(x, y))
 
 
 @rule("matmul")

@@ -4,30 +4,16 @@ A rule takes the builder, then the operator's inputs, then by keyword the attrib
 honours. An input is an `Operand`, an array if it is constant, a list of these, or None.
 """
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
-import onnx
-from onnx import helper, numpy_helper
 
 from thinc_shims.exporting.exporter import Unsupported
+from thinc_shims.exporting.onnx_builder import NodeBuilder
 
 Function = Callable[..., Any]
-
-
-class Operand(NamedTuple):
-    """A tensor of the ONNX graph."""
-
-    name: str
-    dtype: numpy.dtype
-    shape: tuple[int, ...]  # A dynamic size is -1.
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
 
 class Translation(NamedTuple):
@@ -64,52 +50,10 @@ def known(value: Any) -> list[Any]:
     return value.ravel().tolist()
 
 
-class Builder:
-    """The nodes of a graph, to which `g.Add(x, 1.0)` appends one.
+class Builder(NodeBuilder):
+    """A graph, whose `dtype` and `shape` are those of the current operator's first result."""
 
-    That call returns the name of the output. A Python float becomes a constant of `dtype`, and an
-    int or a list of them one of int64.
-    """
-
-    def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        # These describe the first result of the operator that is being translated.
-        self.dtype = numpy.dtype("float32")
-        self.shape: tuple[int, ...] = ()
-
-    def __getattr__(self, operator: str) -> Function:
-        return functools.partial(self.node, operator)
-
-    def node(self, operator: str, *inputs: Any, outputs: int = 0, **attributes: Any) -> Any:
-        names = [self.name(each) for each in inputs]
-        label = f"{operator}@{len(self.nodes)}"
-        results = [f"{label}:{i}" for i in range(outputs or 1)]
-        self.nodes.append(helper.make_node(operator, names, results, label, **attributes))
-        return results if outputs else results[0]
-
-    def name(self, value: Any) -> str:
-        if value is None or isinstance(value, str):
-            return value or ""
-        if isinstance(value, Operand):
-            return value.name
-        if not isinstance(value, numpy.ndarray):
-            value = numpy.array(value, self.dtype if isinstance(value, float) else "int64")
-        return self.Constant(value=numpy_helper.from_array(value))
-
-    def cast(self, value: Any, dtype: Any = None) -> Any:
-        dtype = numpy.dtype(dtype or self.dtype)
-        if isinstance(value, numpy.ndarray):
-            return value.astype(dtype)
-        if isinstance(value, Operand) and value.dtype == dtype:
-            return value
-        return self.Cast(value, to=helper.np_dtype_to_tensor_dtype(dtype))
-
-    def scalar(self, value: Any, dtype: Any = None) -> Any:
-        """Make a scalar of an argument, which Paddle holds as one element of any type."""
-        value = self.cast(value, dtype)
-        if isinstance(value, numpy.ndarray):
-            return value.reshape(())
-        return self.Reshape(value, [])
+    shape: tuple[int, ...] = ()
 
     def ints(self, value: Any) -> Any:
         """Make a vector of int64 from a tensor or a list of scalars."""
@@ -118,10 +62,6 @@ class Builder:
         if isinstance(value, numpy.ndarray):
             return value.astype("int64").ravel()
         return self.Reshape(self.cast(value, "int64"), [-1])
-
-    def size(self, x: Any, axis: int) -> str:
-        """Return the size of an axis, as a vector of one element."""
-        return self.Shape(x, start=axis, end=axis + 1 or None)
 
     def channels_first(self, x: Any, data_format: str) -> Any:
         last = x.ndim - 1

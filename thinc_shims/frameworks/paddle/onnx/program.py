@@ -13,7 +13,9 @@ from onnx import helper, numpy_helper
 
 from thinc_shims.errors import ShimError
 from thinc_shims.exporting.exporter import Unsupported
+from thinc_shims.exporting.onnx_builder import Operand
 from thinc_shims.exporting.onnx_graphs import model_of
+from thinc_shims.framework import passes_through
 from thinc_shims.frameworks.paddle import tensors
 from thinc_shims.frameworks.paddle._compat import (
     IS_INITIALIZED,
@@ -24,7 +26,7 @@ from thinc_shims.frameworks.paddle._compat import (
 from thinc_shims.frameworks.paddle.calling import MODES, PassLock, in_float32
 from thinc_shims.frameworks.paddle.variables import named_tensors
 
-from .builder import RULES, Builder, Operand
+from .builder import RULES, Builder
 
 Input = tuple[str, Any, Sequence[int | str]]
 
@@ -92,9 +94,9 @@ def _trace(layer: paddle.nn.Layer, inputs: Sequence[Input]) -> Any:
         try:
             function = paddle.jit.to_static(call, [specs], backend=None, full_graph=True)
             return function.concrete_program
-        except ShimError:
-            raise
         except Exception as error:
+            if isinstance(error, ShimError) or passes_through(error):
+                raise
             raise ShimError(
                 f"Paddle can't make a static program of {type(layer).__name__}, which an export "
                 f"needs. Change it so that paddle.jit.to_static(full_graph=True) takes it.\n{error}"

@@ -6,6 +6,7 @@ from typing import Any
 import numpy
 
 from thinc_shims.exporting.exporter import Unsupported, check_attribute
+from thinc_shims.exporting.onnx_rounding import slice_ends
 
 from .builder import Builder, Function, known, rule
 
@@ -28,7 +29,6 @@ _PLAIN: dict[str, Function] = {
 }
 # Their dtype is that of their result, which the builder has.
 _MAKING: dict[str, Function] = {
-    "arange": lambda g, *bounds: g.Range(*map(g.scalar, bounds)),
     "assign_value_": lambda g, _, *, shape, values: numpy.array(values, g.dtype).reshape(shape),
     "full": lambda g, *, shape, value: numpy.full(shape, value, g.dtype),
     "full_int_array": lambda g, *, value: numpy.array(value, g.dtype),
@@ -43,6 +43,16 @@ for _name, _function in _MAKING.items():
 
 def _each(axes: list[int], *values: int) -> list[list[int]]:
     return [[value] * len(axes) for value in values]
+
+
+@rule("arange", inert="dtype")
+def arange(g: Builder, *bounds: Any) -> str:
+    start, end, step = map(g.scalar, bounds)
+    if g.dtype.kind in "iu":
+        return g.Range(start, end, step)
+    # Each runtime would round the number of values in its own way.
+    count = g.cast(g.Ceil(g.Div(g.Sub(end, start), step)), "int64")
+    return g.Add(start, g.Mul(g.cast(g.Range(0, count, 1)), step))
 
 
 @rule("full_batch_size_like", inert="dtype")
@@ -120,7 +130,10 @@ def slice_(g: Builder, x: Any, starts: Any, ends: Any, *, axes: list, decrease_a
 
 @rule("strided_slice")
 def strided_slice(g: Builder, x: Any, starts: Any, ends: Any, steps: Any, *, axes: list) -> str:
-    return g.Slice(x, g.ints(starts), g.ints(ends), axes, g.ints(steps))
+    starts, ends, steps = map(g.ints, (starts, ends, steps))
+    if not isinstance(steps, numpy.ndarray) or (steps < 0).any():
+        ends = slice_ends(g, x, starts, ends, axes, steps)
+    return g.Slice(x, starts, ends, axes, steps)
 
 
 @rule("gather")

@@ -1,10 +1,13 @@
 """Convolution, pooling and resizing."""
 
+import functools
 from typing import Any
 
 import numpy
 
 from thinc_shims.exporting.exporter import Unsupported, check_attribute
+from thinc_shims.exporting.onnx_resizing import Axis, are_exact, resize_by, resize_to
+from thinc_shims.exporting.onnx_rounding import without_unread_end
 
 from .builder import Builder, known, rule
 
@@ -33,9 +36,10 @@ def conv(
     data_format: str,
 ) -> str:
     padding = _padding(paddings, padding_algorithm, len(strides))
-    if padding_algorithm == "SAME":  # Paddle then drops the dilation.
-        dilations = [1] * len(strides)
     x = g.channels_first(x, data_format)
+    if padding_algorithm == "SAME":
+        dilations = [1] * len(strides)  # Paddle drops the dilation.
+        x = without_unread_end(g, x, w.shape[2:], strides)
     y = g.Conv(x, w, strides=strides, dilations=dilations, group=groups, **padding)
     return g.channels_back(y, data_format)
 
@@ -86,15 +90,41 @@ def pool(
     if adaptive or global_pooling:
         y = _adaptive(g, y, [1] * len(kernel) if global_pooling else kernel, is_max)
         return g.channels_back(y, data_format)
-    how = _padding(paddings, padding_algorithm, len(kernel))
+    rank = len(kernel)
+    how = _padding(paddings, padding_algorithm, rank)
+    pads = how.get("pads")
     if ceil_mode:
         check_attribute("ceil_mode and padding", padding_algorithm, "EXPLICIT", "VALID")
-        ends = zip(how["pads"][len(kernel) :], strides, kernel, strict=True)
-        if any(pad + stride > size for pad, stride, size in ends):
+        ends = [pad + stride - 1 for pad, stride in zip(how["pads"][rank:], strides, strict=True)]
+        if any(pad >= size for pad, size in zip(ends, kernel, strict=True)):
             raise Unsupported("ceil_mode and a last window that can lie wholly in the padding")
-    how.update(kernel_shape=kernel, strides=strides, ceil_mode=int(ceil_mode))
-    y = g.MaxPool(y, **how) if is_max else g.AveragePool(y, count_include_pad=1 - exclusive, **how)
-    return g.channels_back(y, data_format)
+        how["pads"] = how["pads"][:rank] + ends
+    elif pads is None:
+        y = without_unread_end(g, y, kernel, strides)
+    how.update(kernel_shape=kernel, strides=strides)
+    if is_max:
+        return g.channels_back(g.MaxPool(y, **how), data_format)
+    means = g.AveragePool(y, **how)
+    for i in () if exclusive or (pads and not any(pads)) else range(rank):
+        share = _real_share(g, y, means, i + 2, kernel[i], strides[i], pads and pads[i])
+        means = g.Mul(means, g.Reshape(share, [-1, *[1] * (rank - i - 1)]))
+    return g.channels_back(means, data_format)
+
+
+def _real_share(
+    g: Builder, x: Any, pooled: Any, axis: int, kernel: int, stride: int, before: Any
+) -> str:
+    """Return, for each window along an axis, the share of Paddle's divisor that isn't padding.
+
+    Paddle counts as much padding after the input as there is `before` it, which is None for "SAME".
+    """
+    size, count = (g.scalar(g.size(each, axis), "int64") for each in (x, pooled))
+    if before is None:
+        before = g.Div(g.Max(g.Sub(g.Add(g.Mul(g.Sub(count, 1), stride), kernel), size), 0), 2)
+    starts = g.Sub(g.Mul(g.Range(0, count, 1), stride), before)
+    ends = g.Add(starts, kernel)
+    real = g.Sub(g.Min(ends, size), g.Max(starts, 0))
+    return g.Div(g.cast(real), g.cast(g.Sub(g.Min(ends, g.Add(size, before)), starts)))
 
 
 @rule("max_pool2d_with_index", "max_pool3d_with_index")
@@ -164,19 +194,34 @@ def interpolate(
 ) -> str:
     if scales is not None:
         raise Unsupported("a scale that is a tensor")
-    how = {"mode": "nearest", "nearest_mode": "floor"}
-    source = "asymmetric"
-    if interp_method == "nearest":
+    is_nearest = interp_method == "nearest"
+    half_pixel = not (is_nearest or align_corners or align_mode)
+    how = {"mode": "linear", "coordinate_transformation_mode": "asymmetric"}
+    if is_nearest:
         check_attribute("align_corners", align_corners, False)
-    else:
-        how = {"mode": "linear"}
-        source = "align_corners" if align_corners else source if align_mode else "half_pixel"
-    y = g.channels_first(x, data_format)
-    given = sizes or size
-    if given is None and scale:
-        target: list[Any] = [numpy.array([1, 1, *scale], "float32")]
+        how.update(mode="nearest", nearest_mode="floor")
+    elif align_corners:
+        how["coordinate_transformation_mode"] = "align_corners"
+    elif half_pixel:
+        # Only in an image does an output of one place take the first, and not the middle.
+        how["coordinate_transformation_mode"] = (
+            "pytorch_half_pixel" if x.ndim == 4 else "half_pixel"
+        )
+    y, given, indices = g.channels_first(x, data_format), sizes or size, range(2, x.ndim)
+    is_scaled = given is None and bool(scale)
+    if is_scaled and are_exact(scale) and not align_corners:
+        return g.channels_back(resize_by(g, y, scale, **how), data_format)
+    if is_scaled:
+        axes = [Axis(g, y, index, scale=scale[index - 2]) for index in indices]
     else:
         spatial = [out_d, out_h, out_w][2 - x.ndim :] if given is None else g.ints(given)
-        target = [None, g.Concat(g.Shape(y, end=2), spatial, axis=0)]
-    y = g.Resize(y, None, *target, coordinate_transformation_mode=source, **how)
+        axes = [Axis(g, y, index, g.Gather(spatial, index - 2)) for index in indices]
+    if not is_nearest and (align_corners or not is_scaled):
+        return g.channels_back(resize_to(g, y, axes, **how), data_format)
+    is_copy = functools.reduce(g.And, [g.Equal(axis.new, axis.old) for axis in axes])
+    for axis in axes:
+        axis.set_ratio_where(is_copy, 1)
+        if x.ndim == 4:
+            axis.set_ratio_where(g.Equal(axis.new, 1), 0)
+        y = axis.nearest(y) if is_nearest else axis.blend(y, x.ndim, half_pixel)
     return g.channels_back(y, data_format)

@@ -1,0 +1,83 @@
+"""Translations to ONNX for the operators that tf2onnx lacks, or rounds in another way."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy
+import onnx
+from onnx import helper, numpy_helper
+
+from thinc_shims.exporting import onnx_rounding
+from thinc_shims.exporting.onnx_builder import NodeBuilder, Rewrite, attributes_of
+from thinc_shims.exporting.onnx_resizing import Axis
+
+Constants = Mapping[str, onnx.TensorProto]
+
+
+class _Builder(NodeBuilder):
+    """A builder that writes to tf2onnx's graph, in place of one of its nodes."""
+
+    def __init__(self, graph: Any, replaced: Any) -> None:
+        super().__init__(helper.tensor_dtype_to_np_dtype(graph.get_dtype(replaced.input[0])))
+        self._graph, self._scope, self._constants = graph, replaced.name, 0
+
+    def emit(self, operator: str, inputs: list, count: int, attributes: dict[str, Any]) -> list:
+        return self._graph.make_node(operator, inputs, attributes, op_name_scope=self._scope).output
+
+    def constant(self, array: numpy.ndarray) -> Any:
+        self._constants += 1
+        return self._graph.make_const(f"{self._scope}/constant{self._constants}", array).output[0]
+
+
+def _handler(translate: Callable[..., Any]) -> tuple[Callable[..., None], list[Any]]:
+    def handle(graph: Any, node: Any, name: str, args: Any) -> None:
+        result = translate(_Builder(graph, node), node, *node.input)
+        node.type = "Identity"
+        node.attr.clear()
+        graph.replace_inputs(node, [result])
+
+    return handle, []
+
+
+def _floor_divide(g: NodeBuilder, node: Any, x: str, y: str) -> str:
+    # For floats, TensorFlow does round the quotient before it takes the floor.
+    return onnx_rounding.floor_divide(g, x, y) if g.dtype.kind in "iu" else g.Floor(g.Div(x, y))
+
+
+def _resize_nearest(g: NodeBuilder, node: Any, x: str, sizes: str) -> str:
+    corners, half_pixel = map(node.get_attr_value, ("align_corners", "half_pixel_centers"))
+    for index in (1, 2):
+        axis = Axis(g, x, index, g.Gather(sizes, index - 1))
+        if corners:
+            axis.align_corners()
+        x = axis.nearest(x, half_pixel, rounds=corners)
+    return x
+
+
+HANDLERS = {
+    "Erfc": _handler(lambda g, node, x: g.Sub(1.0, g.Erf(x))),  # Keras's GELU uses it.
+    "FloorDiv": _handler(_floor_divide),
+    "FloorMod": _handler(lambda g, node, x, y: onnx_rounding.remainder(g, x, y)),
+    "ResizeNearestNeighbor": _handler(_resize_nearest),
+}
+
+
+def _window(g: NodeBuilder, node: onnx.NodeProto, constants: Constants) -> None:
+    how = attributes_of(node)
+    if how.get("auto_pad") == "SAME_UPPER" and "strides" in how:
+        kernel = how["kernel_shape"]
+        pairs = zip(kernel, how.get("dilations", [1] * len(kernel)), strict=True)
+        spans = [(size - 1) * dilation + 1 for size, dilation in pairs]
+        node.input[0] = onnx_rounding.without_unread_end(g, node.input[0], spans, how["strides"])
+
+
+def _slice(g: NodeBuilder, node: onnx.NodeProto, constants: Constants) -> None:
+    x, starts, ends, axes, steps = [*node.input, "", ""][:5]
+    if steps and (steps not in constants or (numpy_helper.to_array(constants[steps]) < 0).any()):
+        node.input[2] = onnx_rounding.slice_ends(g, x, starts, ends, axes or None, steps)
+
+
+REWRITES: dict[str, Rewrite] = {
+    **dict.fromkeys(("AveragePool", "Conv", "MaxPool"), _window),
+    "Slice": _slice,
+}
