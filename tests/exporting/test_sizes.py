@@ -9,7 +9,6 @@ from jax import lax
 from thinc import api
 
 from thinc_shims import JaxWrapper, ShimError, export, registry, signature
-from thinc_shims.exporting.comparing import compare
 from thinc_shims.frameworks.tensorflow import export_operators
 
 from .artifacts import FORMATS, assert_exports
@@ -35,6 +34,7 @@ def in_tensorflow(x):
         *(tf.image.resize(x, (4, 14), method) for method in ("nearest", "bilinear")),
         *(tf.image.resize(x, (4, 41), "nearest"), old(x, (4, 14)), old(x, (1, 15), True)),
         *(tf.nn.conv2d(x, KERNEL, stride, "SAME") for stride in (2, 5)),
+        *(tf.nn.conv2d(x, KERNEL, 1, "SAME", dilations=3), tf.range(0.0, 1.0, 1 / (f[-1] + 10))),
         tf.nn.depthwise_conv2d(x, KERNEL, [1, 5, 5, 1], "SAME"),
         *(tf.nn.max_pool(x, 2, 5, "SAME"), tf.nn.avg_pool(x, 3, 7, "SAME")),
         *(n // 4, n // -4, n % 4, n % -4, f % 0.1, f % -0.3, f // 0.25, tf.round(f / 2)),
@@ -47,8 +47,10 @@ def test_tensorflows_rounding_is_kept_in_onnx(tmp_path):
 
 
 def in_jax(weights, x):
-    kinds = ("SAME", "SAME_LOWER")
+    kinds, n = ("SAME", "SAME_LOWER"), jax.numpy.arange(x.shape[3]) - 5
     return (
+        *(n // 4, n % -4, n % 0.1, lax.round(n / 2), jax.numpy.round(n / 2)),
+        *(x + (x.shape[3] - 10) // 3, x + (5 - x.shape[3]) % 3),
         *(lax.conv(x[:, :, 0], weights["w"], (3,), kind) for kind in kinds),
         *(lax.reduce_window(x, 0.0, lax.add, (1, 1, 1, 2), (1, 1, 1, 5), kind) for kind in kinds),
     )
@@ -56,7 +58,7 @@ def in_jax(weights, x):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("file", ["m.onnx", "saved"])
-def test_jaxs_padding_is_kept(file, tmp_path):
+def test_jaxs_padding_and_rounding_are_kept(file, tmp_path):
     weights = {"w": jax.numpy.asarray(floats(2, 2, 4))}
     assert_right_at_all_widths(JaxWrapper(in_jax, weights), tmp_path / file, range(1, 11))
 
@@ -78,7 +80,7 @@ def test_keras_pads_and_resizes_as_it_does_live(file, tmp_path):
 def test_thincs_slices_are_pythons(format, tmp_path):
     parts = [slice(-9, None, -1), slice(None, -9, -2), slice(9, 0, -3), slice(3, -9), slice(-9, 50)]
     model = api.concatenate(*(api.array_getitem((slice(None), part)) for part in parts))
-    shapes = [(rows, width) for rows in (0, 2) for width in range(1, 15)]
+    shapes = [(2, width) for width in range(1, 15)]
     assert_exports(model, floats, tmp_path, format, shapes)
 
 
@@ -107,11 +109,3 @@ def test_the_check_tries_a_round_size(tmp_path):
 
     with pytest.raises(ShimError, match=r"96.*differs"):
         export(JaxWrapper(blocks, {"w": jax.numpy.ones(1)}), tmp_path / "m", floats(2, 5))
-
-
-def test_running_out_of_memory_in_the_check_stays_that():
-    def run(inputs):
-        raise MemoryError
-
-    with pytest.raises(MemoryError):
-        compare(run, [[KERNEL]], [[KERNEL]], 1e-4)

@@ -77,7 +77,8 @@ class NodeBuilder:
         return self.Shape(x, start=axis, end=axis + 1 or None)
 
 
-Rewrite = Callable[[NodeBuilder, onnx.NodeProto, Mapping[str, onnx.TensorProto]], None]
+Constants = Mapping[str, onnx.TensorProto]
+Rewrite = Callable[[NodeBuilder, onnx.NodeProto, Constants], None]
 
 
 def rewrite(model: onnx.ModelProto, rewrites: Mapping[str, Rewrite]) -> None:

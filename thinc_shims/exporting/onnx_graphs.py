@@ -1,5 +1,6 @@
 """Making, walking and running ONNX graphs."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import numpy
@@ -10,6 +11,8 @@ from onnx import helper
 from thinc_shims.errors import ShimError
 
 from .steps import IR_VERSION, OPSET, Tensor
+
+_OUT_OF_MEMORY_TEXTS = ("Failed to allocate memory", "bad_alloc", "bad allocation")
 
 
 def declare(tensor: Tensor, name: str | None = None) -> onnx.ValueInfoProto:
@@ -55,8 +58,21 @@ class Runner:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # Errors are raised as well.
         options.intra_op_num_threads = 1  # Starting a pool takes longer than most of these runs.
-        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        with _allocating():
+            self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
     def __call__(self, arrays: Sequence[numpy.ndarray]) -> list[numpy.ndarray]:
         names = [each.name for each in self._session.get_inputs()]
-        return self._session.run(None, dict(zip(names, arrays, strict=True)))
+        with _allocating():
+            return self._session.run(None, dict(zip(names, arrays, strict=True)))
+
+
+@contextlib.contextmanager
+def _allocating() -> Iterator[None]:
+    """Raise a `MemoryError` if onnxruntime runs out of memory, for which it has no type."""
+    try:
+        yield
+    except Exception as error:
+        if any(text in str(error) for text in _OUT_OF_MEMORY_TEXTS):
+            raise MemoryError(str(error)) from None
+        raise

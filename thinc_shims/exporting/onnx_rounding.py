@@ -1,4 +1,4 @@
-"""Division, slices and padding as the frameworks compute them, where ONNX's own differ."""
+"""Division, ranges, slices and padding as the frameworks compute them, where ONNX's own differ."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +23,15 @@ def floor_divide(g: NodeBuilder, x: Any, y: Any) -> Any:
     is_below = g.Less(g.Mul(g.Sign(rest), y), 0.0)
     quotient = g.Sub(g.Round(g.Div(g.Sub(x, rest), y)), g.cast(is_below))
     return g.Where(g.Equal(y, 0.0), g.Div(x, y), quotient)
+
+
+def arange(g: NodeBuilder, start: Any, end: Any, step: Any) -> Any:
+    """Return a range between scalars of the builder's dtype."""
+    if g.dtype.kind in "iu":
+        return g.Range(start, end, step)
+    # Each runtime would round the number of values in its own way.
+    count = g.cast(g.Ceil(g.Div(g.Sub(end, start), step)), "int64")
+    return g.Add(start, g.Mul(g.cast(g.Range(0, count, 1)), step))
 
 
 def slice_ends(g: NodeBuilder, x: Any, starts: Any, ends: Any, axes: Any, steps: Any) -> Any:

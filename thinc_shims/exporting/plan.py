@@ -44,9 +44,17 @@ def export_context(where: str) -> Iterator[None]:
     except (ExportError, MissingFrameworkError):
         raise
     except Exception as error:
-        if passes_through(error):
-            raise
+        # Exporters wrap even the errors that must keep their type.
+        if kept := [each for each in _causes(error) if passes_through(each)]:
+            raise kept[-1] from kept[-1].__cause__
         raise ExportError(f"Can't export {where}: {_reason(error)}") from error
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error, its cause, and so on."""
+    while error is not None:
+        yield error
+        error = error.__cause__
 
 
 def _reason(error: BaseException) -> str:

@@ -88,6 +88,10 @@ Arrays = list[numpy.ndarray]
 # Above this, a dimension is made smaller and not larger, because attention costs its square.
 _LONG = 64
 
+# The least size is sought among these. Only there does an output such as `X[:, -9:]` show that its
+# size varies.
+_SHORT = range(1, 17)
+
 # Sizes that most strides and blocks divide, and the most input values that a sample at them has.
 _ROUND, _MAX_ROUND = (96, 48, 24), 2**19
 
@@ -137,7 +141,7 @@ def sample_runs(
     found = [traced, given, next(filter(None, map(attempt, _round_sizes(signature))), None)]
     for dimension in signature.dimensions:
         # With the others at the example's sizes, so that no two dimensions always agree.
-        smallest = (attempt({dimension.name: n}) for n in sorted({1, *dimension.sizes}))
+        smallest = (attempt({dimension.name: n}) for n in sorted({*_SHORT, *dimension.sizes}))
         found.append(next(filter(None, smallest), None))
     if len(sizes) > 1:
         found += [attempt(sizes | {name: 1}) for name in list(sizes)[:1]]

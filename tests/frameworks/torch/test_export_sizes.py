@@ -55,7 +55,7 @@ def dividing(x):
 def sliding(x):
     return (
         F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
-        F.max_pool2d(x, 2, 3, 1, ceil_mode=True),
+        F.max_pool2d(x, (1, 2), (1, 3), (0, 1), ceil_mode=True),
         F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
         F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
         F.conv2d(x, KERNEL, stride=5, padding=1),
@@ -92,15 +92,28 @@ def test_torchscript_resizes_as_torch_does(script, tmp_path):
     assert_right_at_all_widths(module, tmp_path / "m.onnx", WIDTHS[1:])
 
 
+class Fitting(nn.Module):
+    def forward(self, x):
+        return F.interpolate(x, scale_factor=14.5 / x.shape[3])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_that_computes_a_scale_is_refused(tmp_path):
+    module, X = torch.jit.script(Fitting()), images(20)
+    with pytest.raises(ShimError, match="a scale that it computes"):
+        export(module, tmp_path / "m.onnx", X, signature=signature(module, X))
+
+
 @pytest.mark.parametrize(
     "function",
     [
         lambda x: x * 2 if x.shape[-1] % 7 == 3 else x + 1,
         lambda x: x * 2 if x.shape[-1] == 512 else x + 1,
         lambda x: x.tensor_split(3, -1),
+        lambda x: (x[..., :120], x[..., :120].mean(-1)),  # The trace drops the second slice.
     ],
 )
-def test_a_branch_on_a_remainder_or_on_one_size_is_refused(function, tmp_path):
+def test_a_branch_on_a_size_is_refused(function, tmp_path):
     module, X = Calling(function), images(20)
     with pytest.raises(ShimError, match="reads a dynamic size"):
         export(module, tmp_path / "m.onnx", X, signature=signature(module, X))

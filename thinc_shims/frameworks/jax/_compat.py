@@ -84,6 +84,11 @@ def symbolic_onnx_shapes() -> Iterator[None]:
         shape.__init__ = init
 
 
+def divides_sizes(node: Any) -> bool:
+    """Tell whether jax2onnx wrote this Div for the `//` of a symbolic size."""
+    return "dimexpr_div" in node.output[0]
+
+
 # Hosts and PyLayers
 
 _MLIR = "jax.interpreters.mlir"

@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr
-from onnx import numpy_helper
+from onnx import NodeProto, numpy_helper
 
 from thinc_shims.exporting.exporter import Exporter
+from thinc_shims.exporting.onnx_builder import Constants, NodeBuilder, rewrite
 from thinc_shims.exporting.steps import OPSET, Fragment, ModelCall
 from thinc_shims.framework import require
 from thinc_shims.shims.slots import Slot
@@ -73,10 +74,17 @@ def to_onnx(call: ModelCall) -> Fragment:
     names = [f"argument{index}" for index in range(len(specs))]
     with _compat.symbolic_onnx_shapes():
         model = require("jax2onnx").to_onnx(primitives, specs, opset=OPSET, input_names=names)
+    rewrite(model, {"Div": _floor_sizes})
     named = dict(zip(names[len(call.inputs) :], weights, strict=True))
     del model.graph.input[len(call.inputs) :]
     model.graph.initializer.extend(numpy_helper.from_array(x.value, n) for n, x in named.items())
     return Fragment(model, named)
+
+
+def _floor_sizes(g: NodeBuilder, node: NodeProto, constants: Constants) -> None:
+    """Round a quotient of sizes down, as Python does. ONNX rounds towards zero."""
+    if _compat.divides_sizes(node):
+        node.input[0] = g.Sub(node.input[0], g.Mod(*node.input))
 
 
 EXPORTER = Exporter(to_onnx, to_tensorflow, loggers=("jax2onnx",))

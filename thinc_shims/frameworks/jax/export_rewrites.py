@@ -126,9 +126,18 @@ def _pool(primitive: Primitive, X: Any, **params: Any) -> Any:
     return X
 
 
+def _round(primitive: Primitive, X: Any, **params: Any) -> Any:
+    """Round halves away from zero where that is asked for, which jax2onnx doesn't."""
+    even = lax.round(X, lax.RoundingMethod.TO_NEAREST_EVEN)
+    if params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
+        return even
+    return lax.select(lax.abs(X - even) == 0.5, X + 0.5 * lax.sign(X), even)
+
+
 FOR_TENSORFLOW = {"conv_general_dilated": _differentiable_convolution}
 FOR_ONNX: dict[str, Callable[..., Any]] = {
     "conv_general_dilated": _convolution,
     "reduce_window_max": _pool,
     "reduce_window_sum": _pool,
+    "round": _round,
 }

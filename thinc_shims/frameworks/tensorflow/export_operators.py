@@ -1,6 +1,6 @@
 """Translations to ONNX for the operators that tf2onnx lacks, or rounds in another way."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -8,10 +8,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from thinc_shims.exporting import onnx_rounding
-from thinc_shims.exporting.onnx_builder import NodeBuilder, Rewrite, attributes_of
+from thinc_shims.exporting.onnx_builder import Constants, NodeBuilder, Rewrite, attributes_of
 from thinc_shims.exporting.onnx_resizing import Axis
-
-Constants = Mapping[str, onnx.TensorProto]
 
 
 class _Builder(NodeBuilder):
@@ -58,17 +56,23 @@ HANDLERS = {
     "Erfc": _handler(lambda g, node, x: g.Sub(1.0, g.Erf(x))),  # Keras's GELU uses it.
     "FloorDiv": _handler(_floor_divide),
     "FloorMod": _handler(lambda g, node, x, y: onnx_rounding.remainder(g, x, y)),
+    "Range": _handler(lambda g, node, *bounds: onnx_rounding.arange(g, *bounds)),
     "ResizeNearestNeighbor": _handler(_resize_nearest),
 }
 
 
 def _window(g: NodeBuilder, node: onnx.NodeProto, constants: Constants) -> None:
     how = attributes_of(node)
-    if how.get("auto_pad") == "SAME_UPPER" and "strides" in how:
-        kernel = how["kernel_shape"]
-        pairs = zip(kernel, how.get("dilations", [1] * len(kernel)), strict=True)
-        spans = [(size - 1) * dilation + 1 for size, dilation in pairs]
-        node.input[0] = onnx_rounding.without_unread_end(g, node.input[0], spans, how["strides"])
+    if how.get("auto_pad") != "SAME_UPPER":
+        return
+    ones = [1] * len(how["kernel_shape"])
+    strides, dilations = how.get("strides", ones), how.get("dilations", ones)
+    spans = [(size - 1) * n + 1 for size, n in zip(how["kernel_shape"], dilations, strict=True)]
+    if strides == ones and dilations != ones:  # onnxruntime can't find such padding itself.
+        node.attribute.remove(next(x for x in node.attribute if x.name == "auto_pad"))
+        pads = [(span - 1) // 2 for span in spans] + [span // 2 for span in spans]
+        node.attribute.append(helper.make_attribute("pads", pads))
+    node.input[0] = onnx_rounding.without_unread_end(g, node.input[0], spans, strides)
 
 
 def _slice(g: NodeBuilder, node: onnx.NodeProto, constants: Constants) -> None:

@@ -103,10 +103,11 @@ def _edges(call: ModelCall, program: Any) -> Iterator[tuple[str, int]]:
         for name, size in zip(tensor.shape, node.meta["val"].shape, strict=True):
             if isinstance(name, str) and isinstance(size, torch.SymInt):
                 lower, upper = _compat.bounds_of(size)
+                # Both ways agree at the bound of a slice, so go further beyond it too.
                 if lower > 2:
-                    yield name, int(lower) - 1
+                    yield from ((name, n) for n in (int(lower) - 1, int(lower) // 2))
                 if upper < 2**31:
-                    yield name, int(upper) + 1
+                    yield from ((name, n) for n in (int(upper) + 1, int(upper) * 9 // 8 + 2))
                 symbol, guards = _compat.guards_of(size)
                 yield from ((name, n) for guard in guards for n in _breaking(guard, symbol))
 

@@ -12,8 +12,9 @@ from onnx import numpy_helper
 from onnxscript import ir
 from onnxscript import opset20 as op
 
+from thinc_shims.errors import ShimError
 from thinc_shims.exporting import onnx_rounding
-from thinc_shims.exporting.onnx_builder import NodeBuilder, attributes_of, rewrite
+from thinc_shims.exporting.onnx_builder import Constants, NodeBuilder, attributes_of, rewrite
 from thinc_shims.exporting.onnx_graphs import graphs_in
 from thinc_shims.exporting.onnx_resizing import Axis, are_exact, resize_by, resize_to
 
@@ -103,27 +104,50 @@ def rewrite_resizing(model: onnx.ModelProto) -> None:
         return
     producers = {name: node for node in nodes for name in node.output}
     graphs = graphs_in(onnx.shape_inference.infer_shapes(model).graph)
-    shapes = {x.name: x.type.tensor_type.shape.dim for graph in graphs for x in graph.value_info}
+    values = (x for graph in graphs for x in (*graph.input, *graph.value_info))
+    shapes = {x.name: x.type.tensor_type.shape.dim for x in values}
 
-    def resize(g: NodeBuilder, node: onnx.NodeProto, constants: Mapping[str, Any]) -> None:
+    def values_of(name: str, constants: Constants) -> list[float]:
+        if name in constants:
+            # The shortest decimal of a float32 is most likely what the model has.
+            return [float(str(value)) for value in numpy_helper.to_array(constants[name]).flat]
+        node = producers.get(name)
+        if node is None or node.op_type not in ("Cast", "Concat", "Unsqueeze"):
+            raise ShimError(
+                "Its TorchScript resizes by a scale that it computes, which ONNX would round in "
+                "another way. Give interpolate a size, or a constant scale."
+            )
+        parts = node.input if node.op_type == "Concat" else node.input[:1]
+        return [value for part in parts for value in values_of(part, constants)]
+
+    def resize(g: NodeBuilder, node: onnx.NodeProto, constants: Constants) -> None:
         how = attributes_of(node)
         x, _, scales, sizes = [*node.input, ""][:4]
-        # Both are the values for the batch and the channels, joined with those of the model.
-        joined = producers[sizes or scales]
-        own = joined.input[-1] if joined.op_type == "Concat" else sizes or scales
-        if not sizes and own in constants:
-            values = numpy_helper.to_array(constants[own])[2 * (own == scales) :]
-            # The shortest decimal of a float32 is most likely what the model has.
-            given: Any = None, [float(str(value)) for value in values]
-        elif own != sizes and sizes and shapes.get(own) and shapes[own][0].dim_value:
-            given = [g.Gather(own, index) for index in range(shapes[own][0].dim_value)], None
+        # Both start with the values for the batch and the channels.
+        if not sizes:
+            given: Any = None, values_of(scales, constants)[2:]
+        elif how["mode"] != "nearest":
+            return  # Blending to a size moves no value by more than a rounding error.
+        elif count := _count_after_channels(x, producers[sizes], shapes):
+            given = [g.Gather(sizes, index + 2) for index in range(count)], None
         else:
-            return
+            raise ShimError(
+                "Its TorchScript resizes a tensor whose number of axes isn't known. Export the "
+                "module that it was made from."
+            )
         corners = how["coordinate_transformation_mode"] == "align_corners"
         y = _interpolate(g, x, how["mode"], *given, corners)
         node.CopyFrom(onnx.helper.make_node("Identity", [y], node.output, node.name))
 
     rewrite(model, {"Resize": resize})
+
+
+def _count_after_channels(x: str, sizes: onnx.NodeProto, shapes: Mapping[str, Any]) -> int:
+    """Return how many axes of `x` are resized, or 0 if shape inference doesn't tell."""
+    if shapes.get(x):
+        return len(shapes[x]) - 2
+    own = shapes.get(sizes.input[-1]) if sizes.op_type == "Concat" else None
+    return own[0].dim_value if own else 0
 
 
 # Division
@@ -196,9 +220,8 @@ def _arange(
 ) -> Any:
     g, bounds = _Builder(), (start, end, step)
     if any(map(_is_float, bounds)):
-        start, end, step = (g.scalar(_float64(g, each), "float64") for each in bounds)
-        count = g.cast(g.Ceil(g.Div(g.Sub(end, start), step)), "int64")
-        values = g.Add(start, g.Mul(g.cast(g.Range(0, count, 1), "float64"), step))
+        exact = (g.scalar(_float64(g, each), "float64") for each in bounds)
+        values = onnx_rounding.arange(_Builder("float64"), *exact)
         return g.cast(values) if dtype == -1 else op.Cast(values, to=dtype)
     values = g.Range(*(g.scalar(each, "int64") for each in bounds))
     return values if dtype == -1 else op.Cast(values, to=dtype)
@@ -218,6 +241,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.upsample_trilinear3d.vec: _blending("linear"),
     aten.upsample_bicubic2d.vec: _blending("cubic"),
     aten.floor_divide.default: _FLOOR_DIVIDE,
+    aten.floor_divide.Scalar: _FLOOR_DIVIDE,
     aten.div.Tensor_mode: _divide,
     aten.div.Scalar_mode: _divide,
     aten.remainder.Tensor: _REMAINDER,

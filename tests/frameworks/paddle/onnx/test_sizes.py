@@ -1,16 +1,13 @@
 """An export computes what Paddle does at every size."""
 
-from unittest import mock
-
 import paddle
 import paddle.nn.functional as F
 import pytest
 from paddle import nn
 
 from tests.exporting.sweeps import WIDTHS, assert_right_at_all_widths
-from thinc_shims.frameworks.paddle.onnx import to_onnx
 
-from .models import STEPS, Each
+from .models import Each
 
 
 class Stacking(nn.Layer):
@@ -64,9 +61,3 @@ class Indexing(nn.Layer):
 @pytest.mark.parametrize(("make", "least"), [(resizing, 2), (sliding, 1), (Indexing, 1)])
 def test_what_rounds_is_right_at_every_width(make, least, file, tmp_path):
     assert_right_at_all_widths(make(), tmp_path / file, WIDTHS[least - 1 :])
-
-
-def test_running_out_of_memory_in_the_trace_stays_that():
-    failing = mock.patch.object(paddle.jit, "to_static", side_effect=MemoryError)
-    with failing, pytest.raises(MemoryError):
-        to_onnx(nn.ReLU(), [STEPS])

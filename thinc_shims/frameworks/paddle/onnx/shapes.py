@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 
 from thinc_shims.exporting.exporter import Unsupported, check_attribute
-from thinc_shims.exporting.onnx_rounding import slice_ends
+from thinc_shims.exporting.onnx_rounding import arange, slice_ends
 
 from .builder import Builder, Function, known, rule
 
@@ -29,6 +29,7 @@ _PLAIN: dict[str, Function] = {
 }
 # Their dtype is that of their result, which the builder has.
 _MAKING: dict[str, Function] = {
+    "arange": lambda g, *bounds: arange(g, *map(g.scalar, bounds)),
     "assign_value_": lambda g, _, *, shape, values: numpy.array(values, g.dtype).reshape(shape),
     "full": lambda g, *, shape, value: numpy.full(shape, value, g.dtype),
     "full_int_array": lambda g, *, value: numpy.array(value, g.dtype),
@@ -43,16 +44,6 @@ for _name, _function in _MAKING.items():
 
 def _each(axes: list[int], *values: int) -> list[list[int]]:
     return [[value] * len(axes) for value in values]
-
-
-@rule("arange", inert="dtype")
-def arange(g: Builder, *bounds: Any) -> str:
-    start, end, step = map(g.scalar, bounds)
-    if g.dtype.kind in "iu":
-        return g.Range(start, end, step)
-    # Each runtime would round the number of values in its own way.
-    count = g.cast(g.Ceil(g.Div(g.Sub(end, start), step)), "int64")
-    return g.Add(start, g.Mul(g.cast(g.Range(0, count, 1)), step))
 
 
 @rule("full_batch_size_like", inert="dtype")
