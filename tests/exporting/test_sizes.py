@@ -50,6 +50,7 @@ def in_jax(weights, x):
     kinds, n = ("SAME", "SAME_LOWER"), jax.numpy.arange(x.shape[3]) - 5
     return (
         *(n // 4, n % -4, n % 0.1, lax.round(n / 2), jax.numpy.round(n / 2)),
+        weights["w"][0, 0][n + 5],
         *(x + (x.shape[3] - 10) // 3, x + (5 - x.shape[3]) % 3),
         *(lax.conv(x[:, :, 0], weights["w"], (3,), kind) for kind in kinds),
         *(lax.reduce_window(x, 0.0, lax.add, (1, 1, 1, 2), (1, 1, 1, 5), kind) for kind in kinds),

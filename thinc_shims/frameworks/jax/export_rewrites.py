@@ -7,7 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy
 from jax import lax
+from jax.export import is_symbolic_dim
 from jax.extend.core import ClosedJaxpr, Literal, Primitive, jaxpr_as_fun
+
+# This names a gather whose indices come from sizes alone, as those into a table of positions do.
+_GATHER_AT_POSITIONS = "gather at positions"
 
 
 def evaluate(
@@ -22,8 +26,14 @@ def evaluate(
     def read(variables: Sequence[Any]) -> list[Any]:
         return [each.val if isinstance(each, Literal) else values[each] for each in variables]
 
+    from_arguments = set(jaxpr.invars)
     for step in jaxpr.eqns:
         name = step.primitive.name
+        varying = [not isinstance(x, Literal) and x in from_arguments for x in step.invars]
+        if any(varying):
+            from_arguments.update(step.outvars)
+        if name == "gather" and not varying[1]:
+            name = _GATHER_AT_POSITIONS
         if name in ("jit", "pjit"):
             results = evaluate(step.params["jaxpr"], rewrites, *read(step.invars))
         elif name in rewrites:
@@ -126,6 +136,16 @@ def _pool(primitive: Primitive, X: Any, **params: Any) -> Any:
     return X
 
 
+def _gather_at_positions(primitive: Primitive, table: Any, indices: Any, **params: Any) -> Any:
+    """Clamp positions beyond a table's end, as JAX does. ONNX would fail on them."""
+    axes, sizes = params["dimension_numbers"].start_index_map, params["slice_sizes"]
+    last = [table.shape[axis] - sizes[axis] for axis in axes]
+    is_dynamic = any(map(is_symbolic_dim, indices.shape)) and not any(map(is_symbolic_dim, last))
+    if is_dynamic and params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        indices = jnp.clip(indices, 0, numpy.array(last, indices.dtype))
+    return primitive.bind(table, indices, **params)
+
+
 def _round(primitive: Primitive, X: Any, **params: Any) -> Any:
     """Round halves away from zero where that is asked for, which jax2onnx doesn't."""
     even = lax.round(X, lax.RoundingMethod.TO_NEAREST_EVEN)
@@ -137,6 +157,7 @@ def _round(primitive: Primitive, X: Any, **params: Any) -> Any:
 FOR_TENSORFLOW = {"conv_general_dilated": _differentiable_convolution}
 FOR_ONNX: dict[str, Callable[..., Any]] = {
     "conv_general_dilated": _convolution,
+    _GATHER_AT_POSITIONS: _gather_at_positions,
     "reduce_window_max": _pool,
     "reduce_window_sum": _pool,
     "round": _round,
