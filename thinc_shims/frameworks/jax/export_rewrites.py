@@ -66,7 +66,7 @@ def _padded(
             for kind in ("SAME", "SAME_LOWER")
         ]
         if tuple(pair) not in kinds:
-            edges[axis] = (*pair, 0)
+            edges[axis] = (pair[0], pair[1], 0)
             X = lax.pad(X, value, edges)
             continue
         is_lower = kinds.index(tuple(pair))

@@ -136,7 +136,7 @@ def rewrite_resizing(model: onnx.ModelProto) -> None:
                 "module that it was made from."
             )
         corners = how["coordinate_transformation_mode"] == "align_corners"
-        y = _interpolate(g, x, how["mode"], *given, corners)
+        y = _interpolate(g, x, how["mode"], given[0], given[1], corners)
         node.CopyFrom(onnx.helper.make_node("Identity", [y], node.output, node.name))
 
     rewrite(model, {"Resize": resize})
