@@ -385,3 +385,9 @@ def guards_of(size: torch.SymInt) -> tuple[Any, list[Any]]:
     except AttributeError as error:
         raise _SYMBOL.error() from error
     return own, [guard for guard in guards if guard.free_symbols == {own}]
+
+
+def nearest_exact_operators() -> list[Any]:
+    """List the operators behind `interpolate(mode="nearest-exact")` that this torch has."""
+    found = (getattr(torch.ops.aten, f"_upsample_nearest_exact{n}d", None) for n in (1, 2, 3))
+    return [each.vec for each in found if each is not None]

@@ -18,6 +18,8 @@ from thinc_shims.exporting.onnx_builder import Constants, NodeBuilder, attribute
 from thinc_shims.exporting.onnx_graphs import graphs_in
 from thinc_shims.exporting.onnx_resizing import Axis, are_exact, resize_by, resize_to
 
+from . import _compat
+
 aten = torch.ops.aten
 
 # Up to this sum of an output's height and width, torch resizes an image with another kernel.
@@ -235,7 +237,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.log_sigmoid.default: _log_sigmoid,
     aten.logaddexp.default: _log_add_exp,
     **{getattr(aten, f"upsample_nearest{x}").vec: _nearest("nearest") for x in _RANKS},
-    **{getattr(aten, f"_upsample_nearest_exact{x}").vec: _nearest("nearest-exact") for x in _RANKS},
+    **dict.fromkeys(_compat.nearest_exact_operators(), _nearest("nearest-exact")),
     aten.upsample_linear1d.vec: _blending("linear"),
     aten.upsample_bilinear2d.vec: _blending("linear"),
     aten.upsample_trilinear3d.vec: _blending("linear"),
