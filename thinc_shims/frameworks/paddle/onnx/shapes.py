@@ -6,6 +6,7 @@ from typing import Any
 import numpy
 
 from thinc_shims.exporting.exporter import Unsupported, check_attribute
+from thinc_shims.exporting.onnx_rounding import arange, slice_ends
 
 from .builder import Builder, Function, known, rule
 
@@ -28,7 +29,7 @@ _PLAIN: dict[str, Function] = {
 }
 # Their dtype is that of their result, which the builder has.
 _MAKING: dict[str, Function] = {
-    "arange": lambda g, *bounds: g.Range(*map(g.scalar, bounds)),
+    "arange": lambda g, *bounds: arange(g, *map(g.scalar, bounds)),
     "assign_value_": lambda g, _, *, shape, values: numpy.array(values, g.dtype).reshape(shape),
     "full": lambda g, *, shape, value: numpy.full(shape, value, g.dtype),
     "full_int_array": lambda g, *, value: numpy.array(value, g.dtype),
@@ -120,7 +121,10 @@ def slice_(g: Builder, x: Any, starts: Any, ends: Any, *, axes: list, decrease_a
 
 @rule("strided_slice")
 def strided_slice(g: Builder, x: Any, starts: Any, ends: Any, steps: Any, *, axes: list) -> str:
-    return g.Slice(x, g.ints(starts), g.ints(ends), axes, g.ints(steps))
+    starts, ends, steps = map(g.ints, (starts, ends, steps))
+    if not isinstance(steps, numpy.ndarray) or (steps < 0).any():
+        ends = slice_ends(g, x, starts, ends, axes, steps)
+    return g.Slice(x, starts, ends, axes, steps)
 
 
 @rule("gather")
