@@ -10,10 +10,10 @@ GPU_TESTS := tests/conformance tests/optimizers/test_fused.py tests/optimizers/t
 demo: $(VENV)/.demo
 	$(BIN)/thinc-shims demo
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/peers
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.dev $(VENV)/peers
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m slow
 
 test-install: $(VENV)/.dev
@@ -31,11 +31,12 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.dev $(VENV)/peers
 	$(BIN)/python -m benchmarks.training --json $(VENV)/speed.json
 	$(BIN)/python -m benchmarks.plot $(VENV)/speed.json docs/speed.png
 	$(BIN)/python -m benchmarks.optimizer
 	$(BIN)/python -m benchmarks.finetuning
+	PYTHONPATH=$(VENV)/peers $(BIN)/python -m benchmarks.transformer $(UD_EWT)
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.parallel
@@ -46,6 +47,10 @@ bench: $(VENV)/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
+
+# These lie apart, because spaCy would import them in every process.
+$(VENV)/peers: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $@ spacy-transformers==2.0.3 spacy-alignments==0.9.3
 
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: setup.cfg constraints.txt | $(BIN)/python
 	$(BIN)/pip install --constraint constraints.txt --editable ".[$*]"

@@ -1,10 +1,11 @@
 """Without any one of Thinc's private names, only the features that need it are lost."""
 
 import re
+import tempfile
 
 import pytest
 import torch
-from thinc.api import Adam, chain
+from thinc.api import Adam, PyTorchWrapper, chain
 
 import thinc_shims as ts
 from tests.kits import torch_kit
@@ -107,7 +108,20 @@ def move_to_a_missing_gpu(model):
     check_training(model)
 
 
-WARNED = [("_FORWARD", backprop_in_a_host), ("_COPY", copy), ("_TO_OPS", move_to_a_missing_gpu)]
+def checkpoint_thincs_shim(_):
+    saved, other = (mixed(seed, lambda x: PyTorchWrapper(torch_kit.dense(x))) for seed in (0, 1))
+    with tempfile.TemporaryDirectory() as folder:
+        ts.Checkpoint(model=saved).save(f"{folder}/run.h5")
+        ts.Checkpoint(model=other).restore(f"{folder}/run.h5")
+    close(other.predict(X), saved.predict(X))
+
+
+WARNED = [
+    ("_FORWARD", backprop_in_a_host),
+    ("_COPY", copy),
+    ("_TO_OPS", move_to_a_missing_gpu),
+    *[(name, checkpoint_thincs_shim) for name in ("_SHIM_MODEL", "_SERIALIZE", "_DESERIALIZE")],
+]
 
 
 @pytest.mark.parametrize(("name", "use"), WARNED)

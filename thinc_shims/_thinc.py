@@ -1,6 +1,7 @@
 """Every use of Thinc's private members, and of its stack frames."""
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -39,6 +40,31 @@ _COPY = PrivateName(
 _TO_OPS = PrivateName(
     "thinc.model", "Model._to_ops", "a to_gpu that fails may leave some layers on the GPU"
 )
+_SHIM_MODEL = PrivateAttribute(
+    "thinc.shims.Shim", "_model", "the weights in Thinc's own PyTorchShim can't be reached"
+)
+_AS_BYTES = "a checkpoint holds Thinc's own PyTorchShim as its bytes"
+_SERIALIZE = PrivateAttribute("thinc.shims.PyTorchShim", "_serialize_model", _AS_BYTES)
+_DESERIALIZE = PrivateAttribute("thinc.shims.PyTorchShim", "_deserialize_model", _AS_BYTES)
+
+
+# Thinc's own shims
+
+
+def model_in(shim: Shim) -> Any:
+    """Return a shim's model, None if it has none yet, or False if that can't be read."""
+    return _SHIM_MODEL.get(shim, False)
+
+
+def with_model(shim: Shim, model: Any) -> Shim:
+    """Return a shallow copy of a shim that holds another model."""
+    _SHIM_MODEL.set(other := copy.copy(shim), model)
+    return other
+
+
+def callbacks(shim: Shim) -> tuple[Any, Any]:
+    """Return the functions with which a shim saves and loads its model."""
+    return _SERIALIZE.get(shim), _DESERIALIZE.get(shim)
 
 
 # Forward functions

@@ -107,6 +107,11 @@ class Framework:
         return self._part("legacy", "READER")
 
     @functools.cached_property
+    def thinc_shim(self) -> Any:
+        """The way into Thinc's own shim for it, as a `shims.views.ThincShimSupport`."""
+        return self._part("thinc_shim", "SUPPORT")
+
+    @functools.cached_property
     def host(self) -> Any:
         """The subclass of `hosting.host.Host` that runs a Thinc model inside it."""
         return self._part("host", "HOST")
@@ -194,6 +199,10 @@ def missing_package(error: ModuleNotFoundError) -> MissingFrameworkError:
     if "onnx" in package:
         return MissingFrameworkError(
             f'Exporting needs {package}. Run: pip install "thinc-shims[export]"'
+        )
+    if package in ("transformers", "tokenizers", "peft"):
+        return MissingFrameworkError(
+            f'A pretrained encoder needs {package}. Run: pip install "thinc-shims[transformers]"'
         )
     for framework in all_frameworks():
         if package in (framework.name, *framework.packages):

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,10 +20,8 @@ from .shims.base_weights import Changed, digest_of
 from .shims.settings import Settings
 from .shims.shim import FrameworkShim, is_filled
 from .shims.slots import Slot
+from .shims.views import SETTINGS, describe_hidden, support_for, view_of
 from .shims.weights import PARAMETERS, Weights
-
-SETTINGS = "thinc_shims_settings"
-"""The attribute under which one of Thinc's own layers has its weights' settings."""
 
 _CHANGED = "thinc_shims_changed"  # The attribute that has `Weight.changed` by name.
 
@@ -74,10 +73,39 @@ def wrapped_models(model: Model) -> Iterator[WrappedModel]:
         yield from wrapped_in(prefix, node)
 
 
+def visible_in(prefix: str, node: Model) -> Iterator[WrappedModel]:
+    """Do as `wrapped_in`, and add a view of each model in one of Thinc's own shims."""
+    for index, shim in enumerate(node.shims):
+        ours = shim if isinstance(shim, FrameworkShim) else view_of(shim)
+        if ours is not None and is_filled(ours):
+            if ours is not shim:
+                ours.layer_name = node.name
+            yield WrappedModel(f"{prefix}shim{index}/" if index else prefix, node, ours)
+
+
+def visible_models(model: Model) -> Iterator[WrappedModel]:
+    for prefix, node in nodes(model):
+        yield from visible_in(prefix, node)
+
+
+def hidden_weights(model: Model) -> Iterator[tuple[str, str]]:
+    """Yield the prefix of each shim whose weights can't be reached, and words that say so."""
+    for prefix, node, shim in foreign_shims(model):
+        if support_for(shim) is None:
+            yield prefix, describe_hidden(node, shim)
+
+
 def foreign_shims(model: Model) -> Iterator[tuple[str, Model, Shim]]:
     """Yield each shim of Thinc or of another package, with its layer and that layer's prefix."""
     for prefix, node in nodes(model):
         yield from ((prefix, node, x) for x in node.shims if not isinstance(x, FrameworkShim))
+
+
+def empty_foreign_shims(model: Model) -> Iterator[tuple[str, Model]]:
+    """Yield each layer, after its prefix, in which one of Thinc's own shims holds no model yet."""
+    for prefix, node, shim in foreign_shims(model):
+        if support_for(shim) is not None and view_of(shim) is None:
+            yield prefix, node
 
 
 def empty_slots(model: Model) -> Iterator[tuple[str, Model, FrameworkShim]]:
@@ -128,6 +156,9 @@ class Weight(ABC):
     def is_fixed(self) -> bool:
         """Whether it lies only in fixed feature extractors, which makes its kind "frozen"."""
         return self.settings.stop_gradient
+
+    refuses_non_finite = False
+    """Whether its holder skips a step on a gradient that isn't finite. Thinc's own don't."""
 
     def can_unfreeze(self) -> bool:
         return True
@@ -257,6 +288,7 @@ class WrappedWeight(Weight):
         self.group, self.slot = weights, slot
         self.name, self.kind = weights.slots[slot], weights.kinds[slot]
         self.path, self.settings = prefix + self.name, weights.settings
+        self.refuses_non_finite = not weights.is_view
         if self.is_fixed and self.kind == "trainable":
             self.kind = "frozen"
 
@@ -312,7 +344,7 @@ def named_weights(model: Model, kinds: Collection[str], root: str = "") -> list[
     for prefix, node in nodes(model):
         for name in filter(node.has_param, node.param_names):
             found[node.id, name] = NativeWeight(root + prefix + name, node, name)
-        for where, _, shim in wrapped_in(root + prefix, node):
+        for where, _, shim in visible_in(root + prefix, node):
             weights = shim.weights
             for slot in weights.of_kind(*kinds):
                 first = found.get(slot)
@@ -340,12 +372,18 @@ def replace_all(arrays: Mapping[Any, Array]) -> None:
 
 def parameters(model: Model) -> dict[str, Array]:
     """Return a copy of each weight, frozen ones included. A shared weight appears once."""
-    return {weight.path: _copy(weight.value) for weight in named_weights(model, PARAMETERS)}
+    return {weight.path: _copy(weight.value) for weight in _reachable(model, "parameters")}
 
 
 def gradients(model: Model) -> dict[str, Array]:
     """Return a copy of each weight's gradient since the last step, or zeros where there is none."""
-    return {weight.path: _copy(_gradient(weight)) for weight in named_weights(model, PARAMETERS)}
+    return {weight.path: _copy(_gradient(weight)) for weight in _reachable(model, "gradients")}
+
+
+def _reachable(model: Model, caller: str) -> list[Weight]:
+    for _, problem in hidden_weights(model):
+        warnings.warn(f"{caller}() leaves some weights out: {problem}", stacklevel=3)
+    return named_weights(model, PARAMETERS)
 
 
 def _gradient(weight: Weight) -> Array:

@@ -99,3 +99,36 @@ def test_500_shapes_cause_at_most_30_compilations(kit):
     for count, longest in generator.integers(1, [100, 300], size=(500, 2)):
         assert len(model.predict([long[:longest], *[long[:1]] * (count - 1)])) == count
     assert len(shapes) <= 30 if kit.COMPILES else len(shapes) > 400
+
+
+MIXED = [random(length, 4, seed=length) for length in (2, 150, 0, 3, 1, 2, 140, 4)]
+
+
+def run_both_ways(model, X, pack=lambda items: items):
+    Y, backprop = model.begin_update(pack(X))
+    dX = backprop(Y)
+    return [
+        *(each if isinstance(each, list | numpy.ndarray) else each.data for each in (Y, dX)),
+        model.predict(X),
+    ], gradients(model)
+
+
+def pooled(F, w, padded, mask):
+    return F.tanh(padded[:, 0] @ w.W)
+
+
+def ragged(items):
+    return Ragged(numpy.concatenate(items), NumpyOps().asarray1i([len(item) for item in items]))
+
+
+@pytest.mark.parametrize(
+    ("function", "pack"),
+    [(centred, list), (centred, ragged), (centred, NumpyOps().list2padded), (pooled, list)],
+)
+def test_grouping_by_length_changes_no_result(kit, function, pack):
+    models = (wrap_sequences(kit.custom(function, W=W), group_by_length=x) for x in (False, True))
+    (whole, slopes), (grouped, grouped_slopes) = (run_both_ways(x, MIXED, pack) for x in models)
+    for expected, found in zip(whole, grouped, strict=True):
+        for first, second in zip(expected, found, strict=True):
+            close(numpy.asarray(second), numpy.asarray(first))
+    close(grouped_slopes["W"], slopes["W"], 1e-3)

@@ -1,5 +1,6 @@
 """The example configs, through spaCy's own commands."""
 
+import inspect
 import json
 import os
 import runpy
@@ -8,14 +9,16 @@ from importlib import metadata
 
 import pytest
 import spacy
+import torch
 from spacy.cli.evaluate import evaluate
 from spacy.cli.package import get_meta
 from spacy.cli.train import train
 from spacy.tokens import DocBin
+from thinc.api import SGD, Model
 
 import thinc_shims as ts
 from tests.manual import ROOT
-from tests.reference import close, in_new_process, same
+from tests.reference import close, in_new_process, random, same
 
 from .corpus import TEXTS
 
@@ -42,7 +45,7 @@ def annotations(nlp):
 
 @pytest.fixture(scope="module")
 def trained(paths, tmp_path_factory):
-    assert {path.stem for path in CONFIGS.glob("*.cfg")} == set(NEEDS)
+    assert {path.stem for path in CONFIGS.glob("*.cfg")} == {*NEEDS, "transformer"}
     folder = tmp_path_factory.mktemp("trained")
     return {name: run(name, folder / name, paths) for name in NEEDS}
 
@@ -54,6 +57,80 @@ def test_a_config_learns_and_names_its_frameworks_for_spacy_package(trained, pat
     assert scores["cats_macro_f" if name == "textcat" else "tag_acc"] > 0.9
     required = get_meta(path, spacy.util.load_meta(path / "meta.json"))["requirements"]
     assert {text.partition(">=")[0] for text in required} == {"thinc-shims", *NEEDS[name]}
+
+
+@pytest.mark.parametrize(
+    ("table", "name"),
+    [("layers", "Wrapper"), ("architectures", "TokenEncoder"), ("architectures", "TextClassifier")],
+)
+def test_a_config_reaches_every_option(table, name):
+    function = spacy.registry.get(table, f"thinc_shims.{name}.v1")
+    options = {*inspect.signature(ts.wrap_sequences).parameters}
+    options = options | {*inspect.signature(ts.wrap).parameters} if name == "Wrapper" else options
+    assert options - {*inspect.signature(function).parameters} <= {"nI", "nO"}
+
+
+@spacy.registry.layers("tests.linear.v1")
+def linear():
+    return torch.nn.Linear(4, 4)
+
+
+@spacy.registry.misc("tests.double.v1")
+def double():
+    return lambda model, pair, is_train: (2 * pair[1].detach().numpy(), None)
+
+
+def resolved(**block):
+    block = {"@layers": "thinc_shims.Wrapper.v1", "model": {"@layers": "tests.linear.v1"}, **block}
+    return spacy.registry.resolve({"layer": block})["layer"]
+
+
+def test_a_nested_model_gets_the_options_of_its_config():
+    X = random(3, 4)
+    model = resolved(lr_scale=0.5, retain_graph=True, grad_scaler={"init_scale": 4.0})
+    before, (Y, backprop) = ts.parameters(model), model.begin_update(X)
+    backprop(Y), backprop(Y)
+    model.finish_update(SGD(1.0, L2=0.0, grad_clip=0.0))
+    close(ts.parameters(model)["bias"], before["bias"] - Y.sum(0))
+    for other, factor in [
+        ({"mixed_precision": True}, 1),
+        ({"convert_outputs": {"@misc": "tests.double.v1"}}, 2),
+    ]:
+        found = resolved(**other).from_bytes(model.to_bytes()).predict(X)
+        close(found, factor * model.predict(X), 0.1)
+        assert (found != model.predict(X)).any()
+    assert not resolved(sequences=True, stop_gradient=True).begin_update([X])[1]([X])[0].any()
+    for wrong in ({"group_by_length": True}, {"args": {"a": 1}}, {"grad_scaler": {"a": 1}}):
+        with pytest.raises(ts.ShimError, match=next(iter(wrong))):
+            resolved(**wrong)
+
+
+@spacy.registry.architectures("tests.slot.v1")
+def slot():
+    def init(model, X=None, Y=None):
+        module = ts.registry.models.get("thinc_shims.TorchCNN.v1")(4)
+        model.layers[0].from_bytes(ts.wrap(module).to_bytes())
+
+    return Model("slot", lambda model, X, is_train: None, init=init, layers=[ts.wrap(None)])
+
+
+def test_a_model_that_initialize_puts_into_a_slot_is_among_the_requirements():
+    config = {
+        "nlp": {
+            "lang": "en",
+            "pipeline": ["tok2vec"],
+            "after_pipeline_creation": {"@callbacks": "thinc_shims.requirements.v1"},
+        },
+        "components": {
+            "tok2vec": {"factory": "tok2vec", "model": {"@architectures": "tests.slot.v1"}}
+        },
+    }
+    nlp = spacy.util.load_model_from_config(spacy.util.Config(config), auto_fill=True)
+    nlp.initialize()
+    assert nlp.meta["requirements"] == [
+        f"thinc-shims>={ts.__version__}",
+        f"torch>={torch.__version__.partition('+')[0]}",
+    ]
 
 
 def test_a_new_process_loads_each_pipeline_with_no_import_of_ours(trained):

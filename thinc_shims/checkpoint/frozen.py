@@ -15,6 +15,7 @@ from thinc_shims.shims.weights import PARAMETERS
 from thinc_shims.storage.manifest import DTYPES
 from thinc_shims.tree import NativeWeight, Weight, WrappedWeight
 
+from .foreign_shims import ViewedShim
 from .layers import Layer
 from .plan import Part
 from .shims import WrappedShim
@@ -28,20 +29,23 @@ def base_weights(parts: Iterable[Part], untrained: Collection[Model]) -> set[Any
     resting = {node.id for model in untrained for _, node in tree.nodes(model)}
     found: dict[Any, Weight] = {}
     kept: set[Any] = set()
+    resting_shims = {id(x) for model in untrained for node in model.walk() for x in node.shims}
     for part in parts:
+        is_resting = id(part.obj) in resting_shims
+        part = part.wrapped() if isinstance(part, ViewedShim) else part
         if isinstance(part, Layer):
-            node: Model | None = part.obj
+            is_resting = part.obj.id in resting
             names = filter(part.obj.has_param, part.obj.param_names)
             weights: list[Weight] = [NativeWeight(name, part.obj, name) for name in names]
         elif isinstance(part, WrappedShim) and is_filled(part.obj):
-            node, own = part.node, part.obj.weights
+            own = part.obj.weights
             weights = [WrappedWeight("", own, slot) for slot in own.of_kind(*PARAMETERS)]
             kept.update(_always_saved(part.obj))
         else:
             continue
         for weight in weights:
             found[weight.identity] = weight
-            is_frozen = weight.kind == "frozen" or (node is not None and node.id in resting)
+            is_frozen = weight.kind == "frozen" or is_resting
             if not is_frozen or weight.is_changed() or weight.value.dtype.name not in DTYPES:
                 kept.add(weight.identity)
     return found.keys() - kept - set(_sharing_memory(list(found.values()), kept))

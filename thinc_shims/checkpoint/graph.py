@@ -12,6 +12,7 @@ from thinc_shims.errors import ShimError
 from thinc_shims.framework import frameworks_of_class
 from thinc_shims.shims.shim import FrameworkShim
 
+from .foreign_shims import ShimPart, foreign_part
 from .frozen import base_weights
 from .layers import Layer
 from .optimizers import OptimizerState
@@ -21,7 +22,7 @@ from .plan import Child, Part, RestorePlan, refusal
 from .records import Reader, Record, Writer, join
 from .savers import with_saver
 from .schedules import BareSchedule, Schedule, ScheduleRecorder
-from .shims import ForeignShim, WrappedShim
+from .shims import WrappedShim
 from .tensors import TensorValue, framework_savers, is_data
 
 # No key of the user's gives this path.
@@ -45,7 +46,7 @@ def _part(child: Child, path: str) -> Part:
     if isinstance(obj, FrameworkShim):
         return WrappedShim(obj, path, path, None)
     if isinstance(obj, Shim):
-        return ForeignShim(obj, path)
+        return foreign_part(obj, path, path)
     if is_language(obj):
         return Pipeline(obj, path)
     if is_data(obj):
@@ -70,6 +71,8 @@ def _as_saved(part: Part, kind: str) -> Part:
     """Return the part that takes a record of this type, for an object whose contents may differ."""
     if kind == Branch.type and is_branch(part.obj):
         return Branch(part.obj, part.path)
+    if isinstance(part, ShimPart):
+        return foreign_part(part.obj, part.path, part.prefix, kind)
     if isinstance(part, PlainValue) and kind in (PlainValue.type, TensorValue.type):
         cls = TensorValue if kind == TensorValue.type else PlainValue
         return cls(part.obj, part.path, part.assign)

@@ -14,11 +14,12 @@ from thinc_shims.shims.shim import FrameworkShim
 from thinc_shims.tree import NativeWeight, is_built
 
 from .deferred_restore import keep_through_initialize
+from .foreign_shims import foreign_part
 from .plain import filled, is_plain_data
 from .plan import Action, Child, Part, RestorePlan, Target, check_shape, refusal
 from .records import Record, Writer, label
 from .settings import freezing_note, settings_notes, settings_record
-from .shims import ForeignShim, WrappedShim
+from .shims import WrappedShim
 
 MAX_DIM = 2**31
 
@@ -33,11 +34,11 @@ class Layer(Part):
         node = self.obj
         for index, shim in enumerate(node.shims):
             path = f"{self.path}/shim{index}"
+            prefix = path if index else self.path  # This gives the paths of `parameters`.
             if isinstance(shim, FrameworkShim):
-                # These are the paths that `parameters` gives.
-                part: Part = WrappedShim(shim, path, path if index else self.path, node)
+                part: Part = WrappedShim(shim, path, prefix, node)
             else:
-                part = ForeignShim(shim, path)
+                part = foreign_part(shim, path, prefix)
             yield Child(f"shim{index}", part)
         yield from (Child(str(index), layer) for index, layer in enumerate(node.layers))
 

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy
@@ -121,11 +121,12 @@ class OptimizerState(Part):
             for table in entries:
                 is_used = name in plan.targets and table in tables
                 (plan.matched if is_used else plan.unused).append(f"{self.path}/{table}/{name}")
+        # This comes first, because a layer may have the same id as a shim.
+        plan.change(_forget, tables, set(plan.owners.values()))
         for name, targets in plan.targets.items():
             for target in targets:
                 entries = _read_entries(saved, record["weights"].get(name, {}))
                 plan.change(target.then, functools.partial(_put, tables, entries))
-        plan.change(_forget, tables, set(plan.owners.values()))
         xp = get_current_ops().xp
         for table, owner, key, item in saved.value(record["others"]):
             if table in tables and (owner is None or owner in plan.owners):
@@ -133,6 +134,26 @@ class OptimizerState(Part):
                 plan.change(_put, {table: tables[table]}, {table: item}, key, xp)
             else:
                 plan.unused.append(f"{self.path}/{table}/{owner}/{key}")
+
+
+class OptimizerTables(OptimizerState):
+    """An optimizer that takes the weights' saved state, and keeps its settings and schedules."""
+
+    def __init__(self, obj: Optimizer, path: str, settings: Collection[str]) -> None:
+        """`settings` names those of a subclass's attributes that it keeps too."""
+        super().__init__(obj, path)
+        self._kept = {*Optimizer.__slots__, *settings}
+
+    def children(self) -> Iterator[Child]:
+        return iter(())
+
+    def check(self, record: Record, source: str, plan: RestorePlan) -> None:
+        for path in [x for x in plan.saved.objects if x.startswith(f"{source}/schedules/")]:
+            del plan.saved.objects[path]  # Otherwise they would be reported as unused.
+        super().check(record, source, plan)
+        for name, value in self._attributes()[1].items():
+            if name in self._kept:
+                plan.change(setattr, self.obj, name, value)
 
 
 def _is_key(key: Any) -> bool:

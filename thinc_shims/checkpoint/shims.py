@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from thinc.model import Model
 
-from thinc_shims.arrays import aligned_copy, module_of, on
+from thinc_shims.arrays import Array, aligned_copy, module_of, on
 from thinc_shims.errors import LoadError, ShimError, listed
 from thinc_shims.interrupts import uninterrupted
 from thinc_shims.row_gradient import RowGradient, map_gradient
@@ -76,7 +76,7 @@ class WrappedShim(Part):
             if isinstance(gradient, RowGradient):
                 gradients[local] = sparse.save_gradient(writer, f"{name}#gradient", gradient)
             elif gradient is not None:
-                gradients[local] = writer.tensor(f"{name}#gradient", gradient)
+                gradients[local] = save_gradient(writer, name, gradient, weights.is_view)
             if slot.master is not None:
                 masters[local] = writer.tensor(f"{name}#master", slot.master)
         progress = writer.value(self.path, resuming.get_progress(shim))
@@ -85,7 +85,7 @@ class WrappedShim(Part):
 
     def check(self, record: Record, source: str, plan: RestorePlan) -> None:
         shim = self.obj
-        saved = _read(record, plan.saved)
+        saved = read_saved(record, plan.saved)
         own = None if shim.module is None else shim.backend.name
         if saved.framework is None:
             plan.missing += self.own_names() if own else []
@@ -97,6 +97,13 @@ class WrappedShim(Part):
             restoring.check()
         except LoadError as error:
             raise refusal(self.prefix, restoring.problem(error)) from error
+
+
+def save_gradient(writer: Writer, name: str, gradient: Array, is_often_zero: bool) -> str | None:
+    """Store a weight's gradient. None stands for the zeros that Thinc leaves after a step."""
+    if is_often_zero and not gradient.any():
+        return None
+    return writer.tensor(f"{name}#gradient", gradient)
 
 
 def _finetuning(weights: Weights, writer: Writer) -> Record:
@@ -123,7 +130,9 @@ class _Restoring:
             if isinstance(item, str)
             else sparse.read_gradient(plan.saved, item, saved.tensors[path].shape)
             for path, item in record["gradients"].items()
+            if item is not None
         }
+        self.zero_gradients = record["gradients"].keys() - self.gradients.keys()
         self.settings, self.changed = record.get("settings", {}), set(record.get("changed", ()))
         self.digests: dict[Slot, str] = {}  # Those of the unchanged weights, before the restore.
         self.masters = {path: read(name) for path, name in record["masters"].items()}
@@ -306,6 +315,8 @@ class _Restoring:
             if path in self.gradients and weights.kinds[slot] == "trainable":
                 gradient = map_gradient(aligned_copy, self.gradients[path])
                 weights.set_gradient(slot, map_gradient(functools.partial(on, xp), gradient))
+            elif path in self.zero_gradients and weights.kinds[slot] == "trainable":
+                weights.set_gradient(slot, xp.zeros_like(weights.read(slot)))
             self.targets[path].found(slot.key, xp)
         dropout = None if self.node is None else self.node.attrs.get("dropout_rate")
         resuming.set_progress(shim, progress, dropout)
@@ -315,26 +326,10 @@ class _Restoring:
         resuming.mark_seeded(self.shim, self.progress["random"])
 
 
-def _read(record: Record, reader: Reader) -> SavedShim:
+def read_saved(record: Record, reader: Reader) -> SavedShim:
     names = {path: f"{record['prefix']}/{path}" for path in record["tensors"]}
     left_out = {path: reader.digest(x) for path, x in names.items() if x in reader.left_out}
     arrays = {path: reader.read(name) for path, name in names.items() if path not in left_out}
     forms, aliases = {path: reader.info(name) for path, name in names.items()}, record["aliases"]
     saved = from_contents(record["meta"], forms, aliases, lambda x: arrays[aliases.get(x, x)])
     return dataclasses.replace(saved, left_out=left_out)
-
-
-class ForeignShim(Part):
-    """One of Thinc's own shims, or another package's, which is known only by its bytes."""
-
-    type = "foreign shim"
-
-    def save(self, writer: Writer) -> Record:
-        writer.owners[self.obj.id] = self.path
-        return {"state": writer.value(self.path, self.obj.to_bytes())}
-
-    def check(self, record: Record, source: str, plan: RestorePlan) -> None:
-        shim = self.obj
-        plan.owners[source] = shim.id
-        plan.attempt(self.path, shim.from_bytes, plan.saved.value(record["state"]), shim.to_bytes())
-        plan.matched.append(self.path)

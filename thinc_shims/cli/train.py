@@ -19,6 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-g", "--gpu-id", type=int, default=-1, help="GPU, or -1 for the CPU; LOCAL_RANK is added")
     add("--resume", action="store_true", help="go on from the last checkpoint, if there is one")
     add(
+        "--allow-changes",
+        action="store_true",
+        help="resume although the config or the data has changed, and say what has",
+    )
+    add(
         "--checkpoint-every",
         type=positive,
         metavar="STEPS",

@@ -17,7 +17,7 @@ from thinc_shims.arrays import FLOAT32, Array, is_float, module_of, on
 from thinc_shims.errors import ShimError
 from thinc_shims.optimizers.step import squared_norm
 from thinc_shims.shims.weights import SAVED
-from thinc_shims.tree import NativeWeight, Weight, foreign_shims, named_weights
+from thinc_shims.tree import Weight, hidden_weights, named_weights
 
 from .buckets import GradientBuckets, as_bytes, broadcast
 
@@ -81,7 +81,7 @@ class Replicas:
         totals = self._buckets.add_up(self.group, gradients, wanted, self.scale)
         for index, total in totals.items():
             trainable[index].set_gradient(total)
-        natives = [x for index in totals if isinstance(x := trainable[index], NativeWeight)]
+        natives = [x for index in totals if not (x := trainable[index]).refuses_non_finite]
         return _skip_if_non_finite(natives)
 
     def _are_equal(self, gradients: Sequence[Array | None]) -> bool:
@@ -175,12 +175,8 @@ def _all_weights(models: Mapping[str, Model]) -> list[Weight]:
     """List each weight and buffer once, under the prefix of the first model that has it."""
     found: dict[Any, Weight] = {}
     for prefix, model in models.items():
-        for _, node, shim in foreign_shims(model):
-            raise ShimError(
-                f"Layer {node.name!r} holds a {type(shim).__module__}."
-                f"{type(shim).__name__}, whose gradients can't be shared between ranks. "
-                "Wrap its model with thinc_shims."
-            )
+        for _, problem in hidden_weights(model):
+            raise ShimError(f"The gradients can't be shared between ranks: {problem}")
         for weight in named_weights(model, SAVED, prefix):
             found.setdefault(weight.identity, weight)
     return list(found.values())
@@ -190,10 +186,11 @@ def _digest(data: bytes) -> int:
     return xxhash.xxh3_64_intdigest(data) >> 1
 
 
-def _skip_if_non_finite(natives: Sequence[NativeWeight]) -> bool:
+def _skip_if_non_finite(natives: Sequence[Weight]) -> bool:
     """Drop the gradients of all native layers if any of them is non-finite, and say whether.
 
-    Shims refuse such a step themselves. Native layers would take one rank's NaN to all.
+    Our shims refuse such a step themselves. Thinc's layers and shims would take one rank's NaN to
+    all.
     """
     gradients: list[Array] = [tensor.gradient() for tensor in natives]
     finite = [module_of(gradient).isfinite(gradient).all() for gradient in gradients]

@@ -14,9 +14,9 @@ from thinc_shims.errors import UNCHANGED, ShimError
 from thinc_shims.hosting.ownership import refuse_hosted
 from thinc_shims.interrupts import uninterrupted
 from thinc_shims.optimizers.step import squared_norm
-from thinc_shims.tree import NativeWeight, Weight
+from thinc_shims.tree import Weight
 
-from .matching import check_model, unreachable
+from .matching import check_model
 
 
 def clip_grad_norm(model: Model, max_norm: float) -> float:
@@ -29,8 +29,8 @@ def clip_grad_norm(model: Model, max_norm: float) -> float:
     check_model(model)
     if isinstance(max_norm, bool) or not isinstance(max_norm, numbers.Real) or not max_norm > 0:
         raise ShimError(f"max_norm must be a number above 0, not {max_norm!r}.")
-    for _, node, shim in tree.foreign_shims(model):
-        raise ShimError(f"Can't clip the gradients: {unreachable(node, shim)}")
+    for _, problem in tree.hidden_weights(model):
+        raise ShimError(f"Can't clip the gradients: {problem}")
     weights = [x for x in tree.named_weights(model, ("trainable",)) if x.kind == "trainable"]
     refuse_hosted(weights, "Clip them in the host")
     is_skipped = average_gradients(weights)
@@ -54,7 +54,7 @@ def _skip_update(gradients: dict[Weight, Array]) -> None:
     These refuse their step themselves, and lower their loss scale if they have one.
     """
     bad = [x for x, values in gradients.items() if not module_of(values).isfinite(values).all()]
-    refusing = {weight.group for weight in bad if not isinstance(weight, NativeWeight)}
+    refusing = {weight.group for weight in bad if weight.refuses_non_finite}
     for weight in gradients:
         if weight.group not in refusing:
             weight.set_gradient(None)

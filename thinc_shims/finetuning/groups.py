@@ -14,11 +14,13 @@ from thinc_shims.interrupts import uninterrupted
 from thinc_shims.optimizers.groups import checked_settings
 from thinc_shims.shims.slots import Slot
 from thinc_shims.shims.turns import Turn
+from thinc_shims.shims.views import view_of
 from thinc_shims.shims.weights import Weights
 from thinc_shims.tree import NativeWeight, Weight
 
 from .matching import Match, matched, matching
 from .native import own_settings
+from .viewed import keep_settings
 
 
 def param_group(
@@ -117,9 +119,12 @@ def _could_train(weight: Weight) -> bool:
 def _holders(model: Model, chosen: Sequence[Weight]) -> Iterator[list[tuple[Weights, set[Slot]]]]:
     """Yield each wrapped model with those of the weights that it has, all to this thread alone."""
     identities: set[Any] = {weight.identity for weight in chosen}
-    found = {shim.weights: None for _, _, shim in tree.wrapped_models(model)}
+    found = {shim.weights: None for _, _, shim in tree.visible_models(model)}
     holders = [(x, slots) for x in found if (slots := identities.intersection(x.slots))]
     with uninterrupted(), contextlib.ExitStack() as stack:
         for weights, _ in holders:
             stack.enter_context(Turn(weights))
+        for _, _, shim in tree.foreign_shims(model):
+            if (view := view_of(shim)) and identities.intersection(view.weights.slots):
+                keep_settings(shim, view.weights.settings)
         yield holders

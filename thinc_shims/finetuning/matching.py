@@ -79,7 +79,7 @@ def _refuse_hidden_weights(model: Model, glob: str) -> None:
 
 def _hidden_parts(model: Model) -> Iterator[tuple[str, str]]:
     """Yield the prefix of each part whose weights can't be listed, and the reason."""
-    for prefix, _, shim in tree.wrapped_models(model):
+    for prefix, _, shim in tree.visible_models(model):
         if shim.weights.internals.awaits_weights():
             yield (
                 prefix,
@@ -87,16 +87,9 @@ def _hidden_parts(model: Model) -> Iterator[tuple[str, str]]:
             )
     for prefix, _, shim in tree.empty_slots(model):
         yield prefix, f"{shim.label} holds no model yet. Initialize or load it first."
-    for prefix, node, foreign in tree.foreign_shims(model):
-        yield prefix, unreachable(node, foreign)
-
-
-def unreachable(node: Model, shim: object) -> str:
-    """Say that a shim of another package hides its weights."""
-    return (
-        f"layer {node.name!r} holds a {type(shim).__module__}.{type(shim).__name__}, whose weights "
-        "can't be reached. Wrap its model with thinc_shims."
-    )
+    for prefix, node in tree.empty_foreign_shims(model):
+        yield prefix, f"layer {node.name!r} holds no model yet. Initialize or load it first."
+    yield from tree.hidden_weights(model)
 
 
 def _advice(model: Model, glob: str, paths: list[str]) -> str:
@@ -105,7 +98,7 @@ def _advice(model: Model, glob: str, paths: list[str]) -> str:
     if not paths:
         return "The model has no weights."
     first = {x.identity: x.path for x in tree.named_weights(model, PARAMETERS)}
-    for prefix, _, shim in tree.wrapped_models(model):
+    for prefix, _, shim in tree.visible_models(model):
         slots = {prefix + path: slot for path, slot in shim.weights.paths.items()}
         for path in _filter(slots, glob):
             if slots[path] in first:

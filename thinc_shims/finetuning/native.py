@@ -20,7 +20,7 @@ from thinc_shims.optimizers.step import Update, check_group, refuse_optimizer, s
 from thinc_shims.optimizers.stock import warn_of_skipped_step
 from thinc_shims.row_gradient import RowGradient
 from thinc_shims.shims.settings import Settings
-from thinc_shims.tree import SETTINGS
+from thinc_shims.shims.views import SETTINGS
 
 _Base = Model if TYPE_CHECKING else object
 
@@ -79,7 +79,7 @@ class _WithSettings(_Base):  # type: ignore[valid-type,misc]
             return has_gradient
         check_group(optimizer, group, f"{self.name}/{name}")
         with uninterrupted():
-            take_step = _step_rows if group.sparse else _step
+            take_step = step_rows if group.sparse else _step
             arrays = self.get_param(name), self.get_grad(name)
             self.set_param(name, take_step(optimizer, (self.id, name), *arrays, group))
         return False
@@ -97,7 +97,7 @@ def _step(optimizer: Any, key: Any, weights: Array, gradient: Array, group: Para
         return optimizer(key, weights, gradient)[0]
 
 
-def _step_rows(
+def step_rows(
     optimizer: Any, key: Any, weights: Array, gradient: Array, group: ParamGroup
 ) -> Array:
     """Step the rows whose gradient is not zero. Thinc's layers give a gradient for all."""

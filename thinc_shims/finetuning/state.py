@@ -87,7 +87,7 @@ def _other_state(model: Model) -> Iterator[tuple[str, str]]:
         # Without a seed, Thinc's HashEmbed takes the layer's id, which no other instance has.
         if node.name == "hashembed" and node.attrs.get("seed") == node.id:
             yield f"{prefix}seed", _GIVE_SEED
-        for where, _, shim in tree.wrapped_in(prefix, node):
+        for where, _, shim in tree.visible_in(prefix, node):
             weights = shim.weights
             context = ErrorContext(shim, lambda: "the model's own saving code failed.")
             with guarded(), context, Turn(weights):

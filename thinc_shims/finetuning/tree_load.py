@@ -16,8 +16,6 @@ from thinc_shims.shims import loading
 from thinc_shims.shims.array_load import ArrayLoad
 from thinc_shims.shims.weights import SAVED
 
-from .matching import unreachable
-
 _NEAREST = 5
 
 
@@ -82,7 +80,7 @@ class TreeLoad:
         for prefix, node in tree.nodes(model):
             self._holders.append(native := _NativeLoad(prefix, node))
             inside = self._inside[id(node)] = [("", native)]
-            for where, _, shim in tree.wrapped_in(prefix, node):
+            for where, _, shim in tree.visible_in(prefix, node):
                 if DeferredRestore.on(node) is not None:
                     raise LoadError(
                         f"{shim.label}: restored weights are waiting for it to be built. "
@@ -169,7 +167,9 @@ class TreeLoad:
 
     def _refuse_hidden_weights(self, strays: list[str], strict: bool) -> None:
         """Refuse a part whose weights can't be listed, if all must load or a key leads there."""
-        hidden = {at: unreachable(node, shim) for at, node, shim in tree.foreign_shims(self.model)}
+        hidden = dict(tree.hidden_weights(self.model))
+        for prefix, node in tree.empty_foreign_shims(self.model):
+            hidden[prefix] = f"layer {node.name!r} holds no model yet. Initialize it first."
         for prefix, _, empty in tree.empty_slots(self.model):
             hidden[prefix] = (
                 f"{empty.label} holds no model, and arrays don't say how to make one. "

@@ -50,6 +50,46 @@ def _bucket(size: int, least: int) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
+def padded_length(length: int, is_bucketed: bool, limit: int | None) -> int:
+    length = _bucket(length, MIN_LENGTH) if is_bucketed else length
+    return min(length, limit or length)
+
+
+def check_length(length: int, limit: int | None) -> None:
+    if limit is not None and length > limit:
+        raise ShimError(f"An item has {length} steps, but max_length is {limit}. Split it.")
+
+
+def check_items(
+    items: list[Array], lengths: list[int], name: str, features: tuple[int, ...]
+) -> None:
+    """Refuse items that don't have these lengths and features, or that mix kinds of number."""
+    if len(items) != len(lengths):
+        raise ShimError(f"{name} has {len(items)} items, but should have {len(lengths)}.")
+    first = next((item for item, length in zip(items, lengths, strict=True) if length), items[0])
+    for index, (item, length) in enumerate(zip(items, lengths, strict=True)):
+        # An empty item's width and type are often an accident of how it was made.
+        if (length or len(item)) and item.shape != (wanted := (length, *features)):
+            raise ShimError(f"{name}[{index}] has shape {item.shape}, but should have {wanted}.")
+        if length and item.dtype.kind != first.dtype.kind:
+            raise ShimError(
+                f"{name}[{index}] has dtype {item.dtype}, and others {first.dtype}. Use one."
+            )
+
+
+def in_form_of(batch: Any, items: list[Array]) -> Any:
+    """Undo `items_of`, for other items of the same lengths."""
+    xp = module_of(items[0])
+    if isinstance(batch, Ragged):
+        return Ragged(xp.concatenate(items), batch.lengths.copy())
+    if not isinstance(batch, Padded):
+        return items
+    data = xp.zeros((*batch.data.shape[:2], *items[0].shape[1:]), items[0].dtype)
+    for item, column in zip(items, _columns(batch), strict=True):
+        data[: len(item), column] = item
+    return Padded(data, batch.size_at_t, batch.lengths, batch.indices)
+
+
 class Padding:
     """The places of one batch's items in the padded array. Empty items have no row there."""
 
@@ -65,34 +105,22 @@ class Padding:
         self.lengths = [len(item) for item in items]
         self.filled = [index for index, length in enumerate(self.lengths) if length]
         rows, length = max(len(self.filled), 1), max(*self.lengths, 1)
-        if limit is not None and length > limit:
-            raise ShimError(f"An item has {length} steps, but max_length is {limit}. Split it.")
+        check_length(length, limit)
         rows = _bucket(rows, MIN_ROWS) if bucket_rows else rows
-        length = _bucket(length, MIN_LENGTH) if bucket_steps else length
         used = numpy.zeros(rows, "int64")
         used[: len(self.filled)] = [self.lengths[index] for index in self.filled]
         self.xp = module_of(items[0])
-        steps = numpy.arange(min(length, limit or length))
+        steps = numpy.arange(padded_length(length, bucket_steps, limit))
         self.real = on(self.xp, steps < used[:, None])
         # A padding row gets one step, because attention and means over no steps give NaN.
         self.mask = on(self.xp, steps < numpy.maximum(used, 1)[:, None])
 
     def pad(self, items: list[Array], name: str, features: tuple[int, ...] | None = None) -> Array:
-        first = items[self.filled[0] if self.filled else 0]
-        features = first.shape[1:] if features is None else features
-        if len(items) != len(self.lengths):
-            raise ShimError(f"{name} has {len(items)} items, but should have {len(self.lengths)}.")
-        for index, (item, length) in enumerate(zip(items, self.lengths, strict=True)):
-            # An empty item's width and type are often an accident of how it was made.
-            if (length or len(item)) and item.shape != (wanted := (length, *features)):
-                raise ShimError(
-                    f"{name}[{index}] has shape {item.shape}, but should have {wanted}."
-                )
-            if length and item.dtype.kind != first.dtype.kind:
-                raise ShimError(
-                    f"{name}[{index}] has dtype {item.dtype}, and others {first.dtype}. Use one."
-                )
-        flat = self.xp.concatenate([items[index] for index in self.filled] or [first])
+        features = (
+            items[self.filled[0] if self.filled else 0].shape[1:] if features is None else features
+        )
+        check_items(items, self.lengths, name, features)
+        flat = self.xp.concatenate([items[index] for index in self.filled] or items[:1])
         padded = self.xp.zeros((*self.real.shape, *features), flat.dtype)
         if self.filled:
             padded[self.real] = flat
@@ -103,13 +131,8 @@ class Padding:
         if isinstance(self.batch, Ragged):
             return Ragged(flat, self.batch.lengths.copy())
         items = _split(flat, self.lengths)
-        if not isinstance(self.batch, Padded):
-            return [item.copy() for item in items]
-        old = self.batch
-        data = self.xp.zeros((*old.data.shape[:2], *flat.shape[1:]), flat.dtype)
-        for index, column in enumerate(_columns(old)):
-            data[: self.lengths[index], column] = items[index]
-        return Padded(data, old.size_at_t, old.lengths, old.indices)
+        is_list = not isinstance(self.batch, Padded)
+        return [item.copy() for item in items] if is_list else in_form_of(self.batch, items)
 
     def to_items(self, rows: Array) -> Array:
         """Return one row for each item, of zeros for an empty one."""

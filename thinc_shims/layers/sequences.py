@@ -1,7 +1,8 @@
 """A layer over sequences of different lengths, around a model that takes a padded batch."""
 
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from thinc.model import Model
@@ -9,14 +10,24 @@ from thinc.types import ArgsKwargs, Padded, Ragged, Unserializable
 from thinc.util import is_xp_array
 
 from thinc_shims import pytree
-from thinc_shims.arrays import Array
+from thinc_shims.arrays import Array, module_of
 from thinc_shims.backend.contract import MASKED
+from thinc_shims.devices import device_of
 from thinc_shims.errors import ShimError
 from thinc_shims.shims.error_context import ErrorContext
 from thinc_shims.shims.shim import settings_of
 
 from . import wrapper
-from .padding import MIN_LENGTH, Padding, items_of
+from .length_groups import costs, length_groups
+from .padding import (
+    MIN_LENGTH,
+    Padding,
+    check_items,
+    check_length,
+    in_form_of,
+    items_of,
+    padded_length,
+)
 
 
 def wrap_sequences(
@@ -33,14 +44,18 @@ def wrap_sequences(
     jit_compile: bool = False,
     lr_scale: float | None = None,
     stop_gradient: bool = False,
+    group_by_length: bool = False,
 ) -> Model[Any, Any]:
     """Map a list of 2-d arrays, a `Ragged` or a `Padded` through `model(padded, mask)`.
 
     The mask is True at real steps. The first array that the model returns is the output: one of
     shape (batch, steps, nO) comes back in the form of the input, and one of shape (batch, nO) as
-    it is. With `max_length`, longer items are refused and no batch is padded further. The other
+    it is. With `max_length`, longer items are refused and no batch is padded further. With
+    `group_by_length`, items of like length run together, in as many calls as save time. The other
     options are those of `wrap`.
     """
+    if group_by_length not in (True, False):
+        raise ShimError(f"group_by_length must be True or False, not {group_by_length!r}.")
     layer = wrapper.wrap(
         model,
         nI=nI,
@@ -54,7 +69,8 @@ def wrap_sequences(
         lr_scale=lr_scale,
         stop_gradient=stop_gradient,
     )
-    # This is an option of the instance, which loading must not replace with the saved one's.
+    # These are options of the instance, which loading must not replace with the saved one's.
+    layer.attrs["group_by_length"] = Unserializable(bool(group_by_length))
     layer.attrs["max_length"] = Unserializable(wrapper.checked_size("max_length", max_length))
     layer.replace_callbacks(forward, init=init)
     return layer
@@ -95,6 +111,78 @@ def _check_padding(model: Model, item: Array) -> None:
 
 
 def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
+    if getattr(model.attrs.get("group_by_length"), "obj", False):
+        with ErrorContext(wrapper.shim_of(model)):
+            items = items_of(X, "X")
+            groups = _groups(model, items, is_train)
+        if len(groups) > 1:
+            return _forward_groups(model, X, items, groups, is_train)
+    return _forward_padded(model, X, is_train)
+
+
+def _groups(model: Model, items: list[Array], is_train: bool) -> list[list[int]]:
+    """List the indices of the items that run together, or nothing if all of them must."""
+    shim = wrapper.shim_of(model)
+    is_train = is_train and not settings_of(shim).stop_gradient
+    # A BatchNorm's statistics are those of the whole batch, and move once in a step.
+    if not items or (is_train and (shim.backend.is_lazy() or shim.weights.statistics)):
+        return []
+    limit = model.attrs["max_length"].obj
+    lengths = [len(item) for item in items]
+    check_length(max(lengths), limit)
+    filled = [index for index, length in enumerate(lengths) if length]
+    steps = [padded_length(lengths[i], shim.backend.compiles_shapes, limit) for i in filled]
+    groups = length_groups(steps, costs(is_train, device_of(items[0]) is not None)) if steps else []
+    groups = [[filled[index] for index in group] for group in groups]
+    for group in groups[-1:]:  # Empty items take no row.
+        group += [index for index, length in enumerate(lengths) if not length]
+    return groups
+
+
+def _forward_groups(
+    model: Model, X: Any, items: list[Array], groups: list[list[int]], is_train: bool
+) -> tuple[Any, Callable]:
+    shim, lengths = wrapper.shim_of(model), [len(item) for item in items]
+    with ErrorContext(shim):
+        check_items(items, lengths, "X", items[groups[0][0]].shape[1:])
+    results = [_forward_padded(model, [items[i] for i in group], is_train) for group in groups]
+    backprops, is_pooled = [backprop for _, backprop in results], is_xp_array(results[0][0])
+
+    def ordered(parts: Iterable[Any]) -> list[Array]:
+        found = dict(zip(itertools.chain(*groups), itertools.chain(*parts), strict=True))
+        return [found[index] for index in range(len(items))]
+
+    Ys = ordered(Y for Y, _ in results)
+    features = Ys[groups[0][0]].shape[not is_pooled :]
+    if any(Y.shape[not is_pooled :] != features for Y in Ys):
+        raise ShimError(f"{shim.label}: the output's width follows the length.")
+
+    def backprop(dY: Any) -> Any:
+        if settings_of(shim).stop_gradient:
+            return wrapper.zeros_like(X)
+        with ErrorContext(shim):  # All of it is checked before any group adds its gradients.
+            if is_pooled:
+                _check_pooled(dY, (len(items), *features))
+            else:
+                check_items(dY := items_of(dY, "dY"), lengths, "dY", features)
+        # The model's own losses, such as Keras's regularizers, count once for the whole batch.
+        counts = [sum(lengths[index] > 0 for index in group) for group in groups]
+        dXs = [
+            each(dY[group] if is_pooled else [dY[i] for i in group], count / sum(counts))
+            for each, group, count in zip(backprops, groups, counts, strict=True)
+        ]
+        return in_form_of(X, ordered(dXs))
+
+    return module_of(Ys[0]).stack(Ys) if is_pooled else in_form_of(X, Ys), backprop
+
+
+def _check_pooled(dY: Any, shape: tuple[int, ...]) -> None:
+    if (found := getattr(dY, "shape", type(dY).__name__)) != shape:
+        raise ShimError(f"dY must be an array of shape {shape}, not {found}.")
+
+
+def _forward_padded(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
+    """Run the model once. The backprop also takes this call's share of the whole batch."""
     shim = wrapper.shim_of(model)
     backend, is_fixed = shim.backend, settings_of(shim).stop_gradient
     is_train = is_train and not is_fixed
@@ -120,7 +208,7 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
     others = [None] * (len(arrays) - 1)
     padded_shape = inputs.args[0].shape
 
-    def backprop(dY: Any) -> Any:
+    def backprop(dY: Any, *share: float) -> Any:
         if is_fixed:
             return wrapper.zeros_like(X)
         if is_train and not padding.filled:
@@ -128,13 +216,11 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
         with ErrorContext(shim):
             if not is_pooled:
                 gradient = padding.pad(items_of(dY, "dY"), "dY", shape[2:])
-            elif getattr(dY, "shape", None) == (wanted := (len(padding.lengths), shape[1])):
-                gradient = padding.to_rows(dY)
             else:
-                found = getattr(dY, "shape", type(dY).__name__)
-                raise ShimError(f"dY must be an array of shape {wanted}, not {found}.")
+                _check_pooled(dY, (len(padding.lengths), shape[1]))
+                gradient = padding.to_rows(dY)
         d_outputs = treedef.unflatten([gradient, *others])
-        return padding.unpad(backprop_padded(d_outputs).args[0])
+        return padding.unpad(backprop_padded(d_outputs, *share).args[0])
 
     return padding.to_items(output) if is_pooled else padding.unpad(output), backprop
 

@@ -135,9 +135,9 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
     if shim_backprop is None:
         return Y, (lambda _dY: zeros_like(X)) if is_fixed else shim.no_backprop
 
-    def backprop(dY: Any) -> Any:
+    def backprop(dY: Any, *share: float) -> Any:
         with ErrorContext(shim):
-            return get_dX(shim_backprop(get_dY(dY)))
+            return get_dX(shim_backprop(get_dY(dY), *share))
 
     return Y, backprop
 

@@ -37,7 +37,10 @@ class Backprop:
         self.moves = weights.moves
         self.tape: Tape | None = Tape(weights.slots, weights.tapes)
 
-    def __call__(self, d_outputs: Any, retain_graph: bool = False) -> ArgsKwargs:
+    def __call__(
+        self, d_outputs: Any, retain_graph: bool = False, share: float = 1.0
+    ) -> ArgsKwargs:
+        """Backpropagate. Any loss that the model adds itself counts `share` times."""
         if self.tape is None:
             raise ShimError(
                 "This backprop has been called already, and its graph is freed. To call it "
@@ -61,10 +64,15 @@ class Backprop:
             backend.fence()
             with self.tape.rewound(backend) if self.tape.replaced else _AS_IT_IS:
                 if self.scale is None:
-                    d_inputs, d_weights = self.pullback(outputs, gradients, 1.0, retain_graph)
+                    d_inputs, d_weights = self.pullback(outputs, gradients, share, retain_graph)
                 else:
                     d_inputs, d_weights = self.scale.pull(
-                        self.weights.internals, self.pullback, outputs, gradients, retain_graph
+                        self.weights.internals,
+                        self.pullback,
+                        outputs,
+                        gradients,
+                        share,
+                        retain_graph,
                     )
             self.weights.accumulate(d_weights)
             backend.fence()

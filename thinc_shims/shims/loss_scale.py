@@ -47,15 +47,15 @@ class LossScale:
         pullback: VjpFunction,
         outputs: Sequence[Any],
         gradients: Sequence[Any],
+        share: float,
         retain_graph: bool,
     ) -> tuple[list[Any], list[tuple[Any, Array]]]:
         """Run a pullback on scaled gradients, and unscale what it returns."""
         backend, scale = internals.backend, self.scale
         internals.scale_held_gradients(scale)
         try:
-            d_inputs, d_weights = pullback(
-                outputs, [x if x is None else x * scale for x in gradients], scale, retain_graph
-            )
+            scaled = [x if x is None else x * scale for x in gradients]
+            d_inputs, d_weights = pullback(outputs, scaled, scale * share, retain_graph)
         finally:
             internals.scale_held_gradients(1 / scale)
         self.is_used = True

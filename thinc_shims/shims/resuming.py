@@ -62,7 +62,7 @@ def load_weights(shim: FrameworkShim, saved: SavedShim, strict: bool) -> LoadRes
 
 def finish_load(shim: FrameworkShim, weights: Weights, saved: SavedShim) -> None:
     """Give the shim a model that has been loaded, and the settings that were saved with it."""
-    shim._weights = weights
+    shim._hold(weights)
     shim.cfg, shim.input_spec = saved.config, saved.inputs or shim.input_spec
 
 

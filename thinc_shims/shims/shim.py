@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 from thinc.shims import Shim
 from thinc.types import ArgsKwargs
@@ -47,6 +48,9 @@ BEFORE_TRAINING_PASS: ContextVar[Callable[[Weights], None] | None] = ContextVar(
     "before_training_pass", default=None
 )
 """What a host calls once a model's random state is ready for a pass, to note or to rewind it."""
+
+WHEN_FILLED: "WeakKeyDictionary[FrameworkShim, Callable[[], None]]" = WeakKeyDictionary()
+"""For an empty slot, what to call once it holds a model."""
 
 
 def _backward_failed() -> str:
@@ -104,7 +108,12 @@ class FrameworkShim(Shim):
     @_model.setter
     def _model(self, module: Any) -> None:
         with guarded():
-            self._weights = None if module is None else self._adopt(module)
+            self._hold(None if module is None else self._adopt(module))
+
+    def _hold(self, weights: Weights | None) -> None:
+        self._weights = weights
+        if weights is not None and self in WHEN_FILLED:
+            WHEN_FILLED.pop(self)()
 
     def _new_backend(self, module: Any) -> Backend:
         return backend_for(module)(module)
@@ -183,7 +192,7 @@ class FrameworkShim(Shim):
     def __call__(self, inputs: ArgsKwargs, is_train: bool) -> tuple[Any, Callable[..., Any]]:
         return self.begin_update(inputs) if is_train else (self.predict(inputs), self.no_backprop)
 
-    def no_backprop(self, _gradient: Any) -> Any:
+    def no_backprop(self, _gradient: Any, _share: float = 1.0) -> Any:
         raise ShimError(
             f"{self.label}: the forward pass ran with is_train=False and kept no graph. "
             "Use begin_update to get gradients."
@@ -200,7 +209,7 @@ class FrameworkShim(Shim):
             self._end(inputs, needs_spec)
             return outputs
 
-    def begin_update(self, inputs: ArgsKwargs) -> tuple[Any, Callable[[Any], ArgsKwargs]]:
+    def begin_update(self, inputs: ArgsKwargs) -> tuple[Any, Callable[..., ArgsKwargs]]:
         weights = self._checked_weights()
         backend = weights.backend
         with guarded(), self._failing_on(inputs), Turn(weights):
@@ -230,9 +239,9 @@ class FrameworkShim(Shim):
             self._end(inputs, needs_spec)
             backward = Backprop(weights, inputs, outputs, pullback, active_loss_scale(self))
 
-        def backprop(d_outputs: Any) -> ArgsKwargs:
+        def backprop(d_outputs: Any, share: float = 1.0) -> ArgsKwargs:
             with uninterrupted(), ErrorContext(self, _backward_failed), self._turn():
-                return backward(d_outputs, self.retain_graph)
+                return backward(d_outputs, self.retain_graph, share)
 
         return outputs, backprop
 
@@ -437,7 +446,8 @@ class FrameworkShim(Shim):
         with uninterrupted(), self._turn():
             weights = None if self._weights is None else self.weights
             loaded = self._load_into(weights, saved, self.strict if strict is None else strict)
-            self._weights, self.skipped = loaded.weights, loaded.skipped
+            self._hold(loaded.weights)
+            self.skipped = loaded.skipped
             self.cfg, self.input_spec, self._clean_statistics = saved.config, saved.inputs, None
             if loaded.weights is not None:
                 loaded.weights.flush()  # A host takes the new values over.
@@ -465,11 +475,19 @@ def shim_for(
     return shim
 
 
-def shim_in_place(module: Any) -> FrameworkShim:
+def shim_in_place(
+    module: Any, key_id: Any = None, settings: Settings | None = None
+) -> FrameworkShim:
     """Make a shim that leaves the model on its device, and with the gradients that it has."""
     shim = FrameworkShim(None)
-    shim._weights = Weights(backend_in_place(module), shim.id, shim._settings)
+    shim._settings = settings or shim._settings
+    shim._weights = Weights(backend_in_place(module), key_id or shim.id, shim._settings)
     return shim
+
+
+def fill(shim: FrameworkShim, module: Any) -> None:
+    """Put a model into an empty slot."""
+    shim._model = module
 
 
 def is_filled(shim: FrameworkShim) -> bool:

@@ -56,6 +56,7 @@ class Weights:
         self.tapes = OpenTapes(self)
         self.peers: WeakSet[Weights] | None = None  # The other models that share a variable.
         self.is_in_step = False  # Whether it has had a training pass since its last update.
+        self.is_view = False  # Whether one of Thinc's own shims runs and steps the model.
         self._groups: tuple[Any, int, dict[Slot, ParamGroup]] = (None, 0, {})
         # A host that owns the weights sets these.
         self.follow_host: Callable[[], None] | None = None

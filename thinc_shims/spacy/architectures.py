@@ -6,28 +6,50 @@ from spacy.ml.models.textcat import build_reduce_text_classifier
 from thinc.api import chain
 from thinc.model import Model
 
-from thinc_shims.layers.sequences import wrap_sequences
-
-from .models import make
+from .models import Wrapper
 from .windows import with_windows
 
 
 def TokenEncoder(
-    model: str,
+    model: Any,
     width: int,
     args: dict[str, Any] = {},  # noqa: B006  (the default is written into filled configs)
     dropout: float | None = None,
     max_length: int = 512,
     context: int = 32,
+    *,
+    group_by_length: bool = False,
+    retain_graph: bool = False,
+    strict: bool = True,
+    mixed_precision: bool | str = False,
+    grad_scaler: Any = None,
+    jit_compile: bool = False,
+    lr_scale: float | None = None,
+    stop_gradient: bool = False,
 ) -> Model:
     """Make the `encode` layer of `spacy.Tok2Vec.v2`, with `width` features for each token."""
-    layer = wrap_sequences(make(model, args), nO=width, dropout=dropout, max_length=max_length)
+    layer = Wrapper(
+        model,
+        args,
+        nO=width,
+        dropout=dropout,
+        sequences=True,
+        max_length=max_length,
+        group_by_length=group_by_length,
+        retain_graph=retain_graph,
+        strict=strict,
+        mixed_precision=mixed_precision,
+        grad_scaler=grad_scaler,
+        jit_compile=jit_compile,
+        lr_scale=lr_scale,
+        stop_gradient=stop_gradient,
+    )
     return with_windows(layer, max_length, context, may_pool=False)
 
 
 def TextClassifier(
     tok2vec: Model,
-    model: str,
+    model: Any,
     width: int,
     exclusive_classes: bool,
     args: dict[str, Any] = {},  # noqa: B006
@@ -35,9 +57,33 @@ def TextClassifier(
     max_length: int = 512,
     context: int = 32,
     nO: int | None = None,
+    *,
+    group_by_length: bool = False,
+    retain_graph: bool = False,
+    strict: bool = True,
+    mixed_precision: bool | str = False,
+    grad_scaler: Any = None,
+    jit_compile: bool = False,
+    lr_scale: float | None = None,
+    stop_gradient: bool = False,
 ) -> Model:
     """Make a model for `textcat` and `textcat_multilabel` that classifies averaged features."""
-    layer = wrap_sequences(make(model, args), nO=width, dropout=dropout, max_length=max_length)
+    layer = Wrapper(
+        model,
+        args,
+        nO=width,
+        dropout=dropout,
+        sequences=True,
+        max_length=max_length,
+        group_by_length=group_by_length,
+        retain_graph=retain_graph,
+        strict=strict,
+        mixed_precision=mixed_precision,
+        grad_scaler=grad_scaler,
+        jit_compile=jit_compile,
+        lr_scale=lr_scale,
+        stop_gradient=stop_gradient,
+    )
     features: Model = chain(tok2vec, with_windows(layer, max_length, context, may_pool=True))
     # The mean alone of spaCy's reductions takes an empty document.
     classifier = build_reduce_text_classifier(

@@ -30,7 +30,7 @@ def train(args: argparse.Namespace) -> int:
     try:
         with contextlib.ExitStack() as stack:
             run = _prepare(args, stack)
-            return run.train(args.resume, args.checkpoint_every)
+            return run.train()
     except (ShimError, OSError):
         raise
     except Exception as error:
@@ -55,6 +55,8 @@ def _prepare(args: argparse.Namespace, stack: contextlib.ExitStack) -> Run:
         raise ShimError(f"There is no config file {str(args.config)!r}.")
     if args.output is None and (args.resume or args.checkpoint_every or args.no_frozen):
         raise ShimError("Checkpoints are kept in the output folder. Name it with --output.")
+    if args.allow_changes and not args.resume:
+        raise ShimError("--allow-changes is for a run that is resumed. Add --resume.")
     if args.code is not None and args.code.suffix != ".py":
         raise ShimError(f"--code takes a .py file, not {str(args.code)!r}.")
     check_overrides(overrides)
@@ -76,7 +78,7 @@ def _prepare(args: argparse.Namespace, stack: contextlib.ExitStack) -> Run:
         nlp = init_nlp(config, use_gpu=gpu)
     say.good("Initialized pipeline")
     say.divider("Training pipeline")
-    return Run(nlp, ranks, output, say, args.keep_checkpoints, not args.no_frozen, sourced)
+    return Run(nlp, ranks, output, say, args, sourced)
 
 
 def _is_sourced(component: object) -> bool:

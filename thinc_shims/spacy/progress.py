@@ -3,6 +3,7 @@
 import dataclasses
 import fnmatch
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,13 @@ class Progress:
         check_version(f"The run in {str(path)!r}", stored.pop("version"), VERSION)
         return cls(**stored)
 
+    def eval_frequency(self) -> int | None:
+        """Return the run's `eval_frequency`, or None if it refers to a setting that isn't kept."""
+        text = self.settings.get("training.eval_frequency", "")
+        if (variable := re.fullmatch(r'"\$\{(.+)\}"', text)) is not None:
+            text = self.settings.get(variable[1].replace(":", "."), "")
+        return int(text) if text.isdecimal() else None
+
     def check(self, path: Path, eval_frequency: int) -> None:
         """Refuse a step that no run has reached, before the batches up to it are read."""
         step, evaluations = self.step, len(self.scores)
@@ -61,9 +69,3 @@ def settings(config: Any) -> dict[str, str]:
     """Return the settings on which the run depends, by their dotted names."""
     flat = {".".join(path): json.dumps(value) for path, value in walk_dict(config)}
     return {x: flat[x] for x in flat if not any(fnmatch.fnmatchcase(x, free) for free in _FREE)}
-
-
-def difference(first: dict[str, str], second: dict[str, str]) -> tuple[str, str, str] | None:
-    """Return the name and the two values of a setting that differs, or None."""
-    name = next((x for x in {**first, **second} if first.get(x) != second.get(x)), None)
-    return None if name is None else (name, first.get(name, "unset"), second.get(name, "unset"))

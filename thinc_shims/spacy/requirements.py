@@ -1,14 +1,25 @@
 """Telling `spacy package` which frameworks a pipeline needs."""
 
-from collections.abc import Callable, Iterator
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
 from typing import Any
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 from thinc.model import Model
 
-from thinc_shims.tree import wrapped_models
+from thinc_shims.checkpoint.pipelines import is_language
+from thinc_shims.shims.shim import WHEN_FILLED
+from thinc_shims.tree import empty_slots, nodes, wrapped_models
+
+PACKAGES = "packages"
+"""The attribute in which a layer names the top-level packages that it needs."""
+
+_providers = functools.cache(metadata.packages_distributions)
 
 
 def requirements() -> Callable[[Any], Any]:
@@ -16,28 +27,49 @@ def requirements() -> Callable[[Any], Any]:
     return _add_requirements
 
 
-def _add_requirements(nlp: Any) -> Any:
+def list_in_calling_pipeline(model: Model) -> None:
+    """List a model's requirements in the pipeline that is making it, if one is.
+
+    spaCy tells an architecture nothing of its pipeline, so that is found on the stack.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if "self" in frame.f_code.co_varnames and is_language(nlp := frame.f_locals.get("self")):
+            _add_requirements(nlp, [model])
+            return
+        frame = frame.f_back
+
+
+def _add_requirements(nlp: Any, new: Sequence[Model] = ()) -> Any:
+    held = [getattr(component, "model", None) for _, component in nlp.components]
+    models = [model for model in (*held, *new) if isinstance(model, Model)]
     listed = list(nlp.meta.get("requirements", []))
-    # spaCy finds thinc-shims itself, from the names in the config.
-    known = {"thinc-shims", *(Requirement(text).name for text in listed)}
-    providers = metadata.packages_distributions()
-    for package in sorted(set(_packages(nlp))):
-        names = providers.get(package, [])
+    known = {canonicalize_name(Requirement(text).name) for text in listed}
+    # spaCy would find thinc-shims itself, but give it an upper bound.
+    for package in sorted({"thinc_shims", *(x for model in models for x in _packages(model))}):
+        names = _providers().get(package, [])
         # Other builds, such as tensorflow-cpu, have other names.
         for name in [package] if package in names else names[:1]:
-            if name not in known:
-                version = Version(metadata.version(name))
-                listed.append(f"{name}>={version.public},<{version.major}.{version.minor + 1}")
-                known.add(name)
+            if canonicalize_name(name) not in known:
+                listed.append(f"{name}>={Version(metadata.version(name)).public}")
+                known.add(canonicalize_name(name))
     nlp.meta["requirements"] = listed
+    for model in models:
+        for _, _, shim in empty_slots(model):
+            WHEN_FILLED[shim] = functools.partial(_list_again, weakref.ref(nlp))
     return nlp
 
 
-def _packages(nlp: Any) -> Iterator[str]:
-    """Yield the top-level packages behind the pipeline's wrapped models."""
-    for _, component in nlp.components:
-        model = getattr(component, "model", None)
-        for _, _, shim in wrapped_models(model) if isinstance(model, Model) else ():
-            yield from shim.backend.packages()
-            if recipe := shim.backend.recipe():
-                yield recipe["module"].partition(".")[0]
+def _list_again(reference: Callable[[], Any]) -> None:
+    if (nlp := reference()) is not None:
+        _add_requirements(nlp)
+
+
+def _packages(model: Model) -> Iterator[str]:
+    """Yield the top-level packages behind the wrapped models."""
+    for _, node in nodes(model):
+        yield from getattr(node.attrs.get(PACKAGES), "obj", ())
+    for _, _, shim in wrapped_models(model):
+        yield from shim.backend.packages()
+        if recipe := shim.backend.recipe():
+            yield recipe["module"].partition(".")[0]

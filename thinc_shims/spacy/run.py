@@ -1,5 +1,6 @@
 """spaCy's training loop, with checkpoints and ranks around it."""
 
+import argparse
 import itertools
 import json
 import sys
@@ -16,14 +17,17 @@ from spacy.util import registry, resolve_dot_names
 from thinc_shims.checkpoint.checkpoint import Checkpoint
 from thinc_shims.checkpoint.frozen import UNTRAINED
 from thinc_shims.checkpoint.manager import CheckpointManager
+from thinc_shims.checkpoint.optimizers import OptimizerTables
 from thinc_shims.errors import LoadError, ShimError
 from thinc_shims.interrupts import deferred_signals
 from thinc_shims.rng import fix_random_seed
 
 from .batches import Batches, Marks, first_marks
+from .changes import changes, keep_component_settings, with_frequency
 from .checks import check_dev_corpus, check_settings
+from .log_files import LogFile, take_log_files
 from .output import Output
-from .progress import Progress, difference, settings
+from .progress import Progress, settings
 from .ranks import Ranks
 from .trainee import Trainee
 
@@ -38,15 +42,14 @@ class Run:
         ranks: Ranks,
         output: Output,
         say: Any,
-        keep: int,
-        frozen: bool,
+        args: argparse.Namespace,
         sourced: list[str],
     ) -> None:
         self.nlp, self.ranks, self.output, self.say = nlp, ranks, output, say
-        self.settings = settings(nlp.config)
+        self.args, self.settings = args, settings(nlp.config)
         everyone = ranks.gather(self.settings)
         for rank, other in enumerate(everyone):
-            if found := difference(everyone[0], other):
+            for found in changes(everyone[0], other):
                 raise ShimError(
                     "{} is {} on rank 0, but {} on rank {}. Give every rank the same config and "
                     "overrides.".format(*found, rank)
@@ -55,19 +58,20 @@ class Run:
         check_dev_corpus(nlp, config)  # This precedes the seed, since a reader may shuffle.
         if config["training"]["seed"] is not None:
             thinc.api.fix_random_seed(config["training"]["seed"])
+        paths = list(take_log_files(config["training"]["logger"], args.resume))
+        self._log_files = [LogFile(path) for path in paths if ranks.rank == 0]
         self.T = T = registry.resolve(config["training"], schema=ConfigSchemaTraining)
         check_settings(T)
         self.corpus, dev_corpus = resolve_dot_names(config, [T["train_corpus"], T["dev_corpus"]])
         self.optimizer = T["optimizer"]
         self.trainee = Trainee(nlp, self.optimizer, T["frozen_components"], ranks.group)
         self.checkpoint = Checkpoint(nlp=nlp, optimizer=self.optimizer)
-        self.manager = None
+        self.manager, self._frozen = None, not args.no_frozen
         if output.checkpoints is not None:
             self.manager = CheckpointManager(
-                self.checkpoint, output.checkpoints, keep=keep, frozen=frozen
+                self.checkpoint, output.checkpoints, keep=args.keep_checkpoints, frozen=self._frozen
             )
-        self._frozen = frozen
-        if not frozen:
+        if args.no_frozen:
             self._leave_out_components(sourced)
         self._evaluate = loop.create_evaluation_callback(nlp, dev_corpus, T["score_weights"])
         self._earlier_seconds = 0
@@ -90,9 +94,10 @@ class Run:
                 "weight is drawn at random"
             )
 
-    def train(self, resume: bool, every: int | None) -> int:
+    def train(self) -> int:
         """Train from the start or from the latest checkpoint, and return the exit code."""
-        with self.ranks.shared_file(self._latest() if resume else None) as path:
+        every = self.args.checkpoint_every or self.T["eval_frequency"]
+        with self.ranks.shared_file(self._latest() if self.args.resume else None) as path:
             steps = self._start() if path is None else self._resume(path)
         self.batches.share = self.ranks.size == 1
         self.trainee.go_live()
@@ -100,7 +105,7 @@ class Run:
         log, close_log = self._logger()
         with deferred_signals() as caught:
             try:
-                signal = self._take(steps, log, caught, every or self.T["eval_frequency"])
+                signal = self._take(steps, log, caught, every)
             except Exception as error:
                 if self.output.path and self._has_output:
                     self.say.warn(
@@ -156,7 +161,16 @@ class Run:
     def _start(self) -> Steps:
         steps = self._steps(self.ranks.gather(first_marks())[0], [])
         self._seed_rank()
+        self._rewind_logs(-1, [])
         return steps
+
+    def _rewind_logs(self, step: int, scores: list[float]) -> None:
+        for file in list(self._log_files):
+            if file.rewind(step, scores):
+                self.say.info(f"Saving results to {file.path}")
+            else:
+                self.say.warn(f"Saving logs is disabled because {file.path} is another run's log")
+                self._log_files.remove(file)
 
     def _seed_rank(self) -> None:
         """Give this rank its own random state.
@@ -179,19 +193,14 @@ class Run:
 
     def _resume(self, path: Path) -> Steps:
         progress = Progress.read(path)
-        if found := difference(progress.settings, self.settings):
-            raise LoadError(
-                "{} was {} when the checkpoint was saved, but now is {}. Resume with the config "
-                "and the overrides that the run had. Nothing was changed.".format(*found)
-            )
-        progress.check(path, self.T["eval_frequency"])
+        scores, progress = progress.scores, self._under_this_config(progress, path)
         self.say.info(f"Resuming after step {progress.step}")
         steps = self._steps(progress.marks, progress.scores)
         info = self._replay(steps, progress)
         for name, label in progress.added_labels:
             self.trainee.add_label(name, label)
-        self.checkpoint.progress = {}
-        self.checkpoint.restore(path)
+        self._restore(path, progress.step)
+        self._rewind_logs(progress.step, scores)
         if 0 < self.ranks.rank <= len(progress.streams):
             self.trainee.set_rng_state(progress.streams[self.ranks.rank - 1])
         else:
@@ -209,6 +218,35 @@ class Run:
                 each.unlink()
         return steps
 
+    def _under_this_config(self, progress: Progress, path: Path) -> Progress:
+        """Refuse a changed config, or say what has changed and fit the progress to it."""
+        found = changes(progress.settings, self.settings, self.nlp.config)
+        if found and not self.args.allow_changes:
+            raise LoadError(
+                "{} was {} when the checkpoint was saved, but now is {}. Resume with the config "
+                "and the overrides that the run had, or add --allow-changes. Nothing was "
+                "changed.".format(*found[0])
+            )
+        frequency = self.T["eval_frequency"]
+        progress.check(path, old := progress.eval_frequency() or frequency)
+        for change in found:
+            self.say.warn("{} was {}, and now is {}".format(*change))
+        return progress if old == frequency else with_frequency(progress, old, frequency)
+
+    def _restore(self, path: Path, step: int) -> None:
+        if not self.args.allow_changes:
+            self.checkpoint.progress = {}
+            self.checkpoint.restore(path)
+            return
+        # The checkpoint gives what was learned, and the config gives the settings.
+        put_back = keep_component_settings(self.nlp)
+        given = self.nlp.config["training"]["optimizer"]
+        optimizer = OptimizerTables(self.optimizer, "optimizer", given)
+        Checkpoint(nlp=self.nlp, optimizer=optimizer, progress={}).restore(path)
+        put_back()
+        for _ in range(step + 1):
+            self.optimizer.step_schedules()
+
     def _replay(self, steps: Steps, progress: Progress) -> Info:
         info = next(itertools.islice(steps, progress.step, None), (None, None))[1]
         if info is None:
@@ -217,11 +255,14 @@ class Run:
                 "Check the training data, max_steps, max_epochs and patience. Nothing was changed."
             )
         if self.batches.digest() != progress.digest:
-            raise LoadError(
-                "The training data, or its order, has changed since the checkpoint was saved. "
-                "Resume with the same files, and a reader that shuffles only with Python's or "
-                "NumPy's global random state. Nothing was changed."
-            )
+            change = "The training data, or its order, has changed since the checkpoint was saved"
+            if not self.args.allow_changes:
+                raise LoadError(
+                    f"{change}. Resume with the same files, and a reader that shuffles only with "
+                    "Python's or NumPy's global random state, or add --allow-changes. Nothing was "
+                    "changed."
+                )
+            self.say.warn(change)
         return info
 
     def _take_output(self) -> None:
@@ -242,7 +283,15 @@ class Run:
         if self.ranks.rank != 0:
             return lambda _: None, lambda: None
         with self.nlp.select_pipes(disable=self.T["frozen_components"]):
-            return self.T["logger"](self.nlp, sys.stdout, sys.stderr)
+            log, close = self.T["logger"](self.nlp, sys.stdout, sys.stderr)
+
+        def log_to_files_too(info: Info | None) -> None:
+            log(info)
+            for file in self._log_files if info is not None else ():
+                with self.nlp.select_pipes(disable=self.T["frozen_components"]):
+                    file.add(self.nlp, info)
+
+        return log_to_files_too, close
 
     # Training
 

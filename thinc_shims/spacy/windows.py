@@ -1,6 +1,6 @@
 """Running a sequence layer over documents of any length, in bounded memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from thinc.model import Model
@@ -61,14 +61,15 @@ def init(model: Model, X: list[Array] | None = None, Y: Any = None) -> None:
         model.predict(sample)
 
 
-def _windows(model: Model, Xs: list[Array]) -> Iterator[Window]:
-    size, context, _ = model.attrs["settings"].obj
-    for doc, X in enumerate(Xs):
+def cut_windows(lengths: Iterable[int], size: int, overlap: int) -> Iterator[Window]:
+    """Yield the windows of documents. Each of two neighbours keeps its half of their overlap."""
+    before, after = overlap // 2, overlap - overlap // 2
+    for doc, length in enumerate(lengths):
         first = 0
-        while first < len(X):
-            start = max(first - context, 0)
-            stop = min(start + size, len(X))
-            last = stop if stop == len(X) else stop - context
+        while first < length:
+            start = max(first - before, 0)
+            stop = min(start + size, length)
+            last = stop if stop == length else stop - after
             yield Window(doc, start, first, last, stop)
             first = last
 
@@ -86,7 +87,8 @@ def _groups(windows: list[Window]) -> Iterator[list[Window]]:
 
 def forward(model: Model, Xs: list[Array], is_train: bool) -> tuple[list[Array], Callable]:
     ops, layer, width = model.ops, model.layers[0], model.get_dim("nO")
-    windows = list(_windows(model, Xs))
+    size, context, _ = model.attrs["settings"].obj
+    windows = list(cut_windows(map(len, Xs), size, 2 * context))
     Ys = [ops.alloc2f(len(X), width) for X in Xs]
     backprop_windows, is_pooled = None, False
     # Training is one call, because statistics and regularizers count once for each.
