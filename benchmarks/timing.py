@@ -10,12 +10,18 @@ from pathlib import Path
 Times = dict[str, list[float]]
 
 
-def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int) -> Times:
-    """Seconds for a call of each contender, one median for each round."""
+def interleaved(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int, settle: bool = True
+) -> Times:
+    """Seconds for a call of each contender, one median for each round.
+
+    With `settle`, an untimed call first lets the threads of the last contender fall asleep.
+    """
     times: Times = {name: [] for name in contenders}
     for number in range(-1, rounds):  # The first round warms up.
         for name, run in contenders.items():
-            run()  # Lets the threads of the last contender fall asleep.
+            if settle:
+                run()
             taken = []
             for _ in range(calls):
                 start = time.perf_counter()
