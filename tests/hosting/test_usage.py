@@ -14,7 +14,8 @@ def test_an_example_learns_the_digits_that_it_never_saw(example):
     assert example.main(["--epochs", "3"]) > 0.85
 
 
-def test_the_code_in_the_manual_runs():
+def test_the_code_in_the_manual_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert run_code("docs/hosting.md").hosted
 
 

@@ -34,7 +34,7 @@ def tokenizer_of(family):
         trainer = trainers.BpeTrainer(vocab_size=310, initial_alphabet=alphabet, **options)
         tokenizer.train_from_iterator([TEXT, f" {TEXT}"], trainer)
     elif family == "xlm-roberta":
-        pieces = {*TEXT.replace(" ", "▁"), *(f"▁{word[:4]}" for word in TEXT.split())}
+        pieces = {*TEXT.replace(" ", "▁"), *(f"▁{word[:3]}" for word in TEXT.split())}
         tokenizer = Tokenizer(models.Unigram([(x, -1.0) for x in special + sorted(pieces)], 3))
         tokenizer.add_special_tokens(special)
         tokenizer.normalizer = normalizers.NFKC()

@@ -1,9 +1,9 @@
 """Making each token's vector of those of its word pieces, which come in any number of parts."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy
-from thinc.backends import Ops
 
 from thinc_shims.arrays import Array
 
@@ -13,7 +13,7 @@ POOLINGS = ("mean", "first", "max")
 class Pooling:
     """The vectors of a batch's tokens. One that has no piece gets zeros."""
 
-    def __init__(self, ops: Ops, how: str, tokens: numpy.ndarray, shape: tuple[int, int]) -> None:
+    def __init__(self, ops: Any, how: str, tokens: numpy.ndarray, shape: tuple[int, int]) -> None:
         """Start with no piece. `tokens` has the position of each piece's token."""
         self.ops, self.is_max, self.tokens = ops, how == "max", tokens
         self.vectors: Array = ops.alloc2f(*shape)

@@ -287,7 +287,9 @@ class Run:
 
         def log_to_files_too(info: Info | None) -> None:
             log(info)
-            for file in self._log_files if info is not None else ():
+            if info is None:
+                return
+            for file in self._log_files:
                 with self.nlp.select_pipes(disable=self.T["frozen_components"]):
                     file.add(self.nlp, info)
 

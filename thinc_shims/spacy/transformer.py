@@ -159,7 +159,7 @@ def forward(model: Model, docs: Any, is_train: bool) -> tuple[list[Array], Calla
     pooling = Pooling(ops, settings.pooling, pieces.tokens, (sum(sizes), width))
     windows, backprop_to_pieces = _windows(pieces, window, window - stride), None
     for part in filter(None, [windows] if is_train else _parts(windows)):
-        inputs = [ops.asarray1i(encode.framed(pieces.ids[w.start : w.stop])) for w in part]
+        inputs = [ops.xp.asarray(encode.framed(pieces.ids[w.start : w.stop])) for w in part]
         outputs, backprop_encoder = model.layers[0](inputs, is_train)
         kept = [slice(w.first - w.start, w.last - w.start) for w in part]
         skip = len(encode.before)

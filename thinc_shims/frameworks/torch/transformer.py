@@ -141,7 +141,7 @@ def fetch(
     name: str, revision: str | None, width: int, lora: dict[str, Any] | None
 ) -> tuple[TransformerEncoder, dict[str, bytes]]:
     """Load a pretrained model from the hub or a folder. Return it, and its tokenizer's files."""
-    options = {"revision": revision, "trust_remote_code": False}
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     try:
         pretrained, report = AutoModel.from_pretrained(
             name, dtype=torch.float32, output_loading_info=True, **options
