@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import Phase, settings
@@ -35,6 +36,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A job in the background inherits an ignored Ctrl-C, and would pass that on to its children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if device := config.getoption("device"):
         os.environ["THINC_SHIMS_TEST_DEVICE"] = device  # For child processes too.
     if device == "gpu":
