@@ -50,7 +50,8 @@ $(BIN)/python:
 
 # These lie apart, because spaCy would import them in every process.
 $(VENV)/peers: | $(BIN)/python
-	$(BIN)/pip install --quiet --no-deps --target $@ spacy-transformers==2.0.3 spacy-alignments==0.9.3
+	$(BIN)/pip install --quiet --no-deps --target $@ spacy-transformers==2.0.3 spacy-alignments==0.9.3 \
+		spacy-curated-transformers==0.3.1 curated-transformers==0.1.1 curated-tokenizers==0.0.10
 
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: setup.cfg constraints.txt | $(BIN)/python
 	$(BIN)/pip install --constraint constraints.txt --editable ".[$*]"

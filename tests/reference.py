@@ -92,3 +92,16 @@ def in_new_process(code, *args, env=None):
     )
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout
+
+
+class OtherShim(thinc.api.Shim):
+    def to_bytes(self):
+        return self._model
+
+    def from_bytes(self, data):
+        self._model = data
+
+
+def opaque(state=b""):
+    """A layer whose shim hides its weights."""
+    return thinc.api.Model("other", thinc.api.noop()._func, shims=[OtherShim(state)])

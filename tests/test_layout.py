@@ -110,7 +110,9 @@ def test_the_table_names_each_folder_and_each_has_the_usual_files():
     folders = {path.parent for path in (PACKAGE / "frameworks").glob("*/__init__.py")}
     assert {folder.name for folder in folders} == set(FRAMEWORK_NAMES)
     usual = {"_compat", "api", "backend", "export", "host", "pylayer", "runtime", "tracer"}
-    assert all(usual <= {path.stem for path in folder.glob("*.py")} for folder in folders)
+    for folder in folders:  # ONNX has no gradients, so it can't host, and no private names.
+        lacks = {"_compat", "api", "host", "pylayer"} if folder.name == "onnx" else set()
+        assert usual - {path.stem for path in folder.glob("*.py")} == lacks
 
 
 # A file, an import that it must not have, and the contract that says so.

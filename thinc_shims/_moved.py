@@ -86,6 +86,7 @@ MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "shims.tensorflow.module": ("frameworks.tensorflow.backend", {}),
     "shims.tensorflow.reducing": ("frameworks.tensorflow.pickling", {}),
     "shims.tensorflow.saved_model": ("frameworks.tensorflow.saved_model", {}),
+    "spacy.windows": ("layers.windows", {}),
     "structures": ("pytree", {"Gap": "Placeholder", "is_gap": "is_placeholder"}),
     "training.checkpoint": ("checkpoint.checkpoint", {}),
     "training.graph.deferring": ("checkpoint.deferred_restore", {}),

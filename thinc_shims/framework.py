@@ -22,6 +22,7 @@ FRAMEWORK_NAMES = (
     "keras",
     "jax",
     "paddle",
+    "onnx",
 )
 
 _FOLDER = f"{__package__}.frameworks"
@@ -44,6 +45,9 @@ class Framework:
 
     extra: str = ""
     """The extra that installs it, if that has another name."""
+
+    file_suffixes: tuple[str, ...] = ()
+    """The endings of the files that `wrap` takes by their path."""
 
     layer_name: str = ""
     """The name that Thinc gives its own wrapper for it, if that is another."""
@@ -196,11 +200,20 @@ def require(name: str) -> ModuleType:
 def missing_package(error: ModuleNotFoundError) -> MissingFrameworkError:
     """Turn a failed import into an error that says what to install."""
     package = (error.name or "").partition(".")[0]
+    if package in ("onnx", "onnxruntime"):
+        return MissingFrameworkError(
+            f'ONNX models need {package}. Run: pip install "thinc-shims[serve]" to run them, or '
+            'pip install "thinc-shims[export]" to write them too'
+        )
+    if package in ("tokenizers", "curated_tokenizers"):
+        return MissingFrameworkError(
+            f"A pretrained encoder needs {package}. Run: pip install {package.replace('_', '-')}"
+        )
     if "onnx" in package:
         return MissingFrameworkError(
             f'Exporting needs {package}. Run: pip install "thinc-shims[export]"'
         )
-    if package in ("transformers", "tokenizers", "peft"):
+    if package in ("transformers", "peft"):
         return MissingFrameworkError(
             f'A pretrained encoder needs {package}. Run: pip install "thinc-shims[transformers]"'
         )

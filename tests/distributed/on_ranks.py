@@ -11,7 +11,6 @@ import warnings
 import numpy
 import pytest
 import thinc.api
-import torch
 import torch.distributed as dist
 from thinc.api import SGD, Adam, Linear, chain, with_array
 
@@ -19,7 +18,7 @@ import thinc_shims as ts
 from tests import kits
 from tests.kits import torch_kit
 from tests.manual import run_code
-from tests.reference import close, layer_weights, native, random, same
+from tests.reference import close, layer_weights, native, opaque, random, same
 from thinc_shims.distributed import buckets
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -249,7 +248,7 @@ def check_different_models_are_refused_on_every_rank():
     with pytest.raises(ts.ShimError, match="rank 0 has nothing"):
         ts.DataParallel(ts.wrap(torch_kit.dense(layer_weights(*[4] * (2 + RANK)))))
     with pytest.raises(ts.ShimError, match="Wrap its model with thinc_shims"):
-        ts.DataParallel(thinc.api.PyTorchWrapper(torch.nn.Linear(2, 2)))
+        ts.DataParallel(opaque())
 
 
 def check_ranks_that_drift_apart_are_stopped():

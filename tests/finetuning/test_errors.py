@@ -7,7 +7,7 @@ from thinc.api import SGD, Linear, chain
 
 import thinc_shims as ts
 from tests.conformance.test_finetuning import Halving
-from tests.reference import random, same, train
+from tests.reference import opaque, random, same, train
 
 from .test_native import mixed
 
@@ -42,7 +42,7 @@ def hosted():
         (lambda: ts.freeze(beside(Linear())), r"'1/W' has no value yet"),
         (lambda: ts.freeze(beside(ts.wrap(torch.nn.LazyLinear(2))), "*bias"), "initialize"),
         (lambda: ts.freeze(beside(ts.wrap(None))), "holds no model yet"),
-        (lambda: ts.freeze(beside(thinc.api.PyTorchWrapper(torch.nn.Linear(4, 2)))), "reached"),
+        (lambda: ts.freeze(beside(opaque())), "reached"),
         (lambda: ts.freeze(thinc.api.noop()), "has no weights"),
         (lambda: ts.freeze(mixed(), []), "match must be a glob"),
         (lambda: ts.freeze(mixed(), None), "match must be a glob"),
@@ -68,7 +68,7 @@ def hosted():
         (lambda: ts.clip_grad_norm(mixed(), 0), "above 0"),
         (lambda: ts.clip_grad_norm(mixed(), float("nan")), "above 0"),
         (
-            lambda: ts.clip_grad_norm(thinc.api.PyTorchWrapper(torch.nn.Linear(4, 2)), 1),
+            lambda: ts.clip_grad_norm(opaque(), 1),
             "can't be reached",
         ),
     ],

@@ -19,7 +19,7 @@ from torch import nn
 import thinc_shims as ts
 from tests import interrupting
 from tests.frameworks.torch.test_loading import Cached, Packed
-from tests.reference import close, random, same, train
+from tests.reference import close, opaque, random, same, train
 from tests.routes import through_bytes, through_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error:(state_dict|Rounded)")
@@ -287,7 +287,7 @@ def test_lazy_layers_take_the_shapes_unless_the_load_fails():
     [
         (Linear, "1/W", r"initialize\(X, Y\) first"),
         (lambda: ts.wrap(None), "1/weight", "holds no model"),
-        (lambda: thinc.api.PyTorchWrapper(nn.Linear(4, 4)), "1/weight", "can't be reached"),
+        (opaque, "1/weight", "can't be reached"),
     ],
 )
 def test_a_part_without_known_weights_can_only_be_left_out(make, key, message):

@@ -12,7 +12,7 @@ from thinc.api import Adam, Config, registry
 import thinc_shims as ts
 from tests.manual import ROOT
 from tests.reference import close, random, same, slope
-from thinc_shims.spacy.windows import with_windows
+from thinc_shims.layers.windows import with_windows
 
 from .corpus import TEXTS, examples
 

@@ -23,7 +23,7 @@ from tests.reference import close, in_new_process, same
 
 from . import corpus
 from .runs import pipelines, train
-from .tiny_models import PEERS, WIDTH, import_spacy_transformers, write_model
+from .tiny_models import PEERS, WIDTH, import_peer, write_model
 
 CONFIG = ROOT / "examples" / "spacy" / "transformer.cfg"
 NEEDS = {"thinc-shims", "torch", "transformers", "tokenizers"}
@@ -174,7 +174,7 @@ def peer_config(name, paths):
 
 
 def test_spacy_transformers_resumes_exactly(paths, bert, tmp_path):
-    import_spacy_transformers()
+    import_peer("spacy_transformers")
     peer_config(bert, paths).to_disk(tmp_path / "config.cfg", interpolate=False)
     first, second = ([tmp_path / "config.cfg", "-o", tmp_path / name] for name in "ab")
     assert train(*first) == 0
@@ -184,7 +184,7 @@ def test_spacy_transformers_resumes_exactly(paths, bert, tmp_path):
 
 
 def peer_pipeline(name, paths, is_initialized=True):
-    import_spacy_transformers()
+    import_peer("spacy_transformers")
     nlp = spacy.util.load_model_from_config(peer_config(name, paths), auto_fill=True)
     if is_initialized:
         nlp.initialize(lambda: corpus.examples(nlp))
@@ -219,7 +219,7 @@ def test_spacy_transformers_counts_in_parameters_groups_and_checkpoints(paths, b
 
 @pytest.mark.parametrize("is_ours", [False, True])
 def test_two_ranks_learn_what_one_does(paths, tmp_path, is_ours):
-    import_spacy_transformers()
+    import_peer("spacy_transformers")
     name = write_model("bert", tmp_path / "bert", **NO_DROPOUT)
     config = peer_config(name, paths)
     if is_ours:

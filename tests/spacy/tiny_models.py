@@ -74,12 +74,12 @@ def write_model(family, folder, seed=0, **changes):
     return str(folder)
 
 
-def import_spacy_transformers():
-    """Import it from the folder into which `make test` installs it."""
-    if not PEERS.is_dir():
-        pytest.skip("spacy-transformers is not installed")
+def import_peer(name):
+    """Import a package from the folder into which `make test` installs it."""
+    if not (PEERS / name).is_dir():
+        pytest.skip(f"{name} is not installed")
     sys.path.append(str(PEERS))
     try:
-        return importlib.import_module("spacy_transformers")
+        return importlib.import_module(name)
     finally:
         sys.path.remove(str(PEERS))

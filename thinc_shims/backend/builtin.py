@@ -61,6 +61,9 @@ class Internals(ABC):
     can_freeze: ClassVar[bool] = False
     """Whether there is a `set_frozen`. Otherwise the core discards a frozen weight's gradient."""
 
+    is_trainable: ClassVar[bool] = True
+    """Whether the framework can train a model at all."""
+
     @property
     @abstractmethod
     def backend(self) -> Backend:

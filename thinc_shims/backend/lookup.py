@@ -1,13 +1,20 @@
 """Finding the backend for a model, without importing any framework that it doesn't use."""
 
 import functools
+import os
 import sys
 from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
 from thinc_shims.errors import LoadError, ShimError
-from thinc_shims.framework import FRAMEWORK_NAMES, Framework, frameworks_of_class, get_framework
+from thinc_shims.framework import (
+    FRAMEWORK_NAMES,
+    Framework,
+    all_frameworks,
+    frameworks_of_class,
+    get_framework,
+)
 from thinc_shims.registry import backends
 from thinc_shims.registry.names import names, registered
 
@@ -18,9 +25,14 @@ from .outside import Adapter, default_framework
 
 def _candidates(module: Any) -> Iterator[type[Backend]]:
     yield from registered(backends).values()
-    for framework in frameworks_of_class(type(module)):
+    for framework in (*frameworks_of_class(type(module)), *_frameworks_of_file(module)):
         yield from framework.runtime.backends()
     yield from backends.get_entry_points().values()
+
+
+def _frameworks_of_file(path: Any) -> list[Framework]:
+    name = str(path).lower() if isinstance(path, str | os.PathLike) else ""
+    return [each for each in all_frameworks() if name.endswith(each.file_suffixes)]
 
 
 def backend_for(module: Any) -> type[Backend]:
@@ -30,6 +42,12 @@ def backend_for(module: Any) -> type[Backend]:
             return backend
     if isinstance(module, type):
         raise ShimError(f"Can't wrap the class {module.__name__}. Pass an instance of it.")
+    if isinstance(module, str | os.PathLike):
+        suffixes = " or ".join(x for each in all_frameworks() for x in each.file_suffixes)
+        raise ShimError(
+            f"Can't wrap {str(module)!r}: a path must end in {suffixes}. Load any other model "
+            "first, with its framework or with load_keras."
+        )
     raise ShimError(
         f"Can't wrap a {type(module).__module__}.{type(module).__name__}: it is not a model of "
         f"{', '.join(FRAMEWORK_NAMES)}, or of a backend in thinc_shims.registry.backends."

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from thinc_shims import __version__
 from thinc_shims.errors import ShimError
 
-from . import demo, info, inspect, train
+from . import demo, export, info, inspect, train
 
 # Each imports the frameworks that it needs only when it runs.
-COMMANDS = {"demo": demo, "info": info, "inspect": inspect, "train": train}
+COMMANDS = {"demo": demo, "export": export, "info": info, "inspect": inspect, "train": train}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -14,17 +14,23 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from thinc_shims import __version__
-from thinc_shims.framework import FRAMEWORK_NAMES
+from thinc_shims.framework import FRAMEWORK_NAMES, Framework, all_frameworks
 
 Row = dict[str, Any]
+
+
+def _extra_of(framework: Framework) -> str:
+    """Name the framework's own extra, and not that of another on which it runs."""
+    return framework.name if framework.extra in ("", *FRAMEWORK_NAMES) else framework.extra
+
 
 # This maps each extra to the package that shows that it is installed.
 _PARTS = {
     "thinc": "thinc",
-    **{name: name for name in FRAMEWORK_NAMES},
+    **{_extra_of(each): each.name for each in all_frameworks()},
     "cuda13x": "cupy",
     "spacy": "spacy",
-    "export": "onnx",
+    "export": "onnxscript",
 }
 _TIMEOUT = 180
 

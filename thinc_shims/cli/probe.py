@@ -7,7 +7,7 @@ from typing import Any
 
 from thinc_shims import devices
 from thinc_shims.errors import ShimError
-from thinc_shims.framework import FRAMEWORK_NAMES, get_framework, require
+from thinc_shims.framework import FRAMEWORK_NAMES, get_framework
 from thinc_shims.registry import backends
 
 
@@ -55,13 +55,9 @@ def _cupy(_name: str) -> Iterator[str]:
         yield f"GPU {index}: {found['name'].decode()} with {found['totalGlobalMem'] / 1e9:.0f} GB"
 
 
-def _exporters(_name: str) -> Iterator[str]:
-    yield f"onnxruntime {require('onnxruntime').__version__}"
-
-
 _CHECKS: dict[str, Any] = {
     "thinc": _thinc,
     "cupy": _cupy,
     "spacy": lambda _name: (),
-    "onnx": _exporters,
+    "onnxscript": lambda _name: (),
 }

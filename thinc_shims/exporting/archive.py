@@ -1,11 +1,11 @@
 """Writing models as artifacts that need none of this package."""
 
+import functools
 import numbers
 import os
 import re
 import warnings
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from thinc.model import Model
@@ -19,7 +19,7 @@ from thinc_shims.signatures.signature import Signature
 from .atomic import target_of
 from .samples import resolved
 
-FORMATS = ("saved_model", "onnx")
+SAVED_MODEL, ONNX = FORMATS = ("saved_model", "onnx")
 TOLERANCE = 1e-4
 
 # A loaded SavedModel has these names for its own use.
@@ -38,6 +38,7 @@ def export(
     *,
     signature: Signature | None = None,
     tolerance: float = TOLERANCE,
+    int8: bool = False,
 ) -> Signature:
     """Write a Thinc tree or a framework's model, as it predicts, and return its signature.
 
@@ -45,18 +46,37 @@ def export(
     format: "saved_model" or "onnx". By default ONNX if the path ends in `.onnx`.
     signature: The model's own, with other names or dimensions.
     tolerance: How far the artifact may be from the live model, relative to an output's size.
+    int8: Quantize the ONNX graph once it has passed that check, and print its size and its error.
     """
     if format not in (None, *FORMATS):
         raise ShimError(f"The format must be 'saved_model' or 'onnx', not {format!r}.")
     if signature is not None and not isinstance(signature, Signature):
         raise ShimError(f"signature is a {type(signature).__name__}. Make one with signature().")
     if format is None and isinstance(path, str | os.PathLike):
-        format = "onnx" if os.fspath(path).lower().endswith(".onnx") else "saved_model"
-    target, tolerance = target_of(path, format != "onnx"), _checked(tolerance)
-    writer = _load("onnx_file" if format == "onnx" else "saved_model")
+        format = ONNX if os.fspath(path).lower().endswith(".onnx") else SAVED_MODEL
+    target, tolerance = target_of(path, format != ONNX), _checked(tolerance)
+    if int8 not in (True, False):
+        raise ShimError(f"int8 must be True or False, not {int8!r}.")
+    if int8 and format != ONNX:
+        raise ShimError("int8 is for ONNX. Name a path that ends in .onnx, or pass format='onnx'.")
+    if format == ONNX:
+        write = functools.partial(_load("onnx_file").write, target=target, int8=int8)
+    else:
+        write = functools.partial(_load("saved_model").write, target=target)
     layer = _as_layer(model)
     X, implied = resolved(layer, X)
-    return _write(writer, {"serve": _Request(layer, X, signature or implied)}, target, tolerance)[0]
+    return _write(write, {"serve": _Request(layer, X, signature or implied)}, tolerance)[0]
+
+
+def onnx_bytes(model: Model, X: Any) -> bytes:
+    """Return what `export` would write to an ONNX file."""
+    found: list[bytes] = []
+
+    def keep(endpoints: Any, tolerance: float) -> None:
+        found.append(_load("onnx_file").checked_graph(endpoints[0], tolerance))
+
+    _write(keep, {"serve": _Request(model, X, None)}, TOLERANCE)
+    return found[-1]
 
 
 class ExportArchive:
@@ -85,12 +105,12 @@ class ExportArchive:
         if not self._requests:
             raise ShimError("The archive has no endpoint. Add one with track_and_add_endpoint.")
         target, tolerance = target_of(path, True), _checked(tolerance)
-        writer = _load("saved_model")
-        _write(writer, self._requests, target, tolerance)
+        write = functools.partial(_load("saved_model").write, target=target)
+        _write(write, self._requests, tolerance)
 
 
 def _write(
-    writer: Any, requests: Mapping[str, "_Request"], target: Path, tolerance: float
+    write: Callable[..., None], requests: Mapping[str, "_Request"], tolerance: float
 ) -> list[Signature]:
     """Write the endpoints, and return their signatures.
 
@@ -100,7 +120,7 @@ def _write(
 
     def attempt(signatures: list[Signature]) -> list[Signature]:
         pairs = zip(requests.items(), signatures, strict=True)
-        writer.write([make(name, x.model, x.X, own) for (name, x), own in pairs], target, tolerance)
+        write([make(name, x.model, x.X, own) for (name, x), own in pairs], tolerance=tolerance)
         return signatures
 
     found = [x.signature or describe(x.model, x.X) for x in requests.values()]

@@ -12,17 +12,22 @@ from thinc_shims.storage.io import atomic_folder, atomic_write
 _SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra"}
 
 
-def target_of(path: str | os.PathLike[str], is_folder: bool) -> Path:
-    """Resolve the path of an export.
-
-    A place where something else would be destroyed is refused before any work is done.
-    """
+def resolved_target(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ShimError(f"The path must name a file or folder, but is {path!r}.")
     target = Path(os.path.realpath(os.path.expanduser(path)))
     nearest = next((folder for folder in target.parents if folder.exists()), target)
     if not nearest.is_dir():
         raise ShimError(f"Can't export to {str(target)!r}: {str(nearest)!r} is not a folder.")
+    return target
+
+
+def target_of(path: str | os.PathLike[str], is_folder: bool) -> Path:
+    """Resolve the path of an export.
+
+    A place where something else would be destroyed is refused before any work is done.
+    """
+    target = resolved_target(path)
     if not target.exists():
         return target
     if target.is_dir() != is_folder:
@@ -57,8 +62,15 @@ def write_file(target: Path, data: bytes) -> None:
 
 
 @contextlib.contextmanager
-def writing_folder(target: Path) -> Iterator[Path]:
+def staged_folder(target: Path) -> Iterator[Path]:
     """Yield the new folder. Ctrl-C is held back, except in an `interruptible` block."""
     with guarded(), _parents(target), atomic_folder(target) as folder:
+        yield folder
+
+
+@contextlib.contextmanager
+def writing_folder(target: Path) -> Iterator[Path]:
+    """Do as `staged_folder`, for a SavedModel."""
+    with staged_folder(target) as folder:
         yield folder
         target_of(target, True)  # A file may have been put there meanwhile.

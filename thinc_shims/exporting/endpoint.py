@@ -43,7 +43,9 @@ class Endpoint:
             Y = model.predict(nesting.unflatten(signature.input_structure, own, like=X))
             return [numpy.array(on(numpy, x)) for x in flatten_outputs(signature, Y, own)]
 
-        example = [numpy.array(on(numpy, x), order="C") for x in signature.flatten_inputs(X)]
+        self.example = example = [
+            numpy.array(on(numpy, x), order="C") for x in signature.flatten_inputs(X)
+        ]
         with _stateless(model):
             found = sample_runs(signature, example, live)
             self.trials = [trial.inputs for trial in found]
@@ -53,7 +55,7 @@ class Endpoint:
                 graph.input(spec.name, spec.shape, [arrays[index] for arrays in self.trials])
                 for index, spec in enumerate(signature.user_input_specs)
             ]
-            result = graph.call(model, _symbolic(signature.input_structure, inputs))
+            result = graph.call(model, _symbolic(graph, signature.input_structure, inputs))
         with export_context(graph.where):
             outputs = dict(_outputs(signature.output_structure, result))
         self.plan = ExportPlan(inputs, graph.steps, [outputs[i] for i in sorted(outputs)]).pruned()
@@ -90,15 +92,17 @@ def _stateless(model: Model) -> Iterator[None]:
         )
 
 
-def _symbolic(structure: Any, tensors: list[Tensor]) -> Any:
+def _symbolic(graph: Graph, structure: Any, tensors: list[Tensor]) -> Any:
     if isinstance(structure, nesting.Leaf):
         return tensors[structure.index]
     if isinstance(structure, nesting.Sequences):
         assert structure.mask is not None
+        if structure.form == "ragged":
+            graph.ragged_masks.add(tensors[structure.mask])
         return MaskedTensor(tensors[structure.data], tensors[structure.mask])
     if (items := pytree.children(structure)) is None:
         return structure
-    filled = {key: _symbolic(item, tensors) for key, item in items.items()}
+    filled = {key: _symbolic(graph, item, tensors) for key, item in items.items()}
     return pytree.with_children(structure, filled)
 
 

@@ -30,7 +30,8 @@ class NodeBuilder:
     int or a list of them one of int64. A subclass overrides `emit` to write to an exporter's graph.
     """
 
-    def __init__(self, dtype: Any = "float32") -> None:
+    def __init__(self, dtype: Any = "float32", prefix: str = "") -> None:
+        self.prefix = prefix
         self.nodes: list[onnx.NodeProto] = []
         self.dtype = numpy.dtype(dtype)
 
@@ -42,7 +43,7 @@ class NodeBuilder:
         return results if outputs else results[0]
 
     def emit(self, operator: str, inputs: list, count: int, attributes: dict[str, Any]) -> list:
-        label = f"{operator}@{len(self.nodes)}"
+        label = f"{self.prefix}{operator}@{len(self.nodes)}"
         names, results = [x or "" for x in inputs], [f"{label}:{i}" for i in range(count)]
         self.nodes.append(helper.make_node(operator, names, results, label, **attributes))
         return results

@@ -7,14 +7,16 @@ import onnx
 import xxhash
 from onnx import helper
 
-from thinc_shims.errors import ShimError
+from thinc_shims.errors import ShimError, printable
 
 from .atomic import write_file
 from .comparing import check_call, compare
 from .endpoint import Endpoint
 from .exporter import fragment_of
 from .onnx_graphs import Runner, declare, graphs_in, model_of
+from .onnx_weights import expose_weights
 from .plan import export_context
+from .quantizing import quantize
 from .steps import Fragment, ModelCall, Step
 
 SIGNATURE_KEY = "thinc_shims.signature"
@@ -23,9 +25,22 @@ SIGNATURE_KEY = "thinc_shims.signature"
 MAX_BYTES = 2**31 - 1
 
 
-def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None:
-    """Join the steps of the one endpoint into a graph, check it, and write it."""
+def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float, int8: bool) -> None:
     (endpoint,) = endpoints
+    data = checked_graph(endpoint, tolerance)
+    if not int8:
+        return write_file(target, data)
+    with export_context("the model in int8"):
+        result = quantize(data, endpoint.example)
+        run = Runner(result.graph)
+        found = [array for inputs in endpoint.trials for array in run(inputs)]
+        report = result.describe(found, [x for outputs in endpoint.expected for x in outputs])
+    write_file(target, result.graph)
+    print(f"{printable(target.name)}: {report}")
+
+
+def checked_graph(endpoint: Endpoint, tolerance: float) -> bytes:
+    """Join the steps of an endpoint into a graph, and compare that with the live model."""
     plan = endpoint.plan
     _check_size(plan.steps)
     model = model_of(helper.make_graph([], endpoint.name, list(map(declare, plan.inputs)), []))
@@ -42,13 +57,13 @@ def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None
     for name, tensor in zip(endpoint.output_names, plan.outputs, strict=True):
         graph.node.append(helper.make_node("Identity", [tensor.name], [name]))
         graph.output.append(declare(tensor, name))
-    _drop_unused(graph)
+    expose_weights(graph)
     helper.set_model_props(model, {SIGNATURE_KEY: endpoint.signature.to_json()})
     with export_context("the model"):
         data = model.SerializeToString()
         onnx.checker.check_model(data, full_check=True)
         compare(Runner(data), endpoint.trials, endpoint.expected, tolerance)
-    write_file(target, data)
+    return data
 
 
 def _check_size(steps: list[Step]) -> None:
@@ -64,17 +79,6 @@ def _check_size(steps: list[Step]) -> None:
             f"The weights take {total:,} bytes, and one ONNX file holds {MAX_BYTES:,}. "
             "Export the model in parts."
         )
-
-
-def _drop_unused(graph: onnx.GraphProto) -> None:
-    """Remove the initializers that nothing uses, since onnxruntime warns about each of them."""
-    graphs = list(graphs_in(graph))
-    used = {name for each in graphs for node in each.node for name in node.input}
-    used |= {value.name for each in graphs for value in each.output}
-    for each in graphs:
-        for index in reversed(range(len(each.initializer))):
-            if each.initializer[index].name not in used:
-                del each.initializer[index]
 
 
 def _splice(

@@ -9,10 +9,9 @@ import onnxruntime
 from onnx import helper
 
 from thinc_shims.errors import ShimError
+from thinc_shims.framework import is_out_of_memory
 
 from .steps import IR_VERSION, OPSET, Tensor
-
-_OUT_OF_MEMORY_TEXTS = ("Failed to allocate memory", "bad_alloc", "bad allocation")
 
 
 def declare(tensor: Tensor, name: str | None = None) -> onnx.ValueInfoProto:
@@ -35,6 +34,28 @@ def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 yield from graphs_in(attribute.g)
+
+
+def prune(graph: onnx.GraphProto) -> None:
+    """Remove the nodes and weights that nothing uses, since onnxruntime warns about each weight."""
+    used = {value.name for value in graph.output}
+    for index in reversed(range(len(graph.node))):
+        if used.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+        else:
+            used.update(names_read(graph.node[index]))
+    for each in graphs_in(graph):
+        for index in reversed(range(len(each.initializer))):
+            if each.initializer[index].name not in used:
+                del each.initializer[index]
+
+
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
+    """Yield a node's inputs, and all names that its bodies use."""
+    yield from filter(None, node.input)
+    for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        yield from (value.name for value in body.output)
+        yield from (name for inner in body.node for name in names_read(inner))
 
 
 def check_operators(model: onnx.ModelProto) -> None:
@@ -73,6 +94,6 @@ def _allocating() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if any(text in str(error) for text in _OUT_OF_MEMORY_TEXTS):
+        if is_out_of_memory(error):
             raise MemoryError(str(error)) from None
         raise

@@ -72,6 +72,7 @@ class Graph:
 
     def __init__(self, root: Model, find_rule: Callable[[Model], Rule], module: Rule) -> None:
         self.steps: list[Step] = []
+        self.ragged_masks: set[Tensor] = set()  # The masks of sequences that are a `Ragged`.
         self._find_rule, self._module = find_rule, module
         self._prefixes = {id(layer): prefix for prefix, layer in nodes(root)}
         self._layers = [root]

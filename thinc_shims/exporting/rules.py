@@ -10,11 +10,11 @@ from thinc.model import Model
 
 from thinc_shims import _thinc
 from thinc_shims.errors import ShimError
-from thinc_shims.layers import sequences, wrapper
+from thinc_shims.layers import sequences, windows, wrapper
 from thinc_shims.registry import export_rules
 from thinc_shims.registry.names import names
 
-from . import wrapped
+from . import sequence_rules, text_rules, wrapped
 from .plan import Graph, Rule
 from .steps import MaskedTensor, Tensor
 
@@ -78,6 +78,19 @@ def _activation(op_type: str) -> Rule:
 
 def _dense(op_type: str) -> Rule:
     return lambda graph, layer, X: graph.op(op_type, _linear(graph, layer, X))
+
+
+def _swish(graph: Graph, layer: Model, X: Tensor) -> Tensor:
+    Y = _linear(graph, layer, X)
+    return graph.op("Mul", Y, graph.op("Sigmoid", Y))
+
+
+def _clipped_linear(graph: Graph, layer: Model, X: Tensor) -> Tensor:
+    slope, offset, *bounds = (
+        float(layer.attrs[x]) for x in ("slope", "offset", "min_val", "max_val")
+    )
+    Y = graph.op("Add", graph.op("Mul", _linear(graph, layer, X), slope), offset)
+    return graph.op("Clip", Y, *bounds)
 
 
 def _softmax(graph: Graph, layer: Model, X: Tensor) -> Tensor:
@@ -148,16 +161,32 @@ _THINC: dict[Callable[..., Model], Rule] = {
     api.array_getitem: _getitem,
     api.softmax_activation: _activation("Softmax"),
     api.sigmoid_activation: _activation("Sigmoid"),
-    api.with_array: wrapped.with_array,
-    api.list2ragged: _identity,
-    api.ragged2list: _identity,
-    api.reduce_sum: wrapped.reduce_sum,
-    api.reduce_mean: wrapped.reduce_mean,
-    api.reduce_max: wrapped.reduce_max,
+    api.Logistic: _activation("Sigmoid"),
+    api.Swish: _swish,
+    api.ClippedLinear: _clipped_linear,
+    api.resizable: _chain,
+    api.with_cpu: _chain,
+    api.with_array: sequence_rules.with_array,
+    api.with_array2d: sequence_rules.with_array,
+    api.with_ragged: sequence_rules.with_form(is_ragged=True),
+    api.with_list: sequence_rules.with_form(is_ragged=False),
+    api.list2ragged: sequence_rules.to_form(is_ragged=True),
+    api.ragged2list: sequence_rules.to_form(is_ragged=False),
+    api.list2array: sequence_rules.list2array,
+    api.reduce_sum: sequence_rules.reduce_sum,
+    api.reduce_mean: sequence_rules.reduce_mean,
+    api.reduce_max: sequence_rules.reduce_max,
+    api.reduce_first: sequence_rules.reduce_first,
+    api.reduce_last: sequence_rules.reduce_last,
+    api.HashEmbed: text_rules.hash_embed,
+    api.expand_window: text_rules.expand_window,
+    api.ParametricAttention: text_rules.parametric_attention,
+    api.ParametricAttention_v2: text_rules.parametric_attention,
 }
 RULES: dict[Callable[..., Any], Rule] = {
     **{_forward(constructor): rule for constructor, rule in _THINC.items()},
     sys.modules[api.tuplify.__module__].tuplify_forward: _branches,
     wrapper.forward: wrapped.wrapped,
     sequences.forward: wrapped.sequences,
+    windows.forward: wrapped.windows,
 }

@@ -1,4 +1,4 @@
-"""The rules for wrapped models and for batches of sequences."""
+"""The rules for wrapped models."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ from thinc_shims.layers.wrapper import shim_of
 from thinc_shims.pytree import TreeDef
 
 from .plan import Graph
+from .sequence_rules import as_sequences, zeroed
 from .steps import MaskedTensor, ModelCall, Tensor, is_tensor
 
 
@@ -69,44 +70,34 @@ def sequences(graph: Graph, layer: Model, X: Any) -> Any:
     return MaskedTensor(zeroed(graph, Y, X.mask), X.mask)
 
 
-def as_sequences(X: Any) -> MaskedTensor:
-    if not isinstance(X, MaskedTensor):
-        raise ShimError("It takes sequences, which must come from the model's own input.")
-    return X
+def windows(graph: Graph, layer: Model, X: Any) -> MaskedTensor:
+    """Export a layer that reads long items in overlapping windows, as `cut_windows` cuts them."""
+    X, (size, context, _) = as_sequences(X), layer.attrs["settings"].obj
+    stride, real = size - 2 * context, graph.op("Cast", X.mask, to=TensorProto.INT64)
+    steps = graph.op("Gather", graph.op("Shape", X.mask), 1)
 
+    def last_window(length: Tensor) -> Tensor:
+        beyond = graph.op("Max", graph.op("Sub", length, size), 0)
+        return graph.op("Div", graph.op("Add", beyond, stride - 1), stride)
 
-def zeroed(graph: Graph, X: Tensor, mask: Tensor) -> Tensor:
-    """Return `X` with zeros where the mask, which has its first axes, is False."""
-    if extra := list(range(len(mask.shape), len(X.shape))):
-        mask = graph.op("Unsqueeze", mask, extra)
-    if X.dtype.kind == "b":
-        return graph.op("And", mask, X)
-    return graph.op("Where", mask, X, numpy.zeros((), X.dtype))
+    count, width = graph.op("Add", last_window(steps), 1), graph.op("Min", steps, size)
+    starts = graph.op("Mul", graph.op("Range", 0, count, 1), stride)
+    places = graph.op("Add", graph.op("Unsqueeze", starts, [1]), graph.op("Range", 0, width, 1))
+    is_inside, places = graph.op("Less", places, steps), graph.op("Mod", places, steps)
+    mask = graph.op("And", graph.op("Gather", X.mask, places, axis=1), is_inside)
+    data = graph.op("Gather", X.data, places, axis=1)
+    shape = graph.op("Concat", [-1], graph.op("Shape", data, start=2), axis=0)
+    mask = graph.op("Reshape", mask, graph.op("Slice", shape, [0], [2]))
+    Y = graph.call(layer.layers[0], MaskedTensor(graph.op("Reshape", data, shape), mask))
 
-
-def with_array(graph: Graph, layer: Model, X: Any) -> Any:
-    if not isinstance(X, MaskedTensor):
-        if not is_tensor(X):
-            raise ShimError("It gets several arrays that are not the model's input sequences.")
-        return graph.call(layer.layers[0], X)
-    Y = graph.call(layer.layers[0], graph.op("Reshape", X.data, [-1, *X.data.shape[2:]]))
-    shape = graph.op("Concat", graph.op("Shape", X.mask), graph.op("Shape", Y, start=1), axis=0)
-    return MaskedTensor(zeroed(graph, graph.op("Reshape", Y, shape), X.mask), X.mask)
-
-
-def reduce_sum(graph: Graph, layer: Model, X: Any) -> Tensor:
-    X = as_sequences(X)
-    return graph.op("ReduceSum", zeroed(graph, X.data, X.mask), [1], keepdims=0)
-
-
-def reduce_mean(graph: Graph, layer: Model, X: Any) -> Tensor:
-    total = reduce_sum(graph, layer, X)
-    lengths = graph.op("ReduceSum", graph.op("Cast", X.mask, to=TensorProto.FLOAT), [1])
-    return graph.op("Div", total, graph.op("Max", lengths, 1.0))
-
-
-def reduce_max(graph: Graph, layer: Model, X: Any) -> Tensor:
-    X = as_sequences(X)
-    real = graph.op("Where", graph.op("Unsqueeze", X.mask, [2]), X.data, -numpy.inf)
-    best = graph.op("ReduceMax", real, [1], keepdims=0)
-    return zeroed(graph, best, graph.op("Gather", X.mask, 0, axis=1))
+    # Each step takes its output from one window, counted here through the whole batch.
+    step = graph.op("Range", 0, steps, 1)
+    own = graph.op("Div", graph.op("Max", graph.op("Sub", step, context), 0), stride)
+    own = graph.op("Min", own, last_window(graph.op("ReduceSum", real, [1])))
+    items = graph.op("Range", 0, graph.op("Gather", graph.op("Shape", real), 0), 1)
+    index = graph.op("Add", graph.op("Mul", graph.op("Unsqueeze", items, [1]), count), own)
+    if isinstance(Y, MaskedTensor):
+        offset = graph.op("Sub", step, graph.op("Mul", own, stride))
+        index = graph.op("Add", graph.op("Mul", index, width), graph.op("Mul", offset, real))
+        Y = graph.op("Reshape", Y.data, [-1, Y.data.shape[2]])
+    return MaskedTensor(zeroed(graph, graph.op("Gather", Y, index), X.mask), X.mask)

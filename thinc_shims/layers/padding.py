@@ -1,6 +1,7 @@
 """A batch of sequences as one padded array, and back in the form that it came in."""
 
 import functools
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -22,7 +23,7 @@ def items_of(batch: Any, name: str) -> list[Array]:
             raise ShimError(
                 f"{name} has {len(batch.data)} rows, but its lengths are {batch.lengths}."
             )
-        return _split(batch.dataXd, batch.lengths.tolist())
+        return split_rows(batch.dataXd, batch.lengths.tolist())
     if isinstance(batch, Padded):
         lengths = batch.lengths.tolist()
         return [batch.data[: lengths[column], column] for column in _columns(batch)]
@@ -41,8 +42,8 @@ def _columns(batch: Padded) -> list[int]:
     return numpy.argsort(on(numpy, batch.indices)).tolist()
 
 
-def _split(flat: Array, lengths: list[int]) -> list[Array]:
-    ends = numpy.cumsum(lengths).tolist()
+def split_rows(flat: Array, lengths: list[int]) -> list[Array]:
+    ends = itertools.accumulate(lengths)
     return [flat[end - length : end] for length, end in zip(lengths, ends, strict=True)]
 
 
@@ -130,7 +131,7 @@ class Padding:
         flat = padded[self.real]
         if isinstance(self.batch, Ragged):
             return Ragged(flat, self.batch.lengths.copy())
-        items = _split(flat, self.lengths)
+        items = split_rows(flat, self.lengths)
         is_list = not isinstance(self.batch, Padded)
         return [item.copy() for item in items] if is_list else in_form_of(self.batch, items)
 

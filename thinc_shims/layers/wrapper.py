@@ -12,7 +12,7 @@ from thinc.util import is_xp_array
 
 from thinc_shims import _moved, pytree
 from thinc_shims.arrays import FLOAT32, is_float, module_of
-from thinc_shims.backend.lookup import framework_of
+from thinc_shims.backend.lookup import framework_of, internals_of
 from thinc_shims.errors import ShimError
 from thinc_shims.optimizers.groups import checked_settings
 from thinc_shims.registry.recipes import unwrapped
@@ -40,6 +40,7 @@ def wrap(
 ) -> Model[Any, Any]:
     """Make a Thinc layer of any framework's model, or with None an empty slot to load into.
 
+    model: A model, or the path of an ONNX file.
     nI, nO: The widths, for code that reads them before `initialize` infers them.
     dropout: A rate for all dropout in the model, which `set_dropout_rate` then changes.
     retain_graph: Allow each backprop to be called more than once.
@@ -58,8 +59,14 @@ def wrap(
     ):
         raise ShimError(f"Layer {model.name!r} has converters, which wrapping it again would drop.")
     model, group = inner, checked_settings(lr_scale=lr_scale)
-    _check_stop_gradient(stop_gradient, lr_scale=lr_scale, dropout=dropout, grad_scaler=grad_scaler)
+    if stop_gradient not in (True, False):
+        raise ShimError(f"stop_gradient must be True or False, not {stop_gradient!r}.")
+    training_options = {"lr_scale": lr_scale, "dropout": dropout, "grad_scaler": grad_scaler}
+    if stop_gradient:
+        _refuse(training_options, "with stop_gradient=True", "Remove one of them.")
     shim = shim_for(model, mixed_precision, grad_scaler, jit_compile)
+    if model is not None and not internals_of(shim.backend).is_trainable:
+        _refuse(training_options, f"in {shim.backend.name}", "Remove it.")
     shim.retain_graph, shim.strict = retain_graph, strict
     settings_of(shim).stop_gradient = bool(stop_gradient)
     if group:
@@ -68,15 +75,11 @@ def wrap(
     return layer(name, shim, convert_inputs, convert_outputs, nI=nI, nO=nO, dropout=dropout)
 
 
-def _check_stop_gradient(stop_gradient: Any, **training_options: Any) -> None:
-    if stop_gradient not in (True, False):
-        raise ShimError(f"stop_gradient must be True or False, not {stop_gradient!r}.")
-    for name, value in training_options.items():
-        if stop_gradient and value is not None:
-            raise ShimError(
-                f"{name} can't take effect with stop_gradient=True, since the model isn't trained. "
-                "Remove one of them."
-            )
+def _refuse(training_options: dict[str, Any], where: str, advice: str) -> None:
+    for name in (name for name, value in training_options.items() if value is not None):
+        raise ShimError(
+            f"{name} can't take effect {where}, since the model isn't trained. {advice}"
+        )
 
 
 def wrap_in_place(model: Any) -> Model[Any, Any]:

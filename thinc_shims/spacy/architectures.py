@@ -6,8 +6,9 @@ from spacy.ml.models.textcat import build_reduce_text_classifier
 from thinc.api import chain
 from thinc.model import Model
 
+from thinc_shims.layers.windows import with_windows
+
 from .models import Wrapper
-from .windows import with_windows
 
 
 def TokenEncoder(

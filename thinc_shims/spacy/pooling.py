@@ -14,14 +14,21 @@ class Pooling:
     """The vectors of a batch's tokens. One that has no piece gets zeros."""
 
     def __init__(self, ops: Any, how: str, tokens: numpy.ndarray, shape: tuple[int, int]) -> None:
-        """Start with no piece. `tokens` has the position of each piece's token."""
+        """Start with no piece. `tokens` has the position of each piece's token, in order.
+
+        Besides `POOLINGS`, `how` may be "last" or "sum", which other packages' encoders have.
+        """
         self.ops, self.is_max, self.tokens = ops, how == "max", tokens
         self.vectors: Array = ops.alloc2f(*shape)
         counts = numpy.bincount(tokens, minlength=shape[0]).astype("float32")
         self.shares = 1 / counts[tokens]
-        if how == "first":
-            self.shares = numpy.zeros_like(self.shares)
-            self.shares[numpy.unique(tokens, return_index=True)[1]] = 1
+        if how in ("first", "last"):
+            steps = (
+                numpy.diff(tokens, prepend=-1) if how == "first" else numpy.diff(tokens, append=-1)
+            )
+            self.shares = (steps != 0).astype("float32")
+        elif how == "sum":
+            self.shares = numpy.ones_like(self.shares)
         elif self.is_max:
             self.vectors[ops.asarray1i(tokens)] = -numpy.inf
 

@@ -43,21 +43,34 @@ def list_in_calling_pipeline(model: Model) -> None:
 def _add_requirements(nlp: Any, new: Sequence[Model] = ()) -> Any:
     held = [getattr(component, "model", None) for _, component in nlp.components]
     models = [model for model in (*held, *new) if isinstance(model, Model)]
-    listed = list(nlp.meta.get("requirements", []))
-    known = {canonicalize_name(Requirement(text).name) for text in listed}
-    # spaCy would find thinc-shims itself, but give it an upper bound.
-    for package in sorted({"thinc_shims", *(x for model in models for x in _packages(model))}):
-        names = _providers().get(package, [])
-        # Other builds, such as tensorflow-cpu, have other names.
-        for name in [package] if package in names else names[:1]:
-            if canonicalize_name(name) not in known:
-                listed.append(f"{name}>={Version(metadata.version(name)).public}")
-                known.add(canonicalize_name(name))
-    nlp.meta["requirements"] = listed
+    packages = {package for model in models for package in packages_of(model)}
+    nlp.meta["requirements"] = with_requirements(nlp.meta.get("requirements", []), packages)
     for model in models:
         for _, _, shim in empty_slots(model):
             WHEN_FILLED[shim] = functools.partial(_list_again, weakref.ref(nlp))
     return nlp
+
+
+def with_requirements(given: Sequence[str], packages: set[str]) -> list[str]:
+    """Add to a list of requirements those of the packages that it lacks, with no upper bound."""
+    listed = list(given)
+    known = {canonicalize_name(Requirement(text).name) for text in listed}
+    # spaCy would find thinc-shims itself, but give it an upper bound.
+    for name in (
+        x for package in sorted({"thinc_shims", *packages}) for x in distributions_of(package)
+    ):
+        if canonicalize_name(name) not in known:
+            listed.append(f"{name}>={Version(metadata.version(name)).public}")
+            known.add(canonicalize_name(name))
+    return listed
+
+
+def distributions_of(package: str) -> list[str]:
+    """List the distribution that installs a package, if there is one."""
+    if any(metadata.distributions(name=package)):
+        return [metadata.metadata(package)["Name"]]
+    # Other builds, such as tensorflow-cpu, have other names. Finding them reads every file list.
+    return _providers().get(package, [])[:1]
 
 
 def _list_again(reference: Callable[[], Any]) -> None:
@@ -65,7 +78,7 @@ def _list_again(reference: Callable[[], Any]) -> None:
         _add_requirements(nlp)
 
 
-def _packages(model: Model) -> Iterator[str]:
+def packages_of(model: Model) -> Iterator[str]:
     """Yield the top-level packages behind the wrapped models."""
     for _, node in nodes(model):
         yield from getattr(node.attrs.get(PACKAGES), "obj", ())

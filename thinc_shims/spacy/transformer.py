@@ -13,13 +13,14 @@ from thinc.types import Unserializable
 from thinc_shims.arrays import Array
 from thinc_shims.errors import ShimError
 from thinc_shims.framework import get_framework
+from thinc_shims.layers.padding import split_rows
 from thinc_shims.layers.sequences import wrap_sequences
+from thinc_shims.layers.windows import Window, cut_windows
 from thinc_shims.layers.wrapper import shim_of
 from thinc_shims.shims.shim import fill, is_filled, settings_of
 
 from .pooling import POOLINGS, Pooling
 from .requirements import PACKAGES, list_in_calling_pipeline
-from .windows import Window, cut_windows
 from .word_pieces import PieceEncoder, Pieces, piece_encoder
 
 WINDOW = 128
@@ -74,7 +75,6 @@ def Transformer(
         raise ShimError(f"lora_alpha is {lora_alpha!r}. It must be above 0, and needs a lora_rank.")
     alpha = 2 * lora_rank if lora_alpha is None else lora_alpha
     lora = {"rank": lora_rank, "alpha": alpha, "frozen_layers": frozen_layers} if alpha else None
-    _torch_side()  # This registers the module, which loading rebuilds.
     encoder = wrap_sequences(
         None,
         nO=width,
@@ -92,7 +92,7 @@ def Transformer(
     attrs = {
         # The config decides these, also when a saved pipeline is loaded with overrides.
         "settings": Unserializable(settings),
-        PACKAGES: Unserializable(["torch", "transformers", "tokenizers", *["peft"] * bool(lora)]),
+        PACKAGES: Unserializable(["tokenizers"]),
         "tokenizer": {},
         "max_pieces": None,
         "save_pretrained": save_pretrained,
@@ -102,10 +102,6 @@ def Transformer(
     )
     list_in_calling_pipeline(model)
     return model
-
-
-def _torch_side() -> Any:
-    return get_framework("torch").module("transformer")
 
 
 def _check_counts(least: int, **counts: Any) -> None:
@@ -122,7 +118,8 @@ def init(model: Model, X: Any = None, Y: Any = None) -> None:
         return
     folder = Path(settings.name).expanduser()
     name = str(folder) if folder.is_dir() else settings.name
-    module, files = _torch_side().fetch(name, settings.revision, model.get_dim("nO"), settings.lora)
+    fetch = get_framework("torch").module("transformer").fetch
+    module, files = fetch(name, settings.revision, model.get_dim("nO"), settings.lora)
     if settings.frozen_layers:
         module.freeze_lower_layers(settings.frozen_layers)
     _window_sizes(settings, piece_encoder(files[_TOKENIZER]), module.max_pieces())
@@ -175,13 +172,13 @@ def forward(model: Model, docs: Any, is_train: bool) -> tuple[list[Array], Calla
         if backprop_to_pieces is not None:
             d_rows = backprop_to_pieces(ops.xp.concatenate(dYs))
             d_outputs = [ops.alloc2f(len(ids), width) for ids in inputs]
-            d_kept = _split(d_rows, [each.stop - each.start for each in kept])
+            d_kept = split_rows(d_rows, [each.stop - each.start for each in kept])
             for d_output, each, gradient in zip(d_outputs, kept, d_kept, strict=True):
                 d_output[skip:][each] = gradient
             backprop_encoder(d_outputs)
         return []
 
-    return _split(pooling.vectors, sizes), backprop
+    return split_rows(pooling.vectors, sizes), backprop
 
 
 def _windows(pieces: Pieces, size: int, overlap: int) -> list[Window]:
@@ -200,15 +197,13 @@ def _parts(windows: list[Window]) -> Iterator[list[Window]]:
         start += count
 
 
-def _split(rows: Array, sizes: list[int]) -> list[Array]:
-    return [rows[a:b] for a, b in itertools.pairwise([0, *itertools.accumulate(sizes)])]
-
-
 def save_pretrained(model: Model, folder: str | Path) -> None:
     """Write the encoder and its tokenizer as a folder that transformers loads."""
     _check_ready(model)
     folder, files = Path(folder).expanduser(), model.attrs["tokenizer"]
+    if not hasattr(module := shim_of(model.layers[0]).module, "save_pretrained"):
+        raise ShimError("This encoder is an ONNX graph. Use the pipeline that was exported.")
     folder.mkdir(parents=True, exist_ok=True)
-    shim_of(model.layers[0]).module.save_pretrained(folder)
+    module.save_pretrained(folder)
     for name in files.keys() & _TOKENIZER_FILES:
         (folder / name).write_bytes(files[name])

@@ -5,13 +5,13 @@ import pickle
 import numpy
 import pytest
 import torch
-from thinc.api import Adam, Model, PyTorchWrapper_v3, Shim, chain, noop
+from thinc.api import Adam, PyTorchWrapper_v3, chain
 
 import thinc_shims as ts
 from tests.checkpoint.runs import left_out
 from tests.kits import torch_kit
 from tests.manual import ROOT
-from tests.reference import close, layer_weights, native, random, same, train
+from tests.reference import close, layer_weights, native, opaque, random, same, train
 
 X = random(8, 4)
 
@@ -132,17 +132,9 @@ def test_a_golden_checkpoint_resumes(version):
     all_close(ts.parameters(train(run.model, run.adam, 2, X)), ts.parameters(expected))
 
 
-class OtherShim(Shim):
-    def to_bytes(self):
-        return self._model
-
-    def from_bytes(self, data):
-        self._model = data
-
-
 def test_any_other_shim_is_named_and_is_saved_as_its_bytes(tmp_path):
     def make(state):
-        return chain(Model("other", noop()._func, shims=[OtherShim(state)]), mixed())
+        return chain(opaque(state), mixed())
 
     for function in (ts.parameters, ts.gradients):
         with pytest.warns(UserWarning, match="'other' holds a .*OtherShim"):

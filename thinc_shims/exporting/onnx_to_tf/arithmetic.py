@@ -18,6 +18,9 @@ _PLAIN: dict[str, Function] = {
     "Add": lambda a, b: a + b,
     "And": lambda a, b: a & b,
     "Atan": lambda x: tf.atan(x),
+    "BitwiseAnd": lambda a, b: tf.bitwise.bitwise_and(a, b),
+    "BitwiseOr": lambda a, b: tf.bitwise.bitwise_or(a, b),
+    "BitwiseXor": lambda a, b: tf.bitwise.bitwise_xor(a, b),
     "Ceil": lambda x: tf.math.ceil(x),
     "Cos": lambda x: tf.cos(x),
     "Cosh": lambda x: tf.cosh(x),
@@ -60,6 +63,11 @@ _PLAIN: dict[str, Function] = {
 }
 for _name, _function in _PLAIN.items():
     elementwise(_name)(_function)
+
+
+@elementwise("BitShift")
+def shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
+    return (tf.bitwise.left_shift if direction == "LEFT" else tf.bitwise.right_shift)(x, count)
 
 
 @elementwise("Cast")

@@ -137,6 +137,10 @@ class TorchBackend(Autocasting):
     def recipe(self) -> dict[str, Any] | None:
         return recipe_of(_compat.uncompiled(self.module))
 
+    def packages(self) -> set[str]:
+        inner = {type(layer).__module__.partition(".")[0] for layer in self.module.modules()}
+        return super().packages() | inner
+
     def state_hooks(self) -> TorchHooks:
         return TorchHooks(self)
 

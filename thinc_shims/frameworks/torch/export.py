@@ -53,7 +53,7 @@ def to_onnx(call: ModelCall) -> Fragment:
         raise ShimError("It runs in mixed precision. Wrap the module without it for the export.")
     flat = _Flat(call).eval()
     example = tuple(backend.to_tensor(aligned_copy(array)) for array in call.example())
-    is_script = isinstance(flat.inner, torch.jit.ScriptModule)
+    is_script = any(isinstance(x, torch.jit.ScriptModule) for x in flat.modules())
     model, edges = (_of_script if is_script else _of_module)(call, flat, example)
     slots = {id(backend.tensor_of(slot.handle)): slot for slot in call.shim.weights.slots}
     named = (
@@ -82,6 +82,7 @@ def _of_module(
     )
     with as_operators(flat):
         program = torch.export.export(flat, example, dynamic_shapes=(shapes,), strict=False)
+    _promote_subtractions(program.graph_module)
     # Optimizing would fold weights into one another, and they could no longer be trained.
     result = torch.onnx.export(
         program,
@@ -91,6 +92,19 @@ def _of_module(
         custom_translation_table=TRANSLATIONS,
     )
     return result.model_proto, tuple(sorted(set(_edges(call, program))))
+
+
+def _promote_subtractions(module: torch.fx.GraphModule) -> None:
+    """Convert `x` in `1.0 - x` to the result's type, where torch.onnx would fail to."""
+    graph, aten = module.graph, torch.ops.aten
+    for node in graph.find_nodes(op="call_function", target=aten.rsub.Scalar):
+        x, result = node.args[0], node.meta["val"]
+        if x.meta["val"].dtype != result.dtype:
+            with graph.inserting_before(node):
+                converted = graph.call_function(aten.to.dtype, (x, result.dtype))
+            converted.meta.update(node.meta)
+            node.update_arg(0, converted)
+    module.recompile()
 
 
 def _edges(call: ModelCall, program: Any) -> Iterator[tuple[str, int]]:

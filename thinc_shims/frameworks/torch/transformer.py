@@ -88,16 +88,23 @@ class TransformerEncoder(nn.Module):
             return table.num_embeddings - table.padding_idx - 1  # RoBERTa counts from there.
         return getattr(self.transformer.config, "max_position_embeddings", None)
 
+    def merge_adapters(self) -> None:
+        """Add the adapters to the weights for good. The module is then only fit to export."""
+        _merge_adapters(self.transformer)
+
     def save_pretrained(self, folder: Path) -> None:
         """Write the transformer for `AutoModel`, with any adapters merged into its weights."""
-        merged = copy.deepcopy(self.transformer)
-        for name, layer in list(merged.named_modules()):
-            if hasattr(layer, "get_base_layer"):
-                layer.merge()
-                merged.set_submodule(name, layer.get_base_layer())
+        _merge_adapters(merged := copy.deepcopy(self.transformer))
         plain = _unloaded(self.config)
         plain.load_state_dict(merged.state_dict(), assign=True)
         plain.save_pretrained(folder)
+
+
+def _merge_adapters(model: nn.Module) -> None:
+    for name, layer in list(model.named_modules()):
+        if hasattr(layer, "get_base_layer"):
+            layer.merge()
+            model.set_submodule(name, layer.get_base_layer())
 
 
 def _unloaded(text: str) -> Any:

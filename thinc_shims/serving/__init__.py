@@ -1,0 +1,1 @@
+"""A spaCy pipeline on onnxruntime: its export, and the architecture that the result uses."""
