@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy
-from thinc.api import Linear, Relu, chain
+from thinc.api import Linear, Model, Relu, Shim, chain, noop
 
 tanh, total = numpy.tanh, numpy.sum
 
@@ -94,7 +94,7 @@ def in_new_process(code, *args, env=None):
     return result.stdout
 
 
-class OtherShim(thinc.api.Shim):
+class OtherShim(Shim):
     def to_bytes(self):
         return self._model
 
@@ -104,4 +104,4 @@ class OtherShim(thinc.api.Shim):
 
 def opaque(state=b""):
     """A layer whose shim hides its weights."""
-    return thinc.api.Model("other", thinc.api.noop()._func, shims=[OtherShim(state)])
+    return Model("other", noop()._func, shims=[OtherShim(state)])

@@ -153,7 +153,8 @@ def test_spacy_curated_transformers_in_float32_and_then_int8(tmp_path, capsys):
         patch.syspath_prepend(PEERS)
         nlp.to_disk(tmp_path / "live")
         (tmp_path / "live" / "LICENSE").write_text("MIT")
-        assert export(tmp_path / "live", out := tmp_path / "out") == 0
+        out = tmp_path / "out"
+        assert export(tmp_path / "live", out) == 0
     assert served_annotations(out) == annotations(nlp)
     assert requirements(out) == RUNTIME | {"curated-tokenizers"} and (out / "LICENSE").is_file()
     expected = spacy.load(out)(TEXTS[0]).tensor

@@ -109,7 +109,7 @@ def test_a_file_that_is_no_model_is_named(tmp_path, data, message):
 
 
 def test_other_paths_and_sizes_past_the_limit_are_refused(tmp_path, monkeypatch):
-    with pytest.raises(FileNotFoundError, match="none.onnx"):
+    with pytest.raises(FileNotFoundError, match=r"none\.onnx"):
         wrap(tmp_path / "none.onnx")
     with pytest.raises(ShimError, match=r"must end in \.onnx.*load_keras"):
         wrap("model.h5")
