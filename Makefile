@@ -16,7 +16,7 @@ test: $(VENV)/.dev $(VENV)/peers
 test-slow: $(VENV)/.dev $(VENV)/peers
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m slow
 
-test-install: $(VENV)/.dev
+test-install: $(VENV)/.dev $(VENV)/peers
 	$(BIN)/pytest -m install tests/test_install.py
 
 # In the active environment, which must have CuPy, pytest and the GPU builds of your frameworks.

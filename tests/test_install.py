@@ -8,8 +8,13 @@ import subprocess
 import sys
 
 import pytest
+import spacy
 
 from tests.manual import ROOT
+from tests.serving.pipelines import curated, initialized
+from tests.spacy import corpus
+from tests.spacy.tiny_models import PEERS, write_model
+from thinc_shims import cli
 
 pytestmark = pytest.mark.install
 
@@ -112,6 +117,54 @@ def test_torch_exports_to_onnx_without_tensorflow(install, tmp_path):
     call = install("torch,export")
     call("python", "-c", SCRIPT.format(MODELS["torch"]) + "thinc_shims.export(model, 'a.onnx', X)")
     assert (tmp_path / "a.onnx").is_file() and "tensorflow" not in installed(call)
+
+
+TAG = """
+import json, spacy, sys
+docs = spacy.load(sys.argv[1]).pipe(sys.argv[2:], n_process=2)
+print(json.dumps([doc.to_json() for doc in docs]))
+"""
+
+
+def assert_packaged_pipeline_runs(call, pipeline, folder):
+    """Build its wheel here, install that there with its requirements, and run it offline."""
+    (packages := folder / f"{pipeline.name}_package").mkdir()
+    options = ["--name", pipeline.name, "--build", "wheel"]
+    run(sys.executable, "-m", "spacy", "package", pipeline, packages, *options, cwd=folder)
+    (wheel,) = packages.glob("*/dist/*.whl")
+    call("pip", "install", "--quiet", "--no-compile", "--constraint", "pins.txt", wheel)
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "no cache")}
+    found = call("python", "-c", TAG, f"en_{pipeline.name}", *corpus.TEXTS, **offline)
+    assert json.loads(found) == [doc.to_json() for doc in spacy.load(pipeline).pipe(corpus.TEXTS)]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The example's tagger and parser, from the stock command. Their pretrained model is gone."""
+    folder = tmp_path_factory.mktemp("trained")
+    data = corpus.write(folder / "tiny.spacy", spacy.blank("en").vocab)
+    name = write_model("bert", folder / "bert", intermediate_size=64)
+    flags = [f"--paths.train={data}", f"--paths.dev={data}", "--training.max_steps=30"]
+    flags += ["--training.eval_frequency=30", f"--components.tok2vec.model.name={name}"]
+    config = ROOT / "examples" / "spacy" / "transformer.cfg"
+    run(sys.executable, "-m", "spacy", "train", config, "-o", folder, *flags, cwd=folder)
+    shutil.rmtree(name)
+    return (folder / "model-last").rename(folder / "tagger")
+
+
+def test_a_packaged_transformer_brings_what_it_needs(install, trained, tmp_path):
+    assert_packaged_pipeline_runs(install("spacy"), trained, tmp_path)
+
+
+def test_packaged_exports_run_with_serve_alone(install, trained, tmp_path, monkeypatch):
+    call = install("serve")
+    monkeypatch.syspath_prepend(PEERS)
+    initialized(curated()).to_disk(tmp_path / "live")
+    for source, name in [(trained, "ours"), (tmp_path / "live", "curated")]:
+        assert cli.main(["export", str(source), str(tmp_path / name)]) == 0
+        assert_packaged_pipeline_runs(call, tmp_path / name, tmp_path)
+    found = {each["name"] for each in json.loads(call("pip", "list", "--format=json"))}
+    assert found.isdisjoint({*FRAMEWORKS, "paddlepaddle", "transformers", "curated-transformers"})
 
 
 def test_the_core_suite_passes_on_thinc_8_3(install, clone):

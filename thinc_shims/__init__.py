@@ -11,6 +11,10 @@ __version__ = "0.1.0"
 
 _moved.install()
 
+# onnxruntime reads this when it is imported. Its telemetry would send events to Microsoft, from
+# a thread for which a forked child waits for ever when it exits.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 # Otherwise the first framework to use a GPU takes most of its memory. Each reads its variable
 # when it makes its first array, which is before a model is wrapped.
 if importlib.util.find_spec("cupy") is not None:

@@ -121,7 +121,7 @@ def test_outliers_cost_the_other_values_little(kind, tmp_path):
     gain[5], W[5] = 100, W[5] / 100
     first = "Identity(X)" if kind == "rows" else "LayerNormalization(X, G)"
     text = f"g (float[N, 64] X) => (float[N, 64] Y) {{ H = {first} Y = MatMul(H, W) }}"
-    onnx.save(model := parsed(text, W=W, G=gain), tmp_path / "a.onnx")
+    onnx.save(model := parsed(text, 20, W=W, G=gain), tmp_path / "a.onnx")
     quantize_dynamic(tmp_path / "a.onnx", tmp_path / "b.onnx", per_channel=True, reduce_range=True)
     ours = quantize(model.SerializeToString(), [with_outliers(kind, 0)]).graph
     X = with_outliers(kind, 1)

@@ -88,6 +88,8 @@ def curated_listener(how="mean", is_weighted=False):
 def import_curated():
     """Register what its entry points would, which spaCy can't see in the folder of the peers."""
     import_peer("spacy_curated_transformers")
+    import_peer("spacy_curated_transformers.models")
+    import_peer("spacy_curated_transformers.tokenization")
     (found,) = metadata.distributions(name="spacy-curated-transformers", path=[str(PEERS)])
     for entry in found.entry_points.select(group="spacy_architectures"):
         spacy.registry.architectures.register(entry.name, func=entry.load())

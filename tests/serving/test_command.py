@@ -139,7 +139,7 @@ def test_inline_encoders_and_one_that_would_overwrite_a_tensor(bert, tmp_path):
     )
     inline = {"@architectures": "spacy-transformers.Tok2VecTransformer.v3", "name": bert}
     inline |= {"get_spans": STRIDED, "pooling": pooling("mean"), "tokenizer_config": {}}
-    nlp.add_pipe("morphologizer", config=tagger(inline))
+    nlp.add_pipe("senter", config=tagger(inline))
     served = spacy.load(exported(initialized(nlp), tmp_path))
     assert "transformer" not in served.component_names
     assert annotations(served) == annotations(nlp)
@@ -196,7 +196,7 @@ def in_code(is_ours: bool):
     return chain(embed, with_array(layer))
 
 
-@Language.component("tests.reads_trf_data")
+@Language.component("reads_trf_data")
 def reads_trf_data(doc):
     assert doc._.trf_data is not None
     return doc
@@ -214,7 +214,7 @@ def with_own_spans(bert):
 
 
 def with_reader(bert):
-    (nlp := hugging_face(bert)).add_pipe("tests.reads_trf_data")
+    (nlp := hugging_face(bert)).add_pipe("reads_trf_data")
     return nlp
 
 
@@ -227,7 +227,7 @@ REFUSED = {
     ),
     "no framework's model": lambda _: spacy.blank("en"),
     "'transformer'.*get_spans is code of your own": with_own_spans,
-    "'tests.reads_trf_data'.*no Doc._.trf_data": with_reader,
+    "'reads_trf_data'.*no Doc._.trf_data": with_reader,
 }
 
 

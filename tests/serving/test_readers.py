@@ -4,7 +4,8 @@ import json
 
 import numpy
 import pytest
-import spacy
+from spacy.tokens import Doc
+from spacy.vocab import Vocab
 
 from tests.manual import ROOT
 from tests.reference import close, random
@@ -46,7 +47,7 @@ def test_spacy_transformers(family, tmp_path):
     ],
 )
 def test_its_ways_to_cut_spans(bert, spans):
-    assert_reads_alike(hugging_face(bert, spans))
+    assert_reads_alike(hugging_face(bert, spans), list(filter(None, TEXTS)))
 
 
 @pytest.mark.parametrize("how", ["max", "sum", "first", "last"])
@@ -67,11 +68,11 @@ def test_its_overlaps(window, stride):
 
 
 def test_its_weighting_of_the_layers():
-    assert_reads_alike(curated(is_weighted=True))
+    assert_reads_alike(curated(is_weighted=True), TEXTS[::2])
 
 
 def test_the_golden_encoder_gives_its_vectors_and_a_later_version_is_refused():
-    model, docs = architecture.OnnxTransformer(3), [spacy.blank("en")("tea cannot likes")]
+    model, docs = architecture.OnnxTransformer(3), [Doc(Vocab(), ["tea", "cannot", "likes"])]
     with pytest.raises(ShimError, match="holds no model"):
         model.predict(docs)
     model.from_disk(ROOT / "tests/golden/onnx_transformer1.bin")

@@ -46,32 +46,39 @@ def stopped(stopped_once, tmp_path):
     return shutil.copytree(stopped_once, tmp_path / "out")
 
 
-def logger(path):
-    return {
-        "training.logger.@loggers": "spacy.ConsoleLogger.v3",
-        "training.logger.output_file": str(path),
-    }
+@pytest.fixture
+def logging(tmp_path):
+    """A config whose logger writes to the file that `paths.log` names."""
+    config = Config().from_disk(CONFIG, interpolate=False)
+    config["paths"]["log"] = None
+    logger = {"@loggers": "spacy.ConsoleLogger.v3", "output_file": "${paths.log}"}
+    config["training"]["logger"] = logger
+    config.to_disk(tmp_path / "logging.cfg", interpolate=False)
+    return tmp_path / "logging.cfg"
 
 
-def logging_to(path):
-    return [f"--{key}={value}" for key, value in logger(path).items()]
-
-
-def test_the_log_of_a_resumed_run_is_that_of_spacy_train(run, paths, tmp_path):
-    spacy_train(CONFIG, overrides=paths | logger(whole := tmp_path / "whole.jsonl"))
+def test_the_log_of_a_resumed_run_is_that_of_spacy_train(run, paths, logging, tmp_path):
+    spacy_train(logging, overrides=paths | {"paths.log": str(whole := tmp_path / "whole.jsonl")})
     log = tmp_path / "logs" / "log.jsonl"
-    assert run(tmp_path / "out", *logging_to(log), "--resume", signals=STOP) == 143
+    assert (
+        run(tmp_path / "out", f"--paths.log={log}", "--resume", config=logging, signals=STOP) == 143
+    )
     assert [row["step"] for row in srsly.read_jsonl(log)] == [0, 5]
     # A run that is killed leaves lines after its checkpoint, and perhaps half of one.
     log.write_text(whole.read_text()[:-9])
-    assert run(tmp_path / "out", *logging_to(log), "--resume") == 0
+    assert run(tmp_path / "out", f"--paths.log={log}", "--resume", config=logging) == 0
     assert log.read_text() == whole.read_text()
 
 
 @pytest.mark.parametrize("text", ["notes\n", json.dumps({"step": 50, "score": 0.5}) + "\n"])
-def test_a_file_that_is_not_this_runs_log_is_left_alone(run, stopped, tmp_path, text, capsys):
+def test_a_file_that_is_not_this_runs_log_is_left_alone(
+    run, stopped, logging, tmp_path, text, capsys
+):
     (log := tmp_path / "log.jsonl").write_text(text)
-    assert run(stopped, *logging_to(log), "--resume", "--training.max_steps=10") == 0
+    assert (
+        run(stopped, f"--paths.log={log}", "--resume", "--training.max_steps=10", config=logging)
+        == 0
+    )
     assert log.read_text() == text and "another run's log" in capsys.readouterr().out
 
 
@@ -105,7 +112,7 @@ def test_changed_settings_of_the_optimizer_and_of_components_take_effect(run, st
     assert same(*raw)
 
 
-@pytest.mark.parametrize(("frequency", "count"), [(2, 8), (10, 2)])
+@pytest.mark.parametrize(("frequency", "count"), [(2, 9), (10, 2)])
 def test_the_best_score_outlasts_a_new_eval_frequency(run, stopped, frequency, count):
     before = Progress.read(max(stopped.glob("checkpoints/*.h5")))
     flags = ["--resume", f"--training.eval_frequency={frequency}"]

@@ -38,6 +38,7 @@ def bert(tmp_path_factory):
 def short(paths, name, **model):
     model = {"name": str(name), "width": 24, "lr_scale": 0.5, **model}
     schedule = {"training.max_steps": 40, "training.eval_frequency": 20}
+    schedule["components.parser.min_action_freq"] = 1
     return paths | schedule | {f"components.tok2vec.model.{key}": x for key, x in model.items()}
 
 
@@ -98,8 +99,10 @@ def test_sourced_components_go_on_training_and_bring_their_requirements(trained,
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2, "frozen_layers": 1}])
 def test_the_example_resumes_exactly(paths, bert, tmp_path, options):
     overrides = short(paths, bert, **options) | {"training.max_steps": 8}
-    overrides["training.before_update.@callbacks"] = "tests.interrupt.v1"
-    first, second = ([CONFIG, "-o", tmp_path / x, *flags(overrides), "--no-frozen"] for x in "ab")
+    config = Config().from_disk(CONFIG, interpolate=False)
+    config["training"]["before_update"] = {"@callbacks": "tests.interrupt.v1"}
+    config.to_disk(path := tmp_path / "config.cfg", interpolate=False)
+    first, second = ([path, "-o", tmp_path / x, *flags(overrides), "--no-frozen"] for x in "ab")
     assert train(*first) == 0
     assert train(*second, signals={4: [signal.SIGTERM]}) == 143
     assert train(*second, "--resume") == 0
@@ -199,8 +202,9 @@ def test_spacy_transformers_counts_in_parameters_groups_and_checkpoints(paths, b
     nlp = peer_pipeline(bert, paths)
     model = ts.freeze(nlp.get_pipe("transformer").model, "*embeddings.*")
     ts.param_group(model, "*.layer.0.*", lr_scale=0.0)
-    before, adam = ts.parameters(model), Adam(0.01)
-    nlp.update(corpus.examples(nlp), sgd=adam)
+    before, adam = {path: x.copy() for path, x in ts.parameters(model).items()}, Adam(0.01)
+    for _ in range(2):  # The tagger starts with zeros, and so passes no gradient on.
+        nlp.update(corpus.examples(nlp), sgd=adam)
     changed = [path for path, x in ts.parameters(model).items() if (x != before[path]).any()]
     assert changed == [path for path in before if ".layer.1." in path] != []
     ts.Checkpoint(nlp=nlp, optimizer=adam).save(tmp_path / "all.h5")
@@ -228,6 +232,8 @@ def test_two_ranks_learn_what_one_does(paths, tmp_path, is_ours):
         listener = {"@architectures": "spacy.Tok2VecListener.v1", "width": 8}
         config["components"]["tagger"]["model"]["tok2vec"] = listener
     config["training"]["optimizer"] = {"@optimizers": "SGD.v1", "learn_rate": 0.02}
+    # spacy-transformers draws from the stream that shuffles, which one rank alone shares with it.
+    config["training"]["max_epochs"] = 1
     config.to_disk(tmp_path / "config.cfg", interpolate=False)
     code = tmp_path / "peer.py"
     code.write_text(f"import sys\nsys.path.append({str(PEERS)!r})\nimport spacy_transformers\n")

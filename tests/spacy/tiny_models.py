@@ -76,7 +76,7 @@ def write_model(family, folder, seed=0, **changes):
 
 def import_peer(name):
     """Import a package from the folder into which `make test` installs it."""
-    if not (PEERS / name).is_dir():
+    if not (PEERS / name.partition(".")[0]).is_dir():
         pytest.skip(f"{name} is not installed")
     sys.path.append(str(PEERS))
     try:

@@ -58,9 +58,6 @@ class Internals(ABC):
     has_chosen_device: ClassVar[bool] = False
     """Whether the model is on its device already, and should not follow Thinc's."""
 
-    can_freeze: ClassVar[bool] = False
-    """Whether there is a `set_frozen`. Otherwise the core discards a frozen weight's gradient."""
-
     is_trainable: ClassVar[bool] = True
     """Whether the framework can train a model at all."""
 
@@ -140,6 +137,11 @@ class Internals(ABC):
         """Tell whether the model is known to have weights that its first pass will make."""
         return self.backend.is_lazy()
 
+    @property
+    def can_freeze(self) -> bool:
+        """Whether it has a `set_frozen`. Otherwise the core discards a frozen weight's gradient."""
+        return type(self).set_frozen is not Internals.set_frozen
+
     def set_frozen(self, handles: Collection[Any], frozen: bool) -> None:  # noqa: B027
         """Freeze or unfreeze these weights in the framework's own way, if it `can_freeze`."""
 
@@ -207,8 +209,6 @@ class BuiltinBackend(Backend, Internals):
     options: ClassVar[tuple[str, ...]] = ()
     """The options of `wrap` that it carries out."""
 
-    can_freeze = True
-
     @abstractmethod
     def infer(self, inputs: ArgsKwargs, mode: Mode) -> Any:
         """Run the model without recording a graph."""
@@ -216,9 +216,6 @@ class BuiltinBackend(Backend, Internals):
     @abstractmethod
     def record(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, VjpFunction]:
         """Run the model, and return its outputs and the function that backpropagates to it."""
-
-    @abstractmethod
-    def set_frozen(self, handles: Collection[Any], frozen: bool) -> None: ...
 
     def build_on(self, inputs: ArgsKwargs, mode: Mode) -> None:
         """Make the variables of a lazy model."""

@@ -16,7 +16,7 @@ from .onnx_graphs import Runner, prune
 
 # A rewrite of a product costs time. It must bring the rounding of the input down to this share,
 _GAIN = 0.6
-# and that rounding must be above this share of the input's own size.
+# and that rounding must be above this share of the input's ordinary values.
 _NOTICEABLE = 0.03
 
 _TINY = 1e-20
@@ -65,8 +65,8 @@ def _values(
 
 
 def _rounding(X: numpy.ndarray) -> float:
-    """Estimate the error of rounding to one scale of 8 bits, relative to a typical row."""
-    typical = numpy.median(numpy.sqrt((X**2).mean(axis=1))) if X.size else 0
+    """Estimate the error of rounding to one scale of 8 bits, relative to the ordinary values."""
+    typical = numpy.quantile(abs(X), 0.9) if X.size else 0
     return float(X.max(initial=0) - X.min(initial=0)) / 255 / 12**0.5 / max(typical, _TINY)
 
 

@@ -81,11 +81,15 @@ def windows(graph: Graph, layer: Model, X: Any) -> MaskedTensor:
         return graph.op("Div", graph.op("Add", beyond, stride - 1), stride)
 
     count, width = graph.op("Add", last_window(steps), 1), graph.op("Min", steps, size)
+    first_step = len(graph.steps)
     starts = graph.op("Mul", graph.op("Range", 0, count, 1), stride)
     places = graph.op("Add", graph.op("Unsqueeze", starts, [1]), graph.op("Range", 0, width, 1))
     is_inside, places = graph.op("Less", places, steps), graph.op("Mod", places, steps)
     mask = graph.op("And", graph.op("Gather", X.mask, places, axis=1), is_inside)
     data = graph.op("Gather", X.data, places, axis=1)
+    for tensor in (x for step in graph.steps[first_step:] for x in step.outputs):
+        # The trials may all be one window long, which doesn't make that number fixed.
+        tensor.shape = tuple(f"{tensor.name}/{axis}" for axis in range(len(tensor.shape)))
     shape = graph.op("Concat", [-1], graph.op("Shape", data, start=2), axis=0)
     mask = graph.op("Reshape", mask, graph.op("Slice", shape, [0], [2]))
     Y = graph.call(layer.layers[0], MaskedTensor(graph.op("Reshape", data, shape), mask))

@@ -118,10 +118,11 @@ def test_threads_share_it():
 
 def test_a_child_that_is_forked_after_first_use_runs_it_and_exits(tmp_path):
     code = """
-        import gc, os, sys, numpy, thinc_shims
+        import gc, os, signal, sys, numpy, thinc_shims
         layer, X = thinc_shims.wrap(sys.argv[1]), numpy.ones((5000, 4), "float32")
         before = layer.predict(X)
         if (child := os.fork()) == 0:
+            signal.alarm(20)
             is_same = numpy.allclose(layer.predict(X), before)
             del layer
             gc.collect()

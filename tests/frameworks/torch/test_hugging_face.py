@@ -96,17 +96,8 @@ def test_each_recipe_learns_and_its_encoder_loads_back(
     (base := bert(layers=2)).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     (path := tmp_path / "rows.csv").write_text("text,category\ngood,yes\nbad,no\nvery bad,no\n")
-    options = [
-        "--model",
-        tmp_path,
-        "--recipe",
-        recipe,
-        "--epochs",
-        80,
-        "--output",
-        tmp_path / "out",
-    ]
-    model = main([str(each) for each in (path, path, *options)])
+    options = ["--model", tmp_path, "--recipe", recipe, "--output", tmp_path / "out"]
+    model = main([str(each) for each in (path, path, "--epochs", 200, *options)])
     assert "3 texts in 2 classes: 100.0%" in capsys.readouterr().out
 
     tuned = transformers.AutoModel.from_pretrained(tmp_path / "out" / "encoder")

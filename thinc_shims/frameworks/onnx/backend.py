@@ -1,7 +1,7 @@
 """The backend for an ONNX model, which has no variables and gives no gradients."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
@@ -82,9 +82,6 @@ class OnnxBackend(BuiltinBackend):
 
     def write(self, handle: Any, array: Array) -> None:
         raise KeyError(handle)
-
-    def set_frozen(self, handles: Collection[Any], frozen: bool) -> None:
-        pass
 
     def set_dropout(self, rate: float) -> None:
         """Do nothing. spaCy sets a rate on all layers, and this one always runs as in `predict`."""

@@ -150,6 +150,6 @@ def _gates(mode: str, directions: tuple[torch.Tensor, ...]) -> torch.Tensor:
     order = _MODES[mode][1]
     stacked = []
     for weight in directions:
-        gates = weight.chunk(len(order))
+        gates = weight.unflatten(0, (len(order), -1))  # onnxruntime can fold this, but no chunk.
         stacked.append(torch.cat([gates[index] for index in order]))
     return torch.stack(stacked)

@@ -21,7 +21,7 @@ MAX_WEIGHTS = 2**30
 
 # transformers would fetch and run the code that these name, as it would for some private keys.
 _CODE_KEYS = ("auto_map", "custom_pipelines", "quantization_config")
-_CODE_SUFFIX = "_implementation"
+_CODE_SUFFIX = "implementation"
 
 # It gives a vector for a whole text, which isn't used. Some checkpoints lack it.
 _POOLER = "pooler."
