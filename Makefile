@@ -1,6 +1,8 @@
 # Each target sets up what it needs in a local virtual environment.
 PYTHON ?= python3
 VENV ?= .venv
+# The folder of the English Web Treebank, which the last two benchmarks read.
+UD_EWT ?= ud_ewt
 BIN := $(VENV)/bin
 GPU_TESTS := tests/conformance tests/optimizers/test_fused.py tests/optimizers/test_stock.py \
 	tests/frameworks/torch/test_precision.py
@@ -36,13 +38,15 @@ bench: $(VENV)/.dev $(VENV)/peers
 	$(BIN)/python -m benchmarks.plot $(VENV)/speed.json docs/speed.png
 	$(BIN)/python -m benchmarks.optimizer
 	$(BIN)/python -m benchmarks.finetuning
-	PYTHONPATH=$(VENV)/peers $(BIN)/python -m benchmarks.transformer $(UD_EWT)
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.parallel
 	$(BIN)/python -m benchmarks.hosting
 	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.growth
+	PYTHONPATH=$(VENV)/peers $(BIN)/python -m benchmarks.transformer $(UD_EWT) --output $(VENV)/taggers
+	rm -rf $(VENV)/taggers/*-float32 $(VENV)/taggers/*-int8
+	PYTHONPATH=$(VENV)/peers $(BIN)/python -m benchmarks.serving $(UD_EWT) $(VENV)/taggers
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

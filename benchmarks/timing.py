@@ -11,14 +11,14 @@ Times = dict[str, list[float]]
 
 
 def interleaved(
-    contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int, settle: bool = True
+    contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int, settle: bool = True, warm_up: bool = True
 ) -> Times:
     """Seconds for a call of each contender, one median for each round.
 
     With `settle`, an untimed call first lets the threads of the last contender fall asleep.
     """
     times: Times = {name: [] for name in contenders}
-    for number in range(-1, rounds):  # The first round warms up.
+    for number in range(-warm_up, rounds):
         for name, run in contenders.items():
             if settle:
                 run()
