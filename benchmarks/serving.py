@@ -95,7 +95,9 @@ def accuracies(pipelines: dict[str, Language], gold: Sequence[Doc]) -> None:
         same = "" if form == "live" else f"; as live: {agreement(found['live'], docs)}"
         print(f"    {form}: {score:.2%} of tags are right{same}")
     alone = [pipelines["int8"](text) for text in texts[:200]]
-    print(f"    int8, one document at a time, as in a batch: {agreement(alone, found['int8'][:200])}")
+    print(
+        f"    int8, one document at a time, as in a batch: {agreement(alone, found['int8'][:200])}"
+    )
 
 
 def compare(source: Path, args: argparse.Namespace, share: float) -> None:

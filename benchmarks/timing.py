@@ -11,7 +11,11 @@ Times = dict[str, list[float]]
 
 
 def interleaved(
-    contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int, settle: bool = True, warm_up: bool = True
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int,
+    calls: int,
+    settle: bool = True,
+    warm_up: bool = True,
 ) -> Times:
     """Seconds for a call of each contender, one median for each round.
 

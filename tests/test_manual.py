@@ -58,6 +58,11 @@ def test_the_page_on_keras_files_opens_one(tmp_path, monkeypatch):
     close(run_code("docs/keras-files.md").layer.predict(random(3, 4)), saved(random(3, 4)))
 
 
+def test_the_page_on_serving_trains_a_head_behind_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_code("docs/serving.md").model.layers[1].get_grad("W").any()
+
+
 def test_the_encoder_in_the_spacy_page_ignores_the_padding():
     model = wrap_sequences(run_code("docs/spacy.md").Attention(8))
     close(model.predict([random(2, 8), random(5, 8)])[0], model.predict([random(2, 8)])[0])

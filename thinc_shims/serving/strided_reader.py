@@ -32,7 +32,7 @@ class StridedReader:
     def __call__(self, docs: Sequence[Any]) -> Reading:
         window, stride = self._settings["window"], self._settings["stride"]
         start, end = self._settings["ends"]
-        windows, counts, lengths = [], [], []
+        windows, counts, lengths = [], [], list[int]()
         for doc in filter(len, docs):
             pieces = self._pieces(doc)
             lengths += map(len, pieces)
