@@ -27,6 +27,8 @@ FRAMEWORK_NAMES = (
 
 _FOLDER = f"{__package__}.frameworks"
 
+_TOKENIZERS = {"tokenizers": "tokenizers<1", "curated_tokenizers": "curated-tokenizers"}
+
 ClassName = tuple[str, str]  # A top-level package, and the name of a class inside it.
 
 
@@ -205,9 +207,9 @@ def missing_package(error: ModuleNotFoundError) -> MissingFrameworkError:
             f'ONNX models need {package}. Run: pip install "thinc-shims[serve]" to run them, or '
             'pip install "thinc-shims[export]" to write them too'
         )
-    if package in ("tokenizers", "curated_tokenizers"):
+    if package in _TOKENIZERS:
         return MissingFrameworkError(
-            f"A pretrained encoder needs {package}. Run: pip install {package.replace('_', '-')}"
+            f'A pretrained encoder needs {package}. Run: pip install "{_TOKENIZERS[package]}"'
         )
     if "onnx" in package:
         return MissingFrameworkError(

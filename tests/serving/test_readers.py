@@ -13,6 +13,7 @@ from tests.spacy.tiny_models import FAMILIES, WIDTH, write_model
 from thinc_shims import LoadError, ShimError
 from thinc_shims.serving import architecture, foreign
 from thinc_shims.shims.shim import fill
+from thinc_shims.spacy.word_pieces import load_tokenizer
 
 from .pipelines import ENCODERS, STRIDED, TEXTS, curated, hugging_face, initialized
 
@@ -81,3 +82,9 @@ def test_the_golden_encoder_gives_its_vectors_and_a_later_version_is_refused():
     model.attrs["settings"] = json.dumps({"version": 2})
     with pytest.raises(LoadError, match="format version 2"):
         model.predict(docs)
+
+
+def test_a_tokenizers_without_offsets_is_named(monkeypatch):
+    monkeypatch.setattr("tokenizers.Encoding", object)
+    with pytest.raises(ImportError, match='pip install "tokenizers<1"'):
+        load_tokenizer(b"{}")

@@ -7,6 +7,7 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from thinc_shims import __version__
 from thinc_shims.spacy.requirements import distributions_of, packages_of, with_requirements
 
 from .foreign import CURATED, HUGGING_FACE
@@ -36,6 +37,8 @@ def served_meta(
     meta = copy.deepcopy(nlp.meta)
     own = (x for model in models_of(nlp).values() for x in packages_of(model))
     meta["requirements"] = with_requirements(kept, {"onnx", "onnxruntime", *tokenizers, *own})
+    # The extra bounds what must be bounded, so a later release can lift that for old exports too.
+    meta["requirements"].append(f"thinc-shims[serve]>={__version__}")
     meta[MARK] = {"int8": int8}
     for key in ("pipeline", "components", "disabled"):
         meta[key] = [name for name in meta[key] if name not in plan.dropped]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 
 from thinc_shims.arrays import Array, module_of
-from thinc_shims.framework import require
+from thinc_shims.spacy.word_pieces import load_tokenizer
 
 from .reading import Reading
 
@@ -16,9 +16,7 @@ class SpanReader:
 
     def __init__(self, settings: dict[str, Any], tokenizer: bytes) -> None:
         self._settings = settings
-        self._tokenizer = require("tokenizers").Tokenizer.from_buffer(tokenizer)
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = load_tokenizer(tokenizer)
         self._tokenizer.encode_special_tokens = settings["split_special_tokens"]
 
     def __call__(self, docs: Sequence[Any]) -> Reading:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from thinc_shims.errors import MissingFrameworkError
 from thinc_shims.framework import require
 
 # The tokenizer reads about this many tokens at once, since it needs much memory for each letter.
@@ -26,13 +27,25 @@ class Pieces(NamedTuple):
     """The number of pieces in each document."""
 
 
+def load_tokenizer(tokenizer_json: bytes) -> Any:
+    """Make a tokenizer that neither truncates nor pads."""
+    tokenizers = require("tokenizers")
+    if not hasattr(tokenizers.Encoding, "offsets"):
+        raise MissingFrameworkError(
+            f"tokenizers {tokenizers.__version__} doesn't say where in a text each piece lies. "
+            'Run: pip install "tokenizers<1"'
+        )
+    tokenizer = tokenizers.Tokenizer.from_buffer(tokenizer_json)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 class PieceEncoder:
     """A tokenizer that gives each piece to one token."""
 
     def __init__(self, tokenizer_json: bytes) -> None:
-        self._tokenizer = tokenizer = require("tokenizers").Tokenizer.from_buffer(tokenizer_json)
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
+        self._tokenizer = tokenizer = load_tokenizer(tokenizer_json)
         tokenizer.encode_special_tokens = True  # A "[SEP]" in a text is text.
         sample = tokenizer.encode("a 1 .")
         text = [index for index, each in enumerate(sample.sequence_ids) if each is not None] or [1]
