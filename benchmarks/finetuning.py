@@ -37,14 +37,15 @@ def batch() -> tuple[dict[str, numpy.ndarray], numpy.ndarray]:
 
 
 def our_run(recipe: str) -> tuple[Step, thinc_shims.Checkpoint]:
+    settings = example.RECIPES[recipe]
     model = example.make_model(example.load_encoder(MODEL, recipe), CLASSES, recipe)
-    optimizer, data = example.make_optimizer(example.HEAD_RATE), batch()
+    optimizer, data = example.make_optimizer(settings.head_rate), batch()
     checkpoint = thinc_shims.Checkpoint(model=model, optimizer=optimizer)
-    return lambda: example.update(model, optimizer, *data), checkpoint
+    return lambda: example.update(model, optimizer, *data, settings.label_smoothing), checkpoint
 
 
 def torch_step(recipe: str) -> Step:
-    encoder = example.load_encoder(MODEL, recipe).train()
+    encoder, settings = example.load_encoder(MODEL, recipe).train(), example.RECIPES[recipe]
     width = encoder.config.hidden_size
     head = torch.nn.Sequential(
         torch.nn.LayerNorm(width), torch.nn.Dropout(0.1), torch.nn.Linear(width, CLASSES)
@@ -59,18 +60,18 @@ def torch_step(recipe: str) -> Step:
             "lr": rate,
             "weight_decay": example.DECAY * decays,
         }
-        for part, rate in ((encoder, example.ENCODER_RATES[recipe]), (head, example.HEAD_RATE))
+        for part, rate in ((encoder, settings.encoder_rate), (head, settings.head_rate))
         for decays in (True, False)
     ]
     trained = [weight for group in groups for weight in group["params"]]
     optimizer = torch.optim.AdamW([group for group in groups if group["params"]], fused=True)
-    X, truth = batch()
+    (X, truth), loss = batch(), torch.nn.CrossEntropyLoss(label_smoothing=settings.label_smoothing)
 
     def step() -> None:
         inputs = {name: torch.from_numpy(array) for name, array in X.items()}
         states, mask = encoder(**inputs).last_hidden_state, inputs["attention_mask"][..., None]
         logits = head((states * mask).sum(1) / mask.sum(1))
-        torch.nn.functional.cross_entropy(logits, torch.from_numpy(truth)).backward()
+        loss(logits, torch.from_numpy(truth)).backward()
         torch.nn.utils.clip_grad_norm_(trained, example.MAX_NORM, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
@@ -89,10 +90,10 @@ def peak_megabytes(recipe: str, is_ours: bool) -> float:
 def recipes() -> None:
     peaks = {}
     # A child starts with its parent's peak, so these come before this process has a model.
-    for case in itertools.product(example.ENCODER_RATES, (True, False)):
+    for case in itertools.product(example.RECIPES, (True, False)):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             peaks[case] = pool.apply(peak_megabytes, case)
-    for recipe in example.ENCODER_RATES:
+    for recipe in example.RECIPES:
         step, checkpoint = our_run(recipe)
         times = interleaved({"ours": step, "torch": torch_step(recipe)}, rounds=21, calls=3)
         taken = f"{milliseconds(times, 'ours')} / {milliseconds(times, 'torch')}"

@@ -4,7 +4,7 @@ import argparse
 import math
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 from finetune import batches, mean_of_tokens
@@ -16,8 +16,20 @@ from transformers import AutoModel, AutoTokenizer
 
 import thinc_shims
 
-HEAD_RATE, DECAY, MAX_NORM = 5e-3, 0.01, 1.0
-ENCODER_RATES = {"full": 2e-4, "half": 3e-4, "lora": 2e-3}
+
+class Recipe(NamedTuple):
+    encoder_rate: float
+    head_rate: float
+    epochs: int
+    label_smoothing: float = 0.0
+
+
+DECAY, MAX_NORM = 0.01, 1.0
+RECIPES = {
+    "full": Recipe(2e-4, 1e-3, 3, label_smoothing=0.1),
+    "half": Recipe(3e-4, 5e-3, 2),
+    "lora": Recipe(2e-3, 5e-3, 2),
+}
 
 
 def load_encoder(name: str, recipe: str) -> Any:
@@ -33,7 +45,9 @@ def load_encoder(name: str, recipe: str) -> Any:
 def make_model(encoder: Any, classes: int, recipe: str) -> Model:
     width = encoder.config.hidden_size
     head = chain(LayerNorm(width), Dropout(0.1), Linear(classes, width)).initialize()
-    wrapped = thinc_shims.wrap(encoder, lr_scale=ENCODER_RATES[recipe] / HEAD_RATE)
+    wrapped = thinc_shims.wrap(
+        encoder, lr_scale=RECIPES[recipe].encoder_rate / RECIPES[recipe].head_rate
+    )
     model = chain(Model("mean", mean_of_tokens, layers=[wrapped]), head)
     thinc_shims.param_group(model, ["*.bias", "*LayerNorm*", "*/b", "*/G"], L2=0.0)
     if recipe == "half":
@@ -46,9 +60,10 @@ def make_optimizer(rate: Any) -> Any:
     return thinc_shims.Adam(rate, L2=DECAY, grad_clip=0.0, use_averages=False)
 
 
-def update(model: Model, optimizer: Any, X: Any, truth: numpy.ndarray) -> None:
+def update(model: Model, optimizer: Any, X: Any, truth: numpy.ndarray, smoothing: float) -> None:
     logits, backprop = model.begin_update(X)
-    backprop((model.ops.softmax(logits) - to_categorical(truth, logits.shape[1])) / len(truth))
+    wanted = to_categorical(truth, logits.shape[1], label_smoothing=smoothing)
+    backprop((model.ops.softmax(logits) - wanted) / len(truth))
     thinc_shims.clip_grad_norm(model, MAX_NORM)
     model.finish_update(optimizer)
     optimizer.step_schedules()
@@ -65,12 +80,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", type=Path, help="the CSV to train on")
     parser.add_argument("test", type=Path, help="the CSV to score on")
-    parser.add_argument("--recipe", choices=ENCODER_RATES, default="full")
+    parser.add_argument("--recipe", choices=RECIPES, default="full")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--epochs", type=int, help="by default the recipe's")
     parser.add_argument("--output", type=Path, help="a folder for the checkpoint and the encoder")
     add_csv_options(parser)
     args = parser.parse_args(argv)
+    if args.epochs is None:
+        args.epochs = RECIPES[args.recipe].epochs
     if args.epochs <= 0:
         parser.error("--epochs must be above 0")
     return args
@@ -94,12 +111,12 @@ def main(argv: list[str] | None = None) -> Model:
 
     thinc_shims.fix_random_seed(0)
     model = make_model(encoder := load_encoder(args.model, args.recipe), len(labels), args.recipe)
-    steps = args.epochs * math.ceil(len(train) / 32)
-    optimizer = make_optimizer(warmup_linear(HEAD_RATE, steps // 10, steps))
+    recipe, steps = RECIPES[args.recipe], args.epochs * math.ceil(len(train) / 32)
+    optimizer = make_optimizer(warmup_linear(recipe.head_rate, steps // 10, steps))
     checkpoint = thinc_shims.Checkpoint(model=model, optimizer=optimizer)
     epochs = (batch for _ in range(args.epochs) for batch in batches(train, 32))
     for batch in tqdm(epochs, total=steps, unit="batch"):
-        update(model, optimizer, *encode(batch))
+        update(model, optimizer, *encode(batch), recipe.label_smoothing)
 
     encoded = map(encode, batches(test, 32))
     right = sum((model.predict(X).argmax(1) == truth).sum() for X, truth in encoded)

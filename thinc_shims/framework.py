@@ -27,6 +27,8 @@ FRAMEWORK_NAMES = (
 
 _FOLDER = f"{__package__}.frameworks"
 
+_RUNNERS = ("onnx", "onnxruntime")
+_EXPORTERS = ("jax2onnx", "onnx_ir", "onnxscript", "tf2onnx")
 _TOKENIZERS = {"tokenizers": "tokenizers<1", "curated_tokenizers": "curated-tokenizers"}
 
 ClassName = tuple[str, str]  # A top-level package, and the name of a class inside it.
@@ -202,18 +204,18 @@ def require(name: str) -> ModuleType:
 def missing_package(error: ModuleNotFoundError) -> MissingFrameworkError:
     """Turn a failed import into an error that says what to install."""
     package = (error.name or "").partition(".")[0]
-    if package in ("onnx", "onnxruntime"):
+    if package in _RUNNERS:
         return MissingFrameworkError(
             f'ONNX models need {package}. Run: pip install "thinc-shims[serve]" to run them, or '
             'pip install "thinc-shims[export]" to write them too'
         )
+    if package in _EXPORTERS:
+        return MissingFrameworkError(
+            f'Exporting needs {package}. Run: pip install "thinc-shims[export]"'
+        )
     if package in _TOKENIZERS:
         return MissingFrameworkError(
             f'A pretrained encoder needs {package}. Run: pip install "{_TOKENIZERS[package]}"'
-        )
-    if "onnx" in package:
-        return MissingFrameworkError(
-            f'Exporting needs {package}. Run: pip install "thinc-shims[export]"'
         )
     if package in ("transformers", "peft"):
         return MissingFrameworkError(

@@ -12,6 +12,7 @@ from thinc_shims.exporting.rules import RULES
 
 from . import covered
 from .artifacts import FORMATS, assert_exports
+from .test_text_layers import LAYERS as TEXT_LAYERS
 
 PAGE = (ROOT / "docs/export.md").read_text("utf-8")
 
@@ -126,7 +127,8 @@ def test_the_table_lists_the_layers_that_have_rules_and_are_tested():
     listed = {name for row in table("Thinc")[1:] for name in re.findall(r"`(\w+)`", row[1])}
     homes = {getattr(api, name).__module__ for name in listed - {"clone"}}
     assert homes == {x.__module__ for x in RULES if x.__module__.startswith("thinc.")}
-    tested = [layer for make in (over_arrays, over_sequences) for layer in make().walk()]
+    makers = (over_arrays, over_sequences, *(make for make, _ in TEXT_LAYERS.values()))
+    tested = [layer for make in makers for layer in make().walk()]
     assert homes == {layer._func.__module__ for layer in tested}
 
 

@@ -55,7 +55,7 @@ def in_thinc():
 
 def large_floats(path):
     graph = onnx.load(path).graph
-    constants = [x.attribute[0].t for x in graph.node if x.op_type == "Constant"]
+    constants = [x.t for node in graph.node for x in node.attribute if x.HasField("t")]
     arrays = map(numpy_helper.to_array, (*graph.initializer, *constants))
     return [x.shape for x in arrays if x.dtype.kind == "f" and x.size >= 1024]
 
@@ -66,7 +66,7 @@ def error(found, expected):
 
 @pytest.mark.parametrize("make", [in_torch, in_keras, in_jax, in_paddle, in_thinc])
 def test_all_products_and_tables_are_quantized_by_us_and_by_onnxruntime(make, tmp_path, capsys):
-    model, other = make().initialize(IDS), IDS[::-1, 2:] // 2
+    model, other = make().initialize(IDS), IDS[:0:-1] // 2
     export(model, tmp_path / "float.onnx", IDS)
     quantize_dynamic(tmp_path / "float.onnx", tmp_path / "theirs.onnx", reduce_range=True)
     capsys.readouterr()

@@ -55,7 +55,14 @@ LAYERS = {
         ),
         items(floats),
     ),
-    "list2array": (lambda: T.chain(T.list2array(), T.Linear(3)), items(floats)),
+    "list2array": (
+        lambda: T.chain(
+            T.with_list(T.with_cpu(T.noop(), T.NumpyOps())),
+            T.list2array(),
+            T.resizable(T.Linear(3), None),
+        ),
+        items(floats),
+    ),
 }
 
 

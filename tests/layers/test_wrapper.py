@@ -24,7 +24,8 @@ def test_thincs_names_take_thincs_arguments(name):
     ("call", "message"),
     [
         (lambda: ts.wrap(nn.Linear), "instance"),
-        (lambda: ts.wrap("model.pt"), "builtins.str"),
+        (lambda: ts.wrap("model.pt"), "must end in .onnx"),
+        (lambda: ts.wrap(3), "builtins.int"),
         (lambda: ts.wrap(nn.ReLU(), nO=0), "nO must be"),
         (lambda: ts.wrap(nn.ReLU(), dropout=1.5), "dropout rate"),
         (lambda: ts.wrap(nn.ReLU(), convert_inputs=1), "convert_inputs must be"),

@@ -203,7 +203,7 @@ def test_spacy_transformers_counts_in_parameters_groups_and_checkpoints(paths, b
     model = ts.freeze(nlp.get_pipe("transformer").model, "*embeddings.*")
     ts.param_group(model, "*.layer.0.*", lr_scale=0.0)
     before, adam = {path: x.copy() for path, x in ts.parameters(model).items()}, Adam(0.01)
-    for _ in range(2):  # The tagger starts with zeros, and so passes no gradient on.
+    for _ in range(3):  # The tagger starts with zeros, and a listener's gradient comes a step late.
         nlp.update(corpus.examples(nlp), sgd=adam)
     changed = [path for path, x in ts.parameters(model).items() if (x != before[path]).any()]
     assert changed == [path for path in before if ".layer.1." in path] != []

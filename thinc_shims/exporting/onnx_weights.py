@@ -60,6 +60,7 @@ class _Product(NamedTuple):
 
 def expose_weights(graph: onnx.GraphProto, untie: bool = False) -> None:
     """Rewrite the products. A weight that is needed in two forms is left, unless to `untie` it."""
+    _fold_shapes(graph)
     prune(graph)
     constants = _Constants(graph)
     found = {i: x for i, node in enumerate(graph.node) if (x := _product(node, constants))}
@@ -83,6 +84,17 @@ def expose_weights(graph: onnx.GraphProto, untie: bool = False) -> None:
         for added in reversed(g.nodes[first:]):
             graph.node.insert(index, added)
     prune(graph)
+
+
+def _fold_shapes(graph: onnx.GraphProto) -> None:
+    """Write out the shapes of weights, for whose sake a quantizer would keep their floats too."""
+    shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Shape" and node.input[0] in shapes:
+            options = attributes_of(node)
+            sizes = shapes[node.input[0]][options.get("start") : options.get("end")]
+            value = numpy_helper.from_array(numpy.array(sizes, "int64"))
+            node.CopyFrom(onnx.helper.make_node("Constant", [], list(node.output), value=value))
 
 
 def _position(matrix: numpy.ndarray, forms: list[numpy.ndarray]) -> int:

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from thinc_shims.exporting import onnx_rounding
 from thinc_shims.exporting.onnx_builder import Constants, NodeBuilder, Rewrite, attributes_of
 from thinc_shims.exporting.onnx_resizing import Axis
+from thinc_shims.framework import require
 
 
 class _Builder(NodeBuilder):
@@ -52,7 +53,23 @@ def _resize_nearest(g: NodeBuilder, node: Any, x: str, sizes: str) -> str:
     return x
 
 
+# tf2onnx takes an Einsum apart into reshapes, behind which no quantizer finds the weight. Under
+# this name one passes through its optimizers whole.
+_WEIGHT_EINSUM = "WeightEinsum"
+
+
+def _einsum(graph: Any, node: Any, *_: Any, **options: Any) -> None:
+    require("tf2onnx.onnx_opset.math").Einsum.version_12(graph, node, **options)
+    if node.type == "Einsum" and any(each.is_const() for each in node.inputs):
+        node.type = _WEIGHT_EINSUM
+
+
+def _name_einsum(g: NodeBuilder, node: onnx.NodeProto, constants: Constants) -> None:
+    node.op_type = "Einsum"
+
+
 HANDLERS = {
+    "Einsum": (_einsum, []),
     "Erfc": _handler(lambda g, node, x: g.Sub(1.0, g.Erf(x))),  # Keras's GELU uses it.
     "FloorDiv": _handler(_floor_divide),
     "FloorMod": _handler(lambda g, node, x, y: onnx_rounding.remainder(g, x, y)),
@@ -84,4 +101,5 @@ def _slice(g: NodeBuilder, node: onnx.NodeProto, constants: Constants) -> None:
 REWRITES: dict[str, Rewrite] = {
     **dict.fromkeys(("AveragePool", "Conv", "MaxPool"), _window),
     "Slice": _slice,
+    _WEIGHT_EINSUM: _name_einsum,
 }
