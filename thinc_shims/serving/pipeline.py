@@ -9,6 +9,7 @@ from typing import Any
 import spacy
 import srsly
 from spacy.pipeline.tok2vec import Tok2Vec
+from spacy.tokens import Doc
 from thinc.api import Config
 
 from thinc_shims.errors import ShimError, listed
@@ -111,11 +112,9 @@ def _check_runs(folder: Path) -> None:
         try:
             docs = list(map(component, docs))
         except Exception as error:
+            why = ", which has no Doc._.trf_data" * Doc.has_extension("trf_data")
             with naming(name):
-                raise ShimError(
-                    f"it fails in the export, which has no Doc._.trf_data. "
-                    f"{type(error).__name__}: {error}"
-                ) from error
+                raise ShimError(f"it fails in the export{why}. {error!r}") from error
 
 
 def _notes(nlp: Any, plan: Plan) -> Iterator[str]:
