@@ -76,7 +76,13 @@ def address_of(array: Array) -> int:
 
 def span_of(array: Array) -> Span | None:
     """Return where a C-contiguous float32 array lies, and None for any other."""
-    return (address_of(array), array.shape, device_of(array)) if is_plain(array) else None
+    if array.dtype != FLOAT32 or not array.flags.c_contiguous:
+        return None
+    return (
+        address_of(array),
+        array.shape,
+        None if type(array) is numpy.ndarray else device_of(array),
+    )
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: numpy.dtype, device: Device = None) -> Array:

@@ -9,7 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import numpy
 from thinc.types import ArgsKwargs
+from thinc.util import is_xp_array
 
 from thinc_shims import pytree
 from thinc_shims.arrays import FLOAT32, Array, Span, aligned_copy, span_of
@@ -107,6 +109,10 @@ class Internals(ABC):
     def held_tensor(self, handle: Any) -> Any:
         """Return a variable's held gradient in the form that `gradient_span` takes."""
         return self.backend.held_gradient(handle)
+
+    def drop_held_gradients(self, handles: Sequence[Any]) -> None:
+        for handle in handles:
+            self.backend.hold_gradient(handle, None)
 
     def gradient_span(self, gradient: Any) -> Span | None:
         return span_of(gradient)
@@ -249,7 +255,9 @@ class BuiltinBackend(Backend, Internals):
         return self.framework.runtime.survive_fork(self)
 
     def as_array(self, gradient: Any) -> Array:
-        return gradient if isinstance(gradient, RowGradient) else super().as_array(gradient)
+        if type(gradient) is numpy.ndarray or type(gradient) is RowGradient:
+            return gradient
+        return gradient if is_xp_array(gradient) else self.to_array(gradient)
 
     def freeze(self, handle: Any) -> None:
         self.set_frozen([handle], True)

@@ -1,7 +1,8 @@
 """The rule of Thinc's stock `Optimizer`, for all tensors in one kernel."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy
@@ -53,8 +54,13 @@ def fused_step(
         return _step(optimizer, tensors, passes, groups, rate_scale)
 
 
+def _table(rows: Iterable[Sequence[int]], count: int) -> numpy.ndarray:
+    """Do as `numpy.array`, in half its time."""
+    return numpy.fromiter(itertools.chain.from_iterable(rows), numpy.int64).reshape(count, -1)
+
+
 def _passes(rows: Sequence[Sequence[int]], device: devices.Device, pool: threads.Pool) -> Any:
-    table = numpy.array(rows, numpy.int64)
+    table = _table(rows, len(rows))
     if device is None:
         return cpu.Passes(table, pool)
     from . import cuda
@@ -88,16 +94,16 @@ def _step(
         strict=True,
     )
     counts = [optimizer.nr_update[key] + 1 for key in keys]
-    cases = list(zip(counts, groups, strict=True))
-    rules = {case: _settings(optimizer, *case, rate_scale) for case in set(cases)}
-    clip = optimizer.grad_clip
-    settings = [
-        (*rules[case], clip / norm if clip and norm >= clip else 1.0)
-        for case, norm in zip(cases, map(math.sqrt, squares), strict=True)
-    ]
+    clip, rules = optimizer.grad_clip, dict[tuple[int, ParamGroup], tuple[float, ...]]()
+    settings: list[float] = []
+    for case, norm in zip(zip(counts, groups, strict=True), map(math.sqrt, squares), strict=True):
+        if (rule := rules.get(case)) is None:
+            rule = rules[case] = _settings(optimizer, *case, rate_scale)
+        settings += rule
+        settings.append(clip / norm if clip and norm >= clip else 1.0)
     passes.update(
-        numpy.array(list(states), numpy.int64),
-        numpy.array(settings, FLOAT32),
+        _table(states, len(keys)),
+        numpy.fromiter(settings, FLOAT32).reshape(len(keys), -1),
         Shared(*map(float, (optimizer.b1, optimizer.b2, optimizer.eps))),
     )
     optimizer.nr_update.update(zip(keys, counts, strict=True))

@@ -70,6 +70,13 @@ def step_tensors(
     return _fused().fused_step(optimizer, tensors, pool, groups)
 
 
+def addresses_of(*columns: Sequence[Array]) -> list[Any]:
+    """Make the rows of `Tensors` from the weights, the gradients and the results, on the CPU."""
+    address = _fused().kernels.address
+    places = [map(address, map(numpy.ndarray.ravel, arrays)) for arrays in columns]
+    return list(zip([array.size for array in columns[0]], *places, strict=True))
+
+
 def squared_norm(arrays: Sequence[Array], pool: threads.Pool = threads.POOL) -> float:
     """Sum the squares of all values, in float64."""
     by_device: dict[devices.Device, list[Array]] = {}

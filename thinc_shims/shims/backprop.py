@@ -80,7 +80,11 @@ class Backprop:
             full(backend, tensor.shape, 0) if gradient is None else gradient
             for tensor, gradient in zip(inputs, d_inputs, strict=True)
         ]
-        result = pytree.replace(self.inputs, backend.is_tensor, filled)
+        given = self.inputs
+        if len(given.args) == len(inputs) == 1 and given.args[0] is inputs[0] and not given.kwargs:
+            result = ArgsKwargs((filled[0],), {})
+        else:
+            result = pytree.replace(given, backend.is_tensor, filled)
         if not retain_graph:
             self.tape.close()
             self.tape = self.pullback = self.inputs = self.outputs = None  # type: ignore[assignment]

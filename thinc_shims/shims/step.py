@@ -6,9 +6,10 @@ through `Weights.store`.
 
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import numpy
 from thinc.optimizers import Optimizer
 
 from thinc_shims import devices
@@ -17,7 +18,14 @@ from thinc_shims.devices import device_of, moved
 from thinc_shims.errors import ShimError
 from thinc_shims.optimizers.groups import DEFAULT_GROUP, ParamGroup, drop_state
 from thinc_shims.optimizers.sparse import RowAverages
-from thinc_shims.optimizers.step import Update, check_group, is_fused, step, step_tensors
+from thinc_shims.optimizers.step import (
+    Update,
+    addresses_of,
+    check_group,
+    is_fused,
+    step,
+    step_tensors,
+)
 from thinc_shims.optimizers.table import Key, Tensors
 from thinc_shims.row_gradient import RowGradient
 
@@ -58,20 +66,21 @@ def _step(weights: Weights, optimizer: Callable[..., Any], groups: Groups) -> li
     averages = getattr(optimizer, "averages", None)
     if averages and RowAverages in map(type, map(averages.get, map(_key_of, weights.trainable))):
         make_averages_dense(weights, optimizer, [x for x in weights.trainable if x not in sparse])
-    is_free = backend.in_place and not weights.overlapping() and not Tape.reading(weights.slots)
-    if is_free and not sparse and is_fused(optimizer) and (found := _by_address(weights)):
-        slots, tensors = found
+    locate = _in_place if backend.in_place else _into_new_arrays
+    if not sparse and is_fused(optimizer) and (found := locate(weights)):
+        slots, tensors, _values, results = found
         weights.deferred.cancel()
         each = [groups.get(slot, DEFAULT_GROUP) for slot in slots] if groups else None
         refused = step_tensors(optimizer, tensors, weights.runtime.pool, each)
+        if results and not refused:
+            weights.replace(results)
     elif gradients := _gradients(weights, sparse):
         slots = list(gradients)
         refused = _step_arrays(weights, optimizer, gradients, groups)
     else:
         return []
     backend.fence()
-    for slot in slots:
-        weights.set_gradient(slot, None)
+    weights.drop_gradients(slots)
     if refused:
         return [weights.slots[slot] for slot in slots if slot.key in refused]
     if weights.stepped is not weights.trainable:
@@ -80,8 +89,39 @@ def _step(weights: Weights, optimizer: Callable[..., Any], groups: Groups) -> li
     return []
 
 
-def _by_address(weights: Weights) -> tuple[list[Slot], Tensors] | None:
+class _Located(NamedTuple):
+    slots: list[Slot]
+    tensors: Tensors
+    values: Sequence[Array] = ()
+    """The arrays whose addresses are in use, which must stay alive."""
+
+    results: dict[Slot, Array] | None = None
+
+
+def _into_new_arrays(weights: Weights) -> _Located | None:
+    """Do as `_in_place`, on the CPU, for a framework whose memory must not be written."""
+    slots = [slot for slot in weights.trainable if slot.gradient is not None]
+    if not slots:
+        return None
+    values = weights.internals.read_all([slot.handle for slot in slots])
+    gradients: list[Any] = [slot.gradient for slot in slots]
+    shapes = [value.shape for value in values]
+    for array, shape in zip(values + gradients, 2 * shapes, strict=True):
+        is_dense = type(array) is numpy.ndarray and array.shape == shape and array.size
+        if not (is_dense and array.dtype == FLOAT32 and array.flags.c_contiguous):
+            return None
+    results = [aligned_empty(shape, FLOAT32) for shape in shapes]
+    for slot in slots:
+        slot.master = None
+    rows = addresses_of(values, gradients, results)
+    tensors = Tensors(list(map(_key_of, slots)), shapes, rows, None)
+    return _Located(slots, tensors, values, dict(zip(slots, results, strict=True)))
+
+
+def _in_place(weights: Weights) -> _Located | None:
     """Locate the weights that have gradients. The result is None if one of them needs more care."""
+    if weights.overlapping() or Tape.reading(weights.slots):
+        return None
     internals, slots, shapes, rows = weights.internals, [], [], []
     span, gradient_span = internals.span, internals.gradient_span
     is_held, places = weights.backend.keeps_gradients, set()
@@ -100,7 +140,7 @@ def _by_address(weights: Weights) -> tuple[list[Slot], Tensors] | None:
         places.add(value[2])
     if len(places) != 1:
         return None
-    return slots, Tensors([slot.key for slot in slots], shapes, rows, places.pop())
+    return _Located(slots, Tensors(list(map(_key_of, slots)), shapes, rows, places.pop()))
 
 
 def _gradients(weights: Weights, sparse: set[Slot]) -> dict[Slot, Any]:

@@ -249,6 +249,13 @@ class Weights:
         else:
             self.backend.hold_gradient(slot.handle, array)
 
+    def drop_gradients(self, slots: list[Slot]) -> None:
+        if self.backend.keeps_gradients:
+            self.internals.drop_held_gradients([slot.handle for slot in slots])
+        else:
+            for slot in slots:
+                slot.gradient = None
+
     def accumulate(self, gradients: Iterable[tuple[Any, Any]]) -> None:
         """Add a backward pass's gradients to those of the step.
 
@@ -259,9 +266,11 @@ class Weights:
                 self.refresh()
                 slot = SLOTS[id(handle)]
             array = self.backend.as_array(tensor)
-            if isinstance(array, RowGradient) and isinstance(slot.gradient, RowGradient):
+            if slot.gradient is None:
+                pass
+            elif isinstance(array, RowGradient) and isinstance(slot.gradient, RowGradient):
                 array = slot.gradient + array
-            elif slot.gradient is not None:
+            else:
                 total = self.gather(slot, self.gradient(slot))
                 array = array.dense() if isinstance(array, RowGradient) else array
                 total += moved(array, device_of(total))

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -75,6 +76,14 @@ class TorchBackend(Autocasting):
 
     def variables(self) -> Sequence[Variable]:
         return self.contents.variables
+
+    # A handle is its tensor here, which saves the step several calls for each weight.
+    span = Autocasting.gradient_span  # type: ignore[assignment]
+    held_tensor = staticmethod(operator.attrgetter("grad"))  # type: ignore[assignment]
+
+    def drop_held_gradients(self, handles: Sequence[Any]) -> None:
+        for tensor in handles:
+            tensor.grad = None
 
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
         first = self.contents.first_float
