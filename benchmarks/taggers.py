@@ -21,7 +21,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 STEPS, WORDS = 300, 250
 ENCODER_RATE, HEAD_RATE = 2e-4, 5e-3
 
-# spacy-transformers has one rate for all, and did no better with a lower or a higher one.
+# spacy-transformers has one rate for all. At a constant rate, 2e-4 was the best that was tried.
 RATES = {"ours": HEAD_RATE, "peer": ENCODER_RATE}
 
 
