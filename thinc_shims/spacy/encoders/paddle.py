@@ -20,6 +20,7 @@ class PaddleCNN(nn.Layer):
 
     def forward(self, X: paddle.Tensor, mask: paddle.Tensor) -> paddle.Tensor:
         real = mask.unsqueeze(2).astype(X.dtype)
-        for conv, norm in zip(self.convs, self.norms, strict=True):
+        # Paddle rewrites this for an export, and its own zip takes no `strict`.
+        for conv, norm in zip(self.convs, self.norms):  # noqa: B905
             X = X + self.dropout(nn.functional.relu(conv(norm(X) * real)))
         return X
