@@ -45,8 +45,11 @@ def paddle_model(count: int) -> Model:
 def keras_model(count: int) -> Model:
     import keras
 
-    layers = [keras.layers.Dense(4) for _ in range(count // 2)]
-    return wrap(keras.Sequential([keras.Input((4,)), *layers]))
+    # In blocks, since Keras can't build a chain of 1,000 layers within Python's recursion limit.
+    blocks = [
+        keras.Sequential([keras.layers.Dense(4) for _ in range(10)]) for _ in range(count // 20)
+    ]
+    return wrap(keras.Sequential([keras.Input((4,)), *blocks]))
 
 
 def add_biases(biases: list, X):

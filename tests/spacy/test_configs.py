@@ -216,13 +216,19 @@ def test_a_missing_framework_in_a_config_gives_the_install_command(paths, tmp_pa
 
 
 def test_every_entry_point_resolves():
+    from transformers import BertConfig
+
+    tiny = BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1)
+    arguments = {"thinc_shims.TransformerEncoder.v1": (tiny.to_json_string(), 4)}
     points = metadata.distribution("thinc-shims").entry_points
     assert len(points) >= 9
     for point in points:
         target = point.load()
         assert callable(target)
         if point.group == "thinc_shims_models":
-            assert ts.wrap(None).from_bytes(ts.wrap(target(4)).to_bytes()).shims[0].module
+            module = target(*arguments.get(point.name, (4,)))
+            loaded = ts.wrap(None).from_bytes(ts.wrap(module).to_bytes())
+            assert type(loaded.shims[0].module) is type(module)
 
 
 def test_the_csv_converter_writes_a_textcat_corpus(tmp_path, monkeypatch):
