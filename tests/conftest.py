@@ -52,13 +52,17 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("kit", names, indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)  # It marks tests, before pytest selects by their marks.
 def pytest_collection_modifyitems(items):
     def is_wanted(item):
         name = item.callspec.params.get("kit") if hasattr(item, "callspec") else None
         if item.get_closest_marker("gpu") and os.environ.get("THINC_SHIMS_TEST_DEVICE") != "gpu":
             return False
         markers = name and getattr(kits.load(name), "MARKERS", None)
-        return not markers or any(map(item.get_closest_marker, markers))
+        if not markers or any(map(item.get_closest_marker, markers)):
+            return True
+        item.add_marker("slow")
+        return item.path.parent.name == "conformance" and hasattr(kits.load(name), "REST_IS_SLOW")
 
     # The slowest files go first, so that the workers finish together.
     slow = ("test_configs.py", "test_other_backends.py", "test_pipelines.py")

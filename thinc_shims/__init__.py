@@ -22,6 +22,9 @@ if importlib.util.find_spec("cupy") is not None:
         for _variable in _framework.environment.items():
             os.environ.setdefault(*_variable)
 
+for _framework in framework.imported_frameworks():
+    _framework.when_imported()
+
 if TYPE_CHECKING:
     from . import registry as registry
     from .backend.contract import Backend as Backend

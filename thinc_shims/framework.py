@@ -9,7 +9,7 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -53,11 +53,17 @@ class Framework:
     file_suffixes: tuple[str, ...] = ()
     """The endings of the files that `wrap` takes by their path."""
 
+    ways_in: Mapping[ClassName, str] = dataclasses.field(default_factory=dict)
+    """What to wrap in place of each of its objects that users may take for a model."""
+
     layer_name: str = ""
     """The name that Thinc gives its own wrapper for it, if that is another."""
 
     import_advice: str = ""
     """What to do if it is installed, but can't be imported without the package `{missing}`."""
+
+    when_imported: Callable[[], None] = lambda: None
+    """What to do if it has been imported when this package is."""
 
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Environment variables that keep it from taking most of a GPU's memory."""
@@ -172,13 +178,18 @@ def frameworks_of_class(cls: type) -> list[Framework]:
     return list(dict.fromkeys(found))
 
 
+def class_names(cls: type) -> list[ClassName]:
+    """Name a class and its bases, the nearest first."""
+    return [(base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__]
+
+
 def passes_through(error: BaseException) -> bool:
     """Tell whether an error must keep its type, because programs catch it and go on.
 
     That holds for running out of memory, and for a framework's control flow. Neither is a fault
     of the input or of the model.
     """
-    bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(error).__mro__}
+    bases = set(class_names(type(error)))
     return is_out_of_memory(error) or any(
         bases.intersection(framework.control_flow_errors) for framework in imported_frameworks()
     )

@@ -46,6 +46,9 @@ def children(obj: Any) -> Mapping[Any, Any] | None:
 def with_children(obj: Any, items: dict[Any, Any]) -> Any:
     """Make a container like `obj` that holds `items`."""
     kind = type(obj)
+    if kind is ArgsKwargs:
+        count = len(obj.args)
+        return ArgsKwargs(tuple(items.values())[:count], dict(list(items.items())[count:]))
     if isinstance(obj, tuple):
         return kind(*items.values()) if hasattr(obj, "_fields") else kind(items.values())
     if isinstance(obj, list):

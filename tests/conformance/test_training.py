@@ -264,6 +264,7 @@ def test_statistics_are_updated_once_in_a_pass_as_in_the_forward(kit):
     close(last, (Y * DY).sum())
 
 
+@pytest.mark.needs("stopping statistics")
 def test_a_batch_norm_that_the_user_stopped_stays_stopped(kit):
     net = kit.Net()
     model = train(wrap(net), Adam())

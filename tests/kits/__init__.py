@@ -24,6 +24,8 @@ COMPILES
     Whether each new shape of input costs a compilation.
 MARKERS (optional)
     Only tests with one of these markers run, where making a model is too slow for all of them.
+REST_IS_SLOW (optional)
+    Whether the conformance tests without those markers run too, in the slow suite.
 LACKS (optional)
     Why the framework lacks a capability, by the name that `@pytest.mark.needs` gives it. Such
     tests are skipped, and CONTRIBUTING.md explains each.
@@ -34,6 +36,7 @@ import importlib.util
 import os
 
 NAMES = ("torch", "keras", "jax", "paddle", "tf_module", "saved_model", "exported", "toy")
+NAMES += ("equinox", "haiku")
 IMMOVABLE = ("tf_module", "saved_model", "exported", "toy")
 
 

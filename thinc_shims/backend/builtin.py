@@ -18,11 +18,11 @@ from thinc_shims.arrays import FLOAT32, Array, Span, aligned_copy, span_of
 from thinc_shims.devices import device_of, moved
 from thinc_shims.framework import Framework, get_framework
 from thinc_shims.row_gradient import RowGradient
+from thinc_shims.strings import DeclaredShape
 
 from .contract import MASKED, Backend, Gradients, Pullback
 from .hooks import StateHooks
 from .modes import UNCHANGED_MODES, TrainingHold
-from .tensors import full
 
 VjpFunction = Callable[[Sequence[Any], Sequence[Any], float, bool], Gradients]
 """A `Pullback` that also takes the loss scale, and whether it may be called again.
@@ -63,6 +63,9 @@ class Internals(ABC):
     is_trainable: ClassVar[bool] = True
     """Whether the framework can train a model at all."""
 
+    takes_strings: ClassVar[bool] = False
+    """Whether the framework has tensors of strings."""
+
     @property
     @abstractmethod
     def backend(self) -> Backend:
@@ -87,6 +90,10 @@ class Internals(ABC):
     @abstractmethod
     def has_option(self, name: str) -> bool:
         """Tell whether the backend takes an option of `wrap`, as an attribute of that name."""
+
+    def string_inputs(self) -> list[DeclaredShape]:
+        """Return the shape of each input that the model declares to be strings."""
+        return []
 
     def scales_loss(self) -> bool:
         """Tell whether a loss scale is of use. It isn't in a type with the range of float32."""
@@ -190,6 +197,14 @@ class Internals(ABC):
     def state_hooks(self) -> StateHooks:
         """Return the link to the code with which the model saves and loads itself."""
         return StateHooks(self.backend)
+
+    def optional_state(self) -> list[str]:
+        """List the keys of the extra state that the first release left out of its data."""
+        return []
+
+    def obstacle_to_rebuilding(self) -> str | None:
+        """Name the part of the model, if there is one, because of which it has no architecture."""
+        return None
 
     # What a checkpoint holds besides the variables
 
@@ -307,7 +322,9 @@ class EagerBackend(BuiltinBackend):
         if len(roots) == len(gradients):
             # A scalar is a loss, and needs no gradient.
             gradients = [
-                full(self, root.shape, 1) if given is None and set(root.shape) <= {1} else given
+                self.to_tensor(aligned_copy(numpy.ones(tuple(root.shape), FLOAT32)))
+                if given is None and set(root.shape) <= {1}
+                else given
                 for root, given in zip(roots, gradients, strict=True)
             ]
         return roots, list(gradients), retain_graph or is_asked

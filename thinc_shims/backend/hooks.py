@@ -203,8 +203,10 @@ class LayerwiseHooks(StateHooks):
         self.load_layers(saved, "", found)
         missing = [path for path, x in self.handles().items() if id(x) not in found.loaded]
         unused = [path for path in saved.shapes if path not in found.used]
+        optional = self.backend.optional_state()
+        lacking = [key for key in own if key not in extra and key not in optional]
         return Differences(
-            [*missing, *found.missing, *[key for key in own if key not in extra]],
+            [*missing, *found.missing, *lacking],
             [*unused, *found.unused, *[key for key in saved.extra if key not in extra]],
         )
 

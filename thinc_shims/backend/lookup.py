@@ -1,9 +1,10 @@
 """Finding the backend for a model, without importing any framework that it doesn't use."""
 
 import functools
+import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from typing import Any
 
@@ -12,6 +13,7 @@ from thinc_shims.framework import (
     FRAMEWORK_NAMES,
     Framework,
     all_frameworks,
+    class_names,
     frameworks_of_class,
     get_framework,
 )
@@ -22,10 +24,18 @@ from .builtin import BuiltinBackend, Internals
 from .contract import Backend
 from .outside import Adapter, default_framework
 
+_WAYS_IN = {
+    ("thinc", "Model"): "It is a Thinc layer already.",
+    ("sklearn", "BaseEstimator"): "Convert it to ONNX with skl2onnx, and pass that file's path.",
+    ("spacy", "Language"): "The model of each component is a Thinc layer already.",
+    ("transformers", "Pipeline"): "Pass its attribute `model`.",
+}
+
 
 def _candidates(module: Any) -> Iterator[type[Backend]]:
     yield from registered(backends).values()
-    for framework in (*frameworks_of_class(type(module)), *_frameworks_of_file(module)):
+    first = module[0] if type(module) is tuple and module else module  # It may come with its state.
+    for framework in (*frameworks_of_class(type(first)), *_frameworks_of_file(module)):
         yield from framework.runtime.backends()
     yield from backends.get_entry_points().values()
 
@@ -50,8 +60,34 @@ def backend_for(module: Any) -> type[Backend]:
         )
     raise ShimError(
         f"Can't wrap a {type(module).__module__}.{type(module).__name__}: it is not a model of "
-        f"{', '.join(FRAMEWORK_NAMES)}, or of a backend in thinc_shims.registry.backends."
+        f"{', '.join(FRAMEWORK_NAMES)}, or of a backend in thinc_shims.registry.backends. "
+        f"{_way_in(module)}".strip()
     )
+
+
+def _way_in(obj: Any) -> str:
+    """Say what to wrap in place of an object that no backend takes."""
+    known = dict(_WAYS_IN)
+    for framework in all_frameworks():
+        known.update(framework.ways_in)
+    for name in class_names(type(obj)):
+        if name in known:
+            return known[name]
+    if isinstance(obj, Mapping):
+        return (
+            "These may be weights. Wrap their model and call load_state_dict, or for JAX use "
+            "JaxWrapper(apply, params)."
+        )
+    if isinstance(obj, list | tuple):
+        return "Wrap each model alone, and join the layers with Thinc's chain."
+    if inspect.ismethod(obj):
+        return "Pass the model itself, or for JAX use JaxWrapper(apply, params)."
+    if callable(obj):
+        return (
+            "For a JAX function use JaxWrapper(apply, params). Put any other into a model of its "
+            "framework."
+        )
+    return ""
 
 
 def backend_among(module: Any, taker: str, *frameworks: str) -> type[Backend]:

@@ -8,7 +8,7 @@ import numpy
 from thinc.types import ArgsKwargs
 from thinc.util import is_xp_array
 
-from thinc_shims import pytree, values
+from thinc_shims import pytree, strings, values
 from thinc_shims.arrays import (
     FLOAT32,
     Array,
@@ -19,10 +19,12 @@ from thinc_shims.arrays import (
 )
 from thinc_shims.errors import LoadError, ShimError
 
+from .builtin import BuiltinBackend
 from .contract import Backend
 
 # A file must not be able to ask for terabytes of example input.
 MAX_EXAMPLE_SIZE = 2**28
+MAX_EXAMPLE_STRINGS = 2**22
 MAX_EXAMPLE_AXES = 32
 MAX_EXAMPLE_TENSORS = 10_000
 
@@ -37,16 +39,24 @@ def to_tensor(backend: Backend, array: Array, dtype: numpy.dtype | None, borrow:
 
 def input_tensor(backend: Backend, array: Array, name: str, borrow: bool = False) -> Any:
     """Check one input array, and make a tensor of it in the type that the model takes."""
-    if array.dtype.kind not in "biuc" and not is_float(array.dtype):
-        raise ShimError(
-            f"{name} has dtype {array.dtype}, but a model takes floats, integers or booleans. "
-            "Convert it to one of these first."
-        )
     if isinstance(array, numpy.ma.MaskedArray):
         raise ShimError(f"{name} is a masked array. Pass its data and its mask as two inputs.")
+    if array.dtype.kind not in "biucf" and not is_float(array.dtype):
+        return _string_tensor(backend, array, name)
     dtype = backend.input_dtype(in_native_order(array.dtype))
     check_integers(array, dtype, name)
     return to_tensor(backend, array, dtype, borrow)
+
+
+def _string_tensor(backend: Backend, array: Array, name: str) -> Any:
+    is_text = strings.holds_strings(array)
+    if is_text and isinstance(backend, BuiltinBackend) and backend.takes_strings:
+        return backend.to_tensor(strings.checked_strings(array, name))
+    others = " Only models that run on TensorFlow, and ONNX files, take strings." if is_text else ""
+    raise ShimError(
+        f"{name} has dtype {array.dtype}, but the model takes floats, integers or booleans. "
+        f"Convert it to one of these first.{others}"
+    )
 
 
 def input_tensors(
@@ -71,13 +81,13 @@ def copied_tensors(backend: Backend, obj: Any) -> Any:
 
 
 def full(backend: Backend, shape: Any, value: int, dtype: numpy.dtype = FLOAT32) -> Any:
-    return backend.to_tensor(aligned_copy(numpy.full(tuple(shape), value, dtype)))
+    return backend.to_tensor(aligned_copy(strings.filled(shape, value, dtype)))
 
 
 def describe_tensors(backend: Backend, obj: Any) -> str:
     """Describe the tensors in `obj`, for a message."""
     arrays = map(backend.to_array, pytree.leaves(obj, backend.is_tensor))
-    return ", ".join(f"{array.dtype} {array.shape}" for array in arrays) or "no tensors"
+    return ", ".join(f"{strings.dtype_name(x.dtype)} {x.shape}" for x in arrays) or "no tensors"
 
 
 def input_spec(backend: Backend, inputs: ArgsKwargs) -> Any:
@@ -88,7 +98,7 @@ def input_spec(backend: Backend, inputs: ArgsKwargs) -> Any:
             return None
         array = value if is_xp_array(value) else backend.to_array(value)
         shape = [size or 1 for size in array.shape]
-        return {values.TAG: "tensor", "dtype": array.dtype.name, "shape": shape}
+        return {values.TAG: "tensor", "dtype": strings.dtype_name(array.dtype), "shape": shape}
 
     try:
         return values.encode({"args": inputs.args, "kwargs": inputs.kwargs}, "X", of_tensor)
@@ -102,12 +112,16 @@ def example_inputs(backend: Backend, spec: Any) -> ArgsKwargs:
 
     def declared(item: dict) -> numpy.ndarray:
         check_example_shapes([item.get("shape")])
-        zero = numpy.zeros((), values.numeric_dtype(item.get("dtype")))
+        is_text = item.get("dtype") == strings.dtype_name(strings.STRING)
+        dtype = strings.STRING if is_text else values.numeric_dtype(item.get("dtype"))
+        zero = strings.filled((), 0, dtype)
         examples.append(numpy.broadcast_to(zero, item["shape"]))
         return examples[-1]
 
     arguments = ArgsKwargs(**values.decode(spec, declared))
     check_example_shapes([array.shape for array in examples])
+    if sum(x.size for x in examples if x.dtype == strings.STRING) > MAX_EXAMPLE_STRINGS:
+        raise _too_large(f"over {MAX_EXAMPLE_STRINGS} strings")
     tensors = (input_tensor(backend, array, "The saved example input") for array in examples)
     return pytree.replace(arguments, is_xp_array, tensors)
 
@@ -123,7 +137,11 @@ def check_example_shapes(shapes: Sequence[Any]) -> None:
         problem = f"over {MAX_EXAMPLE_SIZE} values"
     else:
         return
-    raise LoadError(
+    raise _too_large(problem)
+
+
+def _too_large(problem: str) -> LoadError:
+    return LoadError(
         f"The saved example input has {problem}. Build the model with initialize(X) before loading."
     )
 

@@ -269,6 +269,8 @@ class _Restoring:
         names = {weights.slots[slot]: path for slot, path in sources.items()}
         notes = next(filter(None, each), [])
         notes += settings_notes(self.prefix, self.settings, settings_of(self.shim), names)
+        kept = loading.kept_state_notes(self.saved, weights.backend)
+        notes += [f"{self.prefix!r} has {note}" for note in kept]
         if self.progress.get("evaluating", now := weights.internals.evaluating_layers()) != now:
             notes.append(
                 f"{self.prefix!r} was saved with other layers in eval mode than it has here. "

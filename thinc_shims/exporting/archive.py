@@ -17,6 +17,7 @@ from thinc_shims.signatures.describe import signature as describe
 from thinc_shims.signatures.signature import Signature
 
 from .atomic import target_of
+from .progress import reporting
 from .samples import resolved
 
 SAVED_MODEL, ONNX = FORMATS = ("saved_model", "onnx")
@@ -109,6 +110,7 @@ class ExportArchive:
         _write(write, self._requests, tolerance)
 
 
+@reporting()
 def _write(
     write: Callable[..., None], requests: Mapping[str, "_Request"], tolerance: float
 ) -> list[Signature]:
@@ -132,7 +134,7 @@ def _write(
             raise
         reason = str(error)
     attempt(fixed)
-    warnings.warn(f"The export takes only the example's height and width. {reason}", stacklevel=3)
+    warnings.warn(f"The export takes only the example's height and width. {reason}", stacklevel=4)
     return fixed
 
 

@@ -12,9 +12,11 @@ from thinc_shims.errors import ShimError
 from thinc_shims.framework import passes_through
 from thinc_shims.signatures.nesting import resized
 from thinc_shims.signatures.tracer import tracer_of
+from thinc_shims.strings import STRING
 
+from .progress import stage
 from .samples import is_sound
-from .steps import FIX_SIZE, ModelCall, Tensor
+from .steps import FIX_SIZE, ModelCall, Tensor, as_sample
 
 Arrays = Sequence[numpy.ndarray]
 
@@ -28,34 +30,50 @@ _MAX_EDGE = 2**22
 _LARGE = 200
 
 
+_AT_TRACED_SHAPES = (
+    "A model can't be exported if it draws random numbers in predict, if its Python code branches "
+    "on values, or if padding changes its results. If it only rounds so, raise the tolerance."
+)
+_AT_OTHER_SHAPES = (
+    "It agrees at other shapes, so its Python code reads a dynamic size, or padding changes its "
+    "results. Fix such a size with signature=signature(model, X, dims=...)."
+)
+
+
 def compare(
     run: Callable[[Arrays], Arrays],
     trials: Sequence[Arrays],
     expected: Sequence[Arrays],
     tolerance: float,
+    calls: Sequence[ModelCall],
 ) -> None:
-    """Raise an error unless `run` gives the expected outputs in each trial.
+    """Raise an error unless `run`, which makes these calls, gives the outputs of each trial.
 
-    `tolerance` is relative to the largest value that an output has in any trial.
+    `tolerance` is relative to the largest value that an output has in any trial. The first trial
+    has the shapes that were traced, so that a failure in any other is one of dynamic sizes.
     """
+    tolerance = max([tolerance, *(call.least_tolerance for call in calls)])
+    is_cut = any(call.pads_further for call in calls)
     scales = [max(_LEAST_SCALE, *map(_largest, each)) for each in zip(*expected, strict=True)]
     for inputs, wanted in zip(trials, expected, strict=True):
         shapes = ", ".join(str(array.shape) for array in inputs)
+        is_traced = all(x.shape == y.shape for x, y in zip(inputs, trials[0], strict=True))
         try:
-            found = run(inputs)
+            found = list(map(as_sample, run(inputs)))
         except Exception as error:
             if passes_through(error):
                 raise
             raise ShimError(
                 f"The exported graph fails on inputs of shape {shapes}, which the live model "
-                f"takes. {FIX_SIZE}\n{str(error).strip()[:500]}"
+                f"takes. {'' if is_traced else FIX_SIZE}\n{str(error).strip()[:500]}"
             ) from error
+        if is_cut:
+            found = [x[tuple(map(slice, y.shape))] for x, y in zip(found, wanted, strict=True)]
         for index, each in enumerate(zip(found, wanted, scales, strict=True)):
             if problem := _difference(*each, tolerance):
                 raise ShimError(
                     f"On inputs of shape {shapes}, output {index} of the exported graph {problem}. "
-                    "A model can't be exported if its Python code reads a dynamic size, if it "
-                    "draws random numbers in predict, or if padding changes its results."
+                    + (_AT_TRACED_SHAPES if is_traced else _AT_OTHER_SHAPES)
                 )
 
 
@@ -66,17 +84,20 @@ def check_call(
     edges: Sequence[tuple[str, int]] = (),
 ) -> None:
     """Check the export of one wrapped model alone, so that later layers can't hide an error."""
+    stage(f"checking {call.where}")
     trials = _samples(call.inputs, call.outputs)
     with contextlib.ExitStack() as stack:
         tracer_of(call.shim.backend).prepare(call.shim.backend, stack)
-        trials[:0] = [trial for edge in edges if (trial := _trial_at(call, trials, *edge))]
+        trials[1:1] = [trial for edge in edges if (trial := _trial_at(call, trials, *edge))]
 
     def real(inputs: Arrays, outputs: Arrays) -> Arrays:
         """Drop the outputs at padding, which differ between torch's own code paths."""
-        return [x[inputs[1]] if call.is_padded and x.ndim > 2 else x for x in outputs]
+        return [
+            x[inputs[1][:, : x.shape[1]]] if call.is_padded and x.ndim > 2 else x for x in outputs
+        ]
 
     given, expected = [inputs for inputs, _ in trials], [real(*trial) for trial in trials]
-    compare(lambda inputs: real(inputs, run(inputs)), given, expected, tolerance)
+    compare(lambda inputs: real(inputs, run(inputs)), given, expected, tolerance, [call])
     _check_range(call, given[-1], real, run)
 
 
@@ -147,7 +168,7 @@ def _samples(inputs: list[Tensor], outputs: list[Tensor]) -> list[tuple[Arrays, 
 
 
 def _largest(array: numpy.ndarray) -> float:
-    values = array.astype("complex128")
+    values = numpy.zeros(1) if array.dtype == STRING else array.astype("complex128")
     return float(abs(values[numpy.isfinite(values)]).max(initial=0))
 
 

@@ -1,10 +1,9 @@
 """One model, ready to be written: its signature, its plan, and what it should compute."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy
 from thinc.model import Model
 from thinc.types import ArgsKwargs
 
@@ -18,13 +17,16 @@ from thinc_shims.signatures import nesting
 from thinc_shims.signatures.example import Example
 from thinc_shims.signatures.signature import Signature, flatten_outputs
 from thinc_shims.signatures.tracer import tracer_of
+from thinc_shims.strings import STRING
 from thinc_shims.tree import named_weights, wrapped_models
 
 from . import wrapped
+from .comparing import compare
 from .plan import ExportPlan, Graph, export_context
+from .progress import stage
 from .rules import find_rule
 from .samples import Arrays, sample_runs
-from .steps import MaskedTensor, Tensor
+from .steps import MaskedTensor, Tensor, as_sample
 
 
 class Endpoint:
@@ -39,13 +41,11 @@ class Endpoint:
 
         def live(arrays: Arrays) -> Arrays:
             # The model gets copies, because Thinc's layers may work in place.
-            own = [on(model.ops.xp, array.copy()) for array in arrays]
+            own = [x.copy() if x.dtype == STRING else on(model.ops.xp, x.copy()) for x in arrays]
             Y = model.predict(nesting.unflatten(signature.input_structure, own, like=X))
-            return [numpy.array(on(numpy, x)) for x in flatten_outputs(signature, Y, own)]
+            return list(map(as_sample, flatten_outputs(signature, Y, own)))
 
-        self.example = example = [
-            numpy.array(on(numpy, x), order="C") for x in signature.flatten_inputs(X)
-        ]
+        self.example = example = list(map(as_sample, signature.flatten_inputs(X)))
         with _stateless(model):
             found = sample_runs(signature, example, live)
             self.trials = [trial.inputs for trial in found]
@@ -59,6 +59,11 @@ class Endpoint:
         with export_context(graph.where):
             outputs = dict(_outputs(signature.output_structure, result))
         self.plan = ExportPlan(inputs, graph.steps, [outputs[i] for i in sorted(outputs)]).pruned()
+
+    def check(self, run: Callable[[Sequence[Any]], Sequence[Any]], tolerance: float) -> None:
+        """Raise an error unless the whole artifact agrees with the live model."""
+        stage("checking the result")
+        compare(run, self.trials, self.expected, tolerance, self.plan.calls)
 
 
 def _check_built(model: Model, signature: Signature) -> None:

@@ -4,15 +4,21 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import onnx.inliner
 
 from thinc_shims.backend.lookup import internals_of
 from thinc_shims.errors import ShimError
+from thinc_shims.framework import passes_through
 
 from .onnx_graphs import check_operators, graphs_in
-from .steps import Fragment, ModelCall, Operator, Step
+from .plan import causes, reason
+from .precision import widen
+from .progress import stage
+from .steps import FIX_SIZE, Fragment, ModelCall, Operator, Step
+
+Result = TypeVar("Result")
 
 _SHARED_LOGGERS = ("onnxscript", "onnx_ir", "absl")
 
@@ -34,6 +40,9 @@ class Exporter(NamedTuple):
     loggers: tuple[str, ...] = ()
     """The loggers to silence while it runs."""
 
+    widens_weights: bool = False
+    """Whether the live model computes in float32, even with 16-bit weights."""
+
 
 def exporter_of(call: ModelCall) -> Exporter:
     backend = call.shim.backend
@@ -45,6 +54,22 @@ def exporter_of(call: ModelCall) -> Exporter:
     return exporter
 
 
+def converted(call: ModelCall, convert: Callable[[ModelCall], Result]) -> Result:
+    """Return `convert(call)`. If that fails, find out whether it would with fixed sizes."""
+    stage(f"converting {call.where}")
+    try:
+        return convert(call)
+    except Exception as error:
+        is_dynamic = any(None in tensor.open_shape for tensor in call.inputs)
+        if not is_dynamic or any(map(passes_through, causes(error))):
+            raise
+        try:
+            convert(call.with_fixed_sizes())
+        except Exception:
+            raise error from error.__cause__
+        raise ShimError(f"{reason(error)}\n{FIX_SIZE}") from error
+
+
 def fragment_of(step: Step) -> Fragment:
     """Return a step as an ONNX graph, from the framework's exporter if it calls a model."""
     if isinstance(step, Operator):
@@ -52,9 +77,10 @@ def fragment_of(step: Step) -> Fragment:
     assert isinstance(step, ModelCall)
     exporter = exporter_of(step)
     with quiet(*exporter.loggers):
-        fragment = exporter.to_onnx(step)
+        fragment = converted(step, exporter.to_onnx)
     if fragment.model.functions:
         fragment = fragment._replace(model=onnx.inliner.inline_local_functions(fragment.model))
+    widen(fragment.model)
     check_operators(fragment.model)
     return fragment._replace(edges=(*fragment.edges, *_remainders(step, fragment.model)))
 

@@ -10,12 +10,13 @@ from onnx import helper
 from thinc_shims.errors import ShimError, printable
 
 from .atomic import write_file
-from .comparing import check_call, compare
+from .comparing import check_call
 from .endpoint import Endpoint
 from .exporter import fragment_of
-from .onnx_graphs import Runner, declare, graphs_in, model_of
+from .onnx_graphs import TABLES_OPSET, Runner, declare, graphs_in, model_of
 from .onnx_weights import expose_weights
 from .plan import export_context
+from .progress import stage
 from .quantizing import quantize
 from .steps import Fragment, ModelCall, Step
 
@@ -31,6 +32,7 @@ def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float, int8: b
     if not int8:
         return write_file(target, data)
     with export_context("the model in int8"):
+        stage("quantizing")
         result = quantize(data, endpoint.example)
         run = Runner(result.graph)
         found = [array for inputs in endpoint.trials for array in run(inputs)]
@@ -58,11 +60,13 @@ def checked_graph(endpoint: Endpoint, tolerance: float) -> bytes:
         graph.node.append(helper.make_node("Identity", [tensor.name], [name]))
         graph.output.append(declare(tensor, name))
     expose_weights(graph)
+    if any(node.domain for each in graphs_in(graph) for node in each.node):
+        model.opset_import.append(helper.make_opsetid(*TABLES_OPSET))
     helper.set_model_props(model, {SIGNATURE_KEY: endpoint.signature.to_json()})
     with export_context("the model"):
         data = model.SerializeToString()
         onnx.checker.check_model(data, full_check=True)
-        compare(Runner(data), endpoint.trials, endpoint.expected, tolerance)
+        endpoint.check(Runner(data), tolerance)
     return data
 
 

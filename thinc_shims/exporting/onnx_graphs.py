@@ -13,6 +13,9 @@ from thinc_shims.framework import is_out_of_memory
 
 from .steps import IR_VERSION, OPSET, Tensor
 
+# Lookup tables are the one thing for which an export needs another domain than the standard one.
+TABLES_OPSET, TABLE = ("ai.onnx.ml", 2), "LabelEncoder"
+
 
 def declare(tensor: Tensor, name: str | None = None) -> onnx.ValueInfoProto:
     """Describe a tensor as an input or output of an ONNX graph."""
@@ -64,11 +67,16 @@ def check_operators(model: onnx.ModelProto) -> None:
     Exporters pass on an operator that they can't convert, under its own name.
     """
     nodes = (node for graph in graphs_in(model.graph) for node in graph.node)
-    unknown = {x.op_type for x in nodes if x.domain or not onnx.defs.has(x.op_type, OPSET)}
+    unknown = {
+        x.op_type: x.name
+        for x in nodes
+        if x.op_type != TABLE and (x.domain or not onnx.defs.has(x.op_type, OPSET))
+    }
     if unknown:
+        first = min(unknown)
         raise ShimError(
-            f"ONNX has no operator for {', '.join(sorted(unknown))}. Compute it in another way, "
-            "or leave it outside the exported model."
+            f"ONNX has no operator for {', '.join(sorted(unknown))} (at {unknown[first]!r}). "
+            "Compute it in another way, or leave it outside the exported model."
         )
 
 

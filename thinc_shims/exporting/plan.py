@@ -22,7 +22,6 @@ from thinc_shims.tree import NativeWeight, nodes
 
 from .onnx_graphs import Runner, declare, model_of
 from .steps import (
-    FIX_SIZE,
     ExportError,
     Fragment,
     GraphWeight,
@@ -45,26 +44,26 @@ def export_context(where: str) -> Iterator[None]:
         raise
     except Exception as error:
         # Exporters wrap even the errors that must keep their type.
-        if kept := [each for each in _causes(error) if passes_through(each)]:
+        if kept := [each for each in causes(error) if passes_through(each)]:
             raise kept[-1] from kept[-1].__cause__
-        raise ExportError(f"Can't export {where}: {_reason(error)}") from error
+        raise ExportError(f"Can't export {where}: {reason(error)}") from error
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
     """Yield an error, its cause, and so on."""
     while error is not None:
         yield error
         error = error.__cause__
 
 
-def _reason(error: BaseException) -> str:
-    # Exporters wrap the cause in pages of advice.
+def reason(error: BaseException) -> str:
+    """Word the first cause of an error, which exporters wrap in pages of advice."""
     while not isinstance(error, ShimError) and error.__cause__ is not None:
         error = error.__cause__
     if isinstance(error, ShimError):
         return str(error)
     text = re.sub(r"\x1b\[\d+m", "", str(error)).strip()  # Keras puts the cause in bold.
-    return f"{type(error).__name__}: {text[:1000]}\n{FIX_SIZE}"
+    return f"{type(error).__name__}: {text[:1000]}"
 
 
 class Graph:
@@ -191,6 +190,10 @@ class ExportPlan(NamedTuple):
     inputs: list[Tensor]
     steps: list[Step]
     outputs: list[Tensor]
+
+    @property
+    def calls(self) -> list[ModelCall]:
+        return [step for step in self.steps if isinstance(step, ModelCall)]
 
     def pruned(self) -> "ExportPlan":
         """Drop what no output depends on, such as BERT's pooler, which may not export."""

@@ -16,6 +16,7 @@ from thinc_shims.signatures.describe import signature
 from thinc_shims.signatures.example import Example, is_sequences
 from thinc_shims.signatures.signature import Signature, resize_inputs
 from thinc_shims.signatures.specs import Dimension
+from thinc_shims.strings import STRING, dtype_named, filled
 
 # Open axes get sizes that are long enough for convolutions, and within most tables of positions.
 _ROWS, _STEPS = 2, 16
@@ -71,8 +72,8 @@ def _of_spec(model: Model, spec: Any) -> Any:
 
 
 def _array(model: Model, shape: Sequence[Any], dtype: str, name: str) -> Any:
-    if dtype == "string":
-        raise ShimError("A model takes floats, integers or booleans, not strings.")
+    if dtype_named(dtype) == STRING:
+        return filled(shape, 1, STRING)
     random = numpy.random.default_rng(0)
     if dtype == "bool" or "mask" in name:
         array: Any = numpy.ones(shape)
@@ -161,7 +162,7 @@ def _round_sizes(signature: Signature) -> Iterator[dict[str, int]]:
 
 
 def is_sound(array: numpy.ndarray) -> bool:
-    return bool(array.size) and not numpy.isnan(array).any()
+    return bool(array.size) and (array.dtype == STRING or not numpy.isnan(array).any())
 
 
 def _other_sizes(dimension: Dimension) -> Iterator[int]:
@@ -194,5 +195,5 @@ def varied(signature: Signature, arrays: Arrays, random: numpy.random.Generator)
                 array = array * noise
             elif not array.any():
                 array = noise
-        result.append(numpy.array(array, spec.dtype))
+        result.append(numpy.array(array, dtype_named(spec.dtype)))
     return result

@@ -1,5 +1,6 @@
 """Plans as the endpoints of one SavedModel."""
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ from thinc_shims.framework import get_framework
 from thinc_shims.interrupts import interruptible
 
 from .atomic import writing_folder
-from .comparing import check_call, compare
+from .comparing import check_call
 from .endpoint import Endpoint, arguments_of, positions_in
-from .exporter import exporter_of, fragment_of, quiet
+from .exporter import converted, exporter_of, fragment_of, quiet
 from .onnx_to_tf import lower
 from .plan import export_context
+from .progress import stage
 from .steps import GraphWeight, ModelCall, Step, Tensor
 
 Function = Callable[..., Sequence[tf.Tensor]]
@@ -29,8 +31,11 @@ class Variables:
 
     def __call__(self, weight: GraphWeight) -> tf.Variable:
         if weight.key not in self.by_key:
+            # TensorFlow allows few characters in a name, and fewer at its start.
+            name = re.sub(r"[^A-Za-z0-9_./-]", "_", weight.path)
+            name = name if name[:1].isalnum() else f"weight{name}"
             self.by_key[weight.key] = tf.Variable(
-                weight.value, trainable=weight.trainable, name=weight.path
+                weight.value, trainable=weight.trainable, name=name
             )
         return self.by_key[weight.key]
 
@@ -51,6 +56,7 @@ def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None
         setattr(root, endpoint.name, function)
     _track(root, list(signatures.values()))
     signatures.setdefault("serving_default", signatures.get("serve", signatures[endpoints[0].name]))
+    stage("writing the SavedModel and its gradients")
     with writing_folder(target) as folder, interruptible():
         with export_context("the model"), quiet():
             options = tf.saved_model.SaveOptions(experimental_custom_gradients=True)
@@ -68,9 +74,13 @@ def _verify(function: Callable[..., Any], endpoint: Endpoint, tolerance: float) 
     def run(arrays: Sequence[numpy.ndarray]) -> list[numpy.ndarray]:
         pairs = zip(endpoint.plan.inputs, arrays, strict=True)
         outputs = function(**{tensor.name: tf.constant(array) for tensor, array in pairs})
-        return [numpy.asarray(outputs[name]) for name in endpoint.output_names]
+        return [_array(outputs[name]) for name in endpoint.output_names]
 
-    compare(run, endpoint.trials, endpoint.expected, tolerance)
+    endpoint.check(run, tolerance)
+
+
+def _array(tensor: tf.Tensor) -> numpy.ndarray:
+    return numpy.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype)
 
 
 def _track(root: Any, functions: list[Any]) -> None:
@@ -89,20 +99,28 @@ def _spec(tensor: Tensor) -> tf.TensorSpec:
 
 
 def _function_of(step: Step, variables: Variables, tolerance: float) -> Function:
-    edges: tuple[tuple[str, int], ...]
+    edges: tuple[tuple[str, int], ...] = ()
     with export_context(step.where):
         if isinstance(step, ModelCall) and (convert := exporter_of(step).to_tensorflow):
-            function, edges = convert(step, variables), ()
+            traced = converted(step, lambda call: _traced(call, convert(call, variables)))
         else:
             model, weights, edges = fragment_of(step)
             function = lower(model, {name: variables(weight) for name, weight in weights.items()})
-        if not isinstance(step, ModelCall):
-            return function
-        specs = [tf.TensorSpec(tensor.open_shape, tensor.dtype) for tensor in step.inputs]
-        traced = tf.function(lambda *inputs: function(*inputs), specs, autograph=False)
-        traced.get_concrete_function()
-        check_call(step, lambda arrays: list(map(numpy.asarray, traced(*arrays))), tolerance, edges)
+            if not isinstance(step, ModelCall):
+                return function
+            traced = converted(step, lambda call: _traced(call, function))
+        check_call(step, lambda arrays: list(map(_array, traced(*arrays))), tolerance, edges)
         return traced
+
+
+def _traced(call: ModelCall, function: Function) -> Function:
+    def model(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        return [tf.cast(x, tf.float32) if x.dtype == tf.bfloat16 else x for x in function(*inputs)]
+
+    specs = [tf.TensorSpec(tensor.open_shape, tensor.dtype) for tensor in call.inputs]
+    traced = tf.function(model, specs, autograph=False)
+    traced.get_concrete_function()
+    return traced
 
 
 def _functions(endpoint: Endpoint, variables: Variables, tolerance: float) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ import onnx
 from thinc.types import ArgsKwargs
 
 from thinc_shims import pytree
-from thinc_shims.arrays import on
+from thinc_shims.arrays import BFLOAT16, FLOAT32, on
 from thinc_shims.backend.builtin import Mode, with_mode
 from thinc_shims.backend.tensors import input_tensors
 from thinc_shims.errors import ShimError
@@ -17,10 +17,11 @@ from thinc_shims.pytree import TreeDef
 from thinc_shims.shims.shim import FrameworkShim
 from thinc_shims.shims.slots import Slot
 from thinc_shims.signatures.specs import Shape
+from thinc_shims.strings import STRING, decoded
 
 OPSET, IR_VERSION = 20, 10
 
-FIX_SIZE = "If it can't follow a dynamic size, pass signature=signature(model, X, dims=...)."
+FIX_SIZE = "A dynamic size is the cause. Fix it with signature=signature(model, X, dims=...)."
 
 
 class Tensor:
@@ -46,6 +47,19 @@ class MaskedTensor:
     def __init__(self, data: Tensor, mask: Tensor) -> None:
         self.data = data
         self.mask = mask
+
+
+def widened(dtype: numpy.dtype) -> numpy.dtype:
+    """Return the type that an export computes in. onnxruntime has no kernels for bfloat16."""
+    return FLOAT32 if dtype == BFLOAT16 else dtype
+
+
+def as_sample(array: Any) -> numpy.ndarray:
+    """Copy an array into the form that an exported graph gives."""
+    array = on(numpy, array)
+    return (
+        decoded(array) if array.dtype == STRING else array.astype(widened(array.dtype), order="C")
+    )
 
 
 def is_tensor(obj: Any) -> bool:
@@ -92,6 +106,13 @@ class ModelCall(Step):
     treedef: TreeDef  # It is the structure of the arguments.
     returned: list[int]  # Which of the model's output tensors the plan uses.
     is_padded: bool = False  # Whether the inputs are (padded, mask).
+    least_tolerance: float = 0  # The live model's own rounding errors, if it has 16-bit floats.
+    pads_further: bool = False  # Whether the exporter's outputs may be longer than the live ones.
+
+    def with_fixed_sizes(self) -> "ModelCall":
+        """Return the same call for inputs of only the shapes that it is traced with."""
+        inputs = [Tensor(x.name, x.samples[0].shape, x.samples) for x in self.inputs]
+        return dataclasses.replace(self, inputs=inputs)
 
     def arguments(self, tensors: Sequence[Any]) -> ArgsKwargs:
         return self.treedef.unflatten(tensors)
@@ -115,7 +136,7 @@ class ModelCall(Step):
         tensors = input_tensors(backend, list(arrays))
         outputs = self.shim.predict(self.arguments(tensors))
         found = pytree.leaves(outputs, backend.is_tensor)
-        return outputs, [numpy.array(on(numpy, backend.to_array(each))) for each in found]
+        return outputs, [as_sample(backend.to_array(each)) for each in found]
 
     def example(self) -> list[numpy.ndarray]:
         """Return the inputs to trace with.

@@ -14,10 +14,13 @@ from thinc_shims.errors import ShimError
 from thinc_shims.layers import converters
 from thinc_shims.layers.wrapper import shim_of
 from thinc_shims.pytree import TreeDef
+from thinc_shims.shims.weights import PARAMETERS
 
+from .exporter import exporter_of
 from .plan import Graph
+from .precision import least_tolerance
 from .sequence_rules import as_sequences, zeroed
-from .steps import MaskedTensor, ModelCall, Tensor, is_tensor
+from .steps import MaskedTensor, ModelCall, Tensor, is_tensor, widened
 
 
 def wrapped(graph: Graph, layer: Model, X: Any) -> Any:
@@ -39,15 +42,25 @@ def module(graph: Graph, layer: Model, X: Any, is_padded: bool = False) -> Any:
     if pytree.leaves(X, lambda x: isinstance(x, MaskedTensor)):
         raise ShimError("It takes arrays, but gets sequences. Use wrap_sequences or with_array.")
     tensors, treedef = pytree.flatten(X, is_tensor)
-    inputs = [cast(graph, x, backend.input_dtype(x.dtype)) for x in tensors]
+    inputs = [cast(graph, x, widened(backend.input_dtype(x.dtype))) for x in tensors]
     arguments = TreeDef(converters.convert_inputs(layer, treedef.skeleton, False)[0])
     call = ModelCall(graph.where, inputs, [], shim, graph.prefix(layer), arguments, [], is_padded)
     outputs, trials = zip(*map(call.predict, graph.trials(inputs)), strict=True)
     call.outputs = graph.tensors(trials)
     call.returned = list(range(len(call.outputs)))
+    call.least_tolerance = least_tolerance(_float_types(call, outputs[0]))
     graph.steps.append(call)
     results = [cast(graph, x, FLOAT32) if is_float(x.dtype) else x for x in call.outputs]
     return pytree.replace(outputs[0], backend.is_tensor, results)
+
+
+def _float_types(call: ModelCall, outputs: Any) -> set[numpy.dtype]:
+    """Find the types that a model computes in, from its outputs and its weights."""
+    backend, weights = call.shim.backend, call.shim.weights
+    found = {backend.to_array(each).dtype for each in pytree.leaves(outputs, backend.is_tensor)}
+    if not exporter_of(call).widens_weights:
+        found.update(weights.read(slot).dtype for slot in weights.of_kind(*PARAMETERS))
+    return found
 
 
 def cast(graph: Graph, X: Tensor, dtype: numpy.dtype) -> Tensor:

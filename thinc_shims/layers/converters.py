@@ -15,6 +15,7 @@ from thinc_shims.backend.contract import Backend
 from thinc_shims.backend.lookup import internals_of
 from thinc_shims.backend.tensors import input_tensors, to_tensor
 from thinc_shims.errors import ShimError
+from thinc_shims.strings import with_string_batches
 
 
 def backend_of(model: Model) -> Backend:
@@ -71,6 +72,8 @@ def convert_inputs(model: Model, X: Any, is_train: bool) -> tuple[ArgsKwargs, Ca
             "Use wrap_sequences or with_array, or pass a convert_inputs."
         )
     backend = backend_of(model)
+    if type(X) is not numpy.ndarray:
+        X = with_string_batches(X, internals_of(backend).string_inputs())
     tensors = input_tensors(backend, X, is_train, _may_borrow(model, backend, convert_inputs))
     if is_xp_array(X):
         return ArgsKwargs((tensors,), {}), lambda dX: to_arrays(model, dX.args[0])

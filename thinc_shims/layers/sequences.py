@@ -45,6 +45,7 @@ def wrap_sequences(
     lr_scale: float | None = None,
     stop_gradient: bool = False,
     group_by_length: bool = False,
+    vmap: bool = True,
 ) -> Model[Any, Any]:
     """Map a list of 2-d arrays, a `Ragged` or a `Padded` through `model(padded, mask)`.
 
@@ -68,6 +69,7 @@ def wrap_sequences(
         jit_compile=jit_compile,
         lr_scale=lr_scale,
         stop_gradient=stop_gradient,
+        vmap=vmap,
     )
     # These are options of the instance, which loading must not replace with the saved one's.
     layer.attrs["group_by_length"] = Unserializable(bool(group_by_length))

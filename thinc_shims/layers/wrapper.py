@@ -37,10 +37,11 @@ def wrap(
     jit_compile: bool = False,
     lr_scale: float | None = None,
     stop_gradient: bool = False,
+    vmap: bool = True,
 ) -> Model[Any, Any]:
     """Make a Thinc layer of any framework's model, or with None an empty slot to load into.
 
-    model: A model, or the path of an ONNX file.
+    model: A model, an Equinox module with its state as a pair, or the path of an ONNX file.
     nI, nO: The widths, for code that reads them before `initialize` infers them.
     dropout: A rate for all dropout in the model, which `set_dropout_rate` then changes.
     retain_graph: Allow each backprop to be called more than once.
@@ -52,6 +53,7 @@ def wrap(
     lr_scale: A factor on the optimizer's learning rate for this model, as in `param_group`.
     stop_gradient: Make the model a fixed feature extractor. It always runs as in `predict`, and
         its backprop gives zeros.
+    vmap: If False, an Equinox module gets the whole batch, and not one example at a time.
     """
     if (inner := unwrapped(model)) is not model and (
         model.attrs["convert_inputs"] is not converters.convert_inputs
@@ -64,7 +66,7 @@ def wrap(
     training_options = {"lr_scale": lr_scale, "dropout": dropout, "grad_scaler": grad_scaler}
     if stop_gradient:
         _refuse(training_options, "with stop_gradient=True", "Remove one of them.")
-    shim = shim_for(model, mixed_precision, grad_scaler, jit_compile)
+    shim = shim_for(model, mixed_precision, grad_scaler, jit_compile=jit_compile, vmap=vmap)
     if model is not None and not internals_of(shim.backend).is_trainable:
         _refuse(training_options, f"in {shim.backend.name}", "Remove it.")
     shim.retain_graph, shim.strict = retain_graph, strict

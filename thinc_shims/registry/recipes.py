@@ -97,7 +97,10 @@ def recording(name: str, maker: Any) -> Any:
         recipe = describe(args, kwargs)
         model = function(*args, **kwargs)
         if not hasattr(unwrapped(model), "__dict__"):
-            raise ShimError(f"{name!r} returned a {type(model).__name__}. Return the model itself.")
+            raise ShimError(
+                f"{name!r} returned a {type(model).__name__}. Return the model itself, or if that "
+                "is a tuple, the layer that wrap makes of it."
+            )
         vars(unwrapped(model))[_ATTRIBUTE] = recipe
         return model
 

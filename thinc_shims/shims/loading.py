@@ -16,7 +16,7 @@ import numpy
 from thinc_shims.arrays import aligned_copy, is_float, module_of, on
 from thinc_shims.backend.contract import Backend
 from thinc_shims.backend.hooks import SavedState
-from thinc_shims.backend.lookup import backend_named
+from thinc_shims.backend.lookup import backend_named, internals_of
 from thinc_shims.backend.tensors import example_inputs, input_tensors
 from thinc_shims.devices import device_of, moved
 from thinc_shims.errors import UNCHANGED, LoadError, listed
@@ -80,7 +80,9 @@ def load(
         trial = built(saved, Weights(other, weights.key_id))
     if trial is None:
         built(saved, weights, rebuilt)
-    if rebuilt:
+    if saved.is_outline:
+        saved = _with_first_values(saved, weights)
+    elif rebuilt:
         saved = on_base(saved, weights, needs_all=True)
     if needs_hooks(saved, trial or weights):
         with contextlib.nullcontext() if rebuilt else undone_on_failure(weights):
@@ -95,6 +97,11 @@ def load(
 
 
 def _rebuild(saved: SavedShim) -> Any:
+    if saved.architecture is None and saved.obstacle:
+        raise LoadError(
+            f"The data holds the weights of a {saved.class_name}, but not how to make one, "
+            f"because of {saved.obstacle} Or load it into a wrapped instance."
+        )
     if saved.architecture is None:
         raise LoadError(
             f"The data holds the weights of a {saved.class_name}, but not how to make one. Load "
@@ -120,6 +127,18 @@ def built(saved: SavedShim, weights: Weights, rebuilt: bool = False) -> Weights:
         elif (example := backend.example()) is not None:
             backend.build(input_tensors(backend, example))
     return weights.refresh()
+
+
+def _with_first_values(saved: SavedShim, weights: Weights) -> SavedShim:
+    """Have an outline read each variable from the model that was just made of it."""
+
+    def read(path: str) -> numpy.ndarray:
+        info, slot = saved.tensors[path], weights.paths.get(path)
+        if slot is None or (value := weights.read(slot)).shape != info.shape:
+            return numpy.zeros(info.shape, info.dtype)  # The model's own loading code makes it.
+        return on(numpy, value).astype(info.dtype)
+
+    return dataclasses.replace(saved, read=read)
 
 
 def on_base(saved: SavedShim, weights: Weights, needs_all: bool) -> SavedShim:
@@ -168,7 +187,8 @@ def make_plan(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -
     unused = [path for path in stored if path not in paths]
     extra = saved.extra(backend) or {}
     own_extra = (backend.extra_state() or {}) if saved.has_extra else {}
-    missing += [key for key in own_extra if key not in extra]
+    optional = weights.internals.optional_state()
+    missing += [key for key in own_extra if key not in extra and key not in optional]
     unused += [key for key in extra if key not in own_extra]
     extra = {key: item for key, item in extra.items() if key not in unused}
     return _checked(LoadPlan(saved, sources, extra, missing, unused, rounded), backend, strict)
@@ -473,6 +493,17 @@ def differences(missing: list[str], unused: list[str]) -> str:
     return " ".join(f"{where}: {listed(paths)}." for where, paths in parts if paths)
 
 
+def kept_state_notes(saved: SavedShim, backend: Backend) -> list[str]:
+    """Point out the extra state that the model has, and that the data is too old to hold."""
+    kept = [key for key in internals_of(backend).optional_state() if key not in saved.extra_keys]
+    if not kept or not saved.has_extra or saved.unnamed is not None:
+        return []
+    return [
+        f"kept its own {listed(kept)}, which the data doesn't hold. Make sure that the model was "
+        "adapted as the saved one was, and save it again."
+    ]
+
+
 def _notes(plan: LoadPlan, backend: Backend) -> tuple[str, ...]:
     notes, untied = [], plan.untied
     if plan.missing or plan.unused:
@@ -481,6 +512,7 @@ def _notes(plan: LoadPlan, backend: Backend) -> tuple[str, ...]:
         notes.append(f"rounded {listed(plan.rounded)} to the model's narrower float type.")
     if untied:
         notes.append(f"loaded {listed(untied)} as copies: they were saved tied, and here are not.")
+    notes += kept_state_notes(plan.saved, backend)
     then, now = plan.saved.architecture or {}, backend.recipe() or {}
     if now and then.get("name") == now["name"]:
         changed = [

@@ -19,6 +19,7 @@ from thinc_shims.backend.tensors import input_spec
 from thinc_shims.errors import LoadError, ShimError
 from thinc_shims.framework import get_framework
 from thinc_shims.storage import container, legacy
+from thinc_shims.storage.manifest import TensorInfo
 
 from .slots import Slot
 from .weights import SAVED, Weights
@@ -74,6 +75,8 @@ def contents(
 
     if (architecture := _architecture(backend, with_code)) is not None:
         meta["architecture"] = {key: attach(item) or item for key, item in architecture.items()}
+    elif (obstacle := weights.internals.obstacle_to_rebuilding()) is not None:
+        meta["obstacle"] = obstacle
     if inputs is None and backend.needs_example() and (example := backend.example()) is not None:
         inputs = input_spec(backend, example)
     meta["inputs"] = inputs
@@ -96,6 +99,32 @@ def contents(
         else:
             aliases[path] = weights.slots[slot]
     return KIND, meta, tensors, aliases
+
+
+def outline(weights: Weights, config: dict[str, Any], inputs: Any) -> bytes | None:
+    """Return a shim's bytes without the variables' values, or None if they'd fill no empty slot."""
+    kind, meta, tensors, aliases = contents(
+        weights, config, inputs, None, False, unread=weights.slots
+    )
+    if meta["architecture"] is None:
+        return None
+    attached = {name: tensors.pop(name) for name in list(tensors) if name.startswith(ATTACHED)}
+    meta["outline"] = {
+        "variables": {path: [x.dtype.name, list(x.shape)] for path, x in tensors.items()},
+        "aliases": aliases,
+    }
+    return container.dumps(kind, meta, attached, {}, version=version_of(meta))
+
+
+def read_outline(data: bytes) -> "SavedShim":
+    """Undo `outline`. The variables can't be read, since they are to keep their first values."""
+    opened = container.loads(data, KIND)
+    variables = {
+        path: TensorInfo(tuple(shape), values.numeric_dtype(dtype))
+        for path, (dtype, shape) in opened.meta["outline"]["variables"].items()
+    }
+    saved = from_contents(opened.meta, variables, opened.meta["outline"]["aliases"], opened.read)
+    return dataclasses.replace(saved, is_outline=True)
 
 
 def version_of(meta: dict[str, Any]) -> int:
@@ -171,6 +200,9 @@ class SavedShim:
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     read: Callable[[str], numpy.ndarray] = dict[str, numpy.ndarray]().__getitem__
     extra: Callable[[Backend], Any] = lambda _backend: None
+    extra_keys: Collection[str] = ()
+    obstacle: str | None = None
+    """Why there is no architecture, if one part of the model is the cause."""
     record: Callable[[Backend], Any] = lambda _backend: None
     """The function that gives the record of `StateHooks.save`."""
     callback: bytes | None = None
@@ -179,6 +211,8 @@ class SavedShim:
     """Whether there is extra state. Plain arrays have none, and a callback may stand in."""
     left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The digest of each of `tensors` that the data leaves to the model. See `loading.on_base`."""
+    is_outline: bool = False
+    """Whether the data has only the types and shapes of `tensors`."""
     unnamed: Callable[[Backend], Mapping[str, numpy.ndarray]] | None = None
     """The function that gives a legacy format's ordered weights their paths in a built model."""
 
@@ -267,6 +301,8 @@ def from_contents(
         aliases=aliases,
         read=read,
         extra=functools.partial(decoded, meta["extra"]),
+        extra_keys=meta["extra"] if isinstance(meta["extra"], dict) else (),
+        obstacle=meta.get("obstacle"),
         record=functools.partial(decoded, meta.get("hooks")),
         callback=callback and attached(callback["state"]),
         has_extra=not callback or callback["has_extra"],

@@ -130,10 +130,8 @@ class FrameworkShim(Shim):
                 weights.set_gradient(slot, None)  # Training outside Thinc may have left one.
         return weights
 
-    def _configure(self, mixed_precision: Any, grad_scaler: Any, jit_compile: Any = False) -> None:
-        self._options = options.checked_options(
-            mixed_precision=mixed_precision, jit_compile=jit_compile
-        )
+    def _configure(self, mixed_precision: Any, grad_scaler: Any, **others: Any) -> None:
+        self._options = options.checked_options(mixed_precision=mixed_precision, **others)
         if grad_scaler is not None:
             self._loss_scale = LossScale.like(grad_scaler)
         elif mixed_precision and mixed_precision != "bfloat16":
@@ -466,12 +464,12 @@ class FrameworkShim(Shim):
 
 
 def shim_for(
-    module: Any, mixed_precision: Any = False, grad_scaler: Any = None, jit_compile: Any = False
+    module: Any, mixed_precision: Any = False, grad_scaler: Any = None, **others: Any
 ) -> FrameworkShim:
     """Make the shim that the model's framework has, or for None an empty slot."""
     cls = None if module is None else framework_of(backend_for(module)).shim_class
     shim = (cls or FrameworkShim)(module)
-    shim._configure(mixed_precision, grad_scaler, jit_compile)
+    shim._configure(mixed_precision, grad_scaler, **others)
     return shim
 
 
@@ -488,6 +486,25 @@ def shim_in_place(
 def fill(shim: FrameworkShim, module: Any) -> None:
     """Put a model into an empty slot."""
     shim._model = module
+
+
+def outline_of(shim: FrameworkShim) -> bytes | None:
+    """Return what `fill_from_outline` needs, or None if the model can't fill an empty slot."""
+    with guarded(), ErrorContext(shim), shim._turn():
+        if shim._serialize_model is not None:
+            return None
+        return serialization.outline(shim.weights, shim.cfg, shim.input_spec)
+
+
+def fill_from_outline(shim: FrameworkShim, outline: bytes) -> None:
+    """Put a new, untrained model into an empty slot."""
+    with shim._loading():
+        shim._load(serialization.read_outline(outline), strict=True)
+
+
+def options_of(shim: FrameworkShim) -> dict[str, Any]:
+    """Return those options of `wrap` that bear on what the model computes."""
+    return {**shim._options, "stop_gradient": shim._settings.stop_gradient}
 
 
 def is_filled(shim: FrameworkShim) -> bool:

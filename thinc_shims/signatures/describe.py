@@ -11,6 +11,7 @@ from thinc.model import Model
 from thinc_shims.arrays import Array, is_float
 from thinc_shims.errors import ShimError
 from thinc_shims.framework import passes_through
+from thinc_shims.strings import dtype_name
 from thinc_shims.tree import has_params, is_lazy, nodes
 
 from .dimensions import Search, read_request
@@ -63,7 +64,7 @@ def describe(model: Model, X: Any, dims: Any, training: bool, loss: Any) -> Sign
     output_names = _output_names(effects.outputs, taken)
     state = list(_state(effects, taken))
     given = [
-        Spec(InputKind.USER_INPUT, name, path, array.dtype.name, shape)
+        Spec(InputKind.USER_INPUT, name, path, dtype_name(array.dtype), shape)
         for name, path, array, shape in zip(
             names, example.paths, example.arrays, search.input_shapes(), strict=True
         )
@@ -74,7 +75,7 @@ def describe(model: Model, X: Any, dims: Any, training: bool, loss: Any) -> Sign
             OutputKind.LOSS if index == effects.loss else OutputKind.USER_OUTPUT,
             output_names[index],
             path_of("Y", effects.outputs.keys[index]),
-            array.dtype.name,
+            dtype_name(array.dtype),
             shapes[index],
         )
         for index, array in enumerate(effects.outputs.arrays)

@@ -11,8 +11,10 @@ from thinc.util import is_xp_array
 
 from thinc_shims import _thinc, pytree
 from thinc_shims.arrays import FLOAT32, Array, is_float, module_of, on
+from thinc_shims.backend.lookup import internals_of
 from thinc_shims.errors import ShimError
 from thinc_shims.layers import converters, sequences, wrapper
+from thinc_shims.strings import STRING, checked_strings, decoded, holds_strings, with_string_batches
 from thinc_shims.tree import nodes, wrapped_models
 
 from . import nesting
@@ -108,21 +110,24 @@ def _as_arrays(model: Model, X: Any) -> Any:
 
     def convert(leaf: Any) -> Any:
         owners = [] if is_xp_array(leaf) else [x for x in backends if x.is_tensor(leaf)]
-        return on(model.ops.xp, owners[0].to_array(leaf)) if owners else leaf
+        array = owners[0].to_array(leaf) if owners else leaf
+        return on(model.ops.xp, array) if owners and array.dtype != STRING else array
 
-    return pytree.map_leaves(convert, X)
+    declared = [shape for backend in backends for shape in internals_of(backend).string_inputs()]
+    return pytree.map_leaves(convert, with_string_batches(X, declared))
 
 
 def _checked(model: Model, array: Array, path: str) -> Array:
     if not array.size:
         raise ShimError(f"{path} has shape {array.shape}. Pass an example that is not empty.")
+    backends = [shim.backend for _, _, shim in wrapped_models(model)]
+    if holds_strings(array) and any(internals_of(each).takes_strings for each in backends):
+        return decoded(checked_strings(array, path))
     if array.dtype.kind not in "biuc" and not is_float(array.dtype):
         raise ShimError(f"{path} has dtype {array.dtype}. Pass floats, integers or booleans.")
     dtype = array.dtype.newbyteorder("=")
     # NumPy makes float64 by default, and the wrappers convert it for a float32 model.
-    if dtype == "float64" and all(
-        x.backend.input_dtype(dtype) != dtype for _, _, x in wrapped_models(model)
-    ):
+    if dtype == "float64" and all(each.input_dtype(dtype) != dtype for each in backends):
         dtype = FLOAT32
     return array.astype(dtype, order="C")
 

@@ -9,6 +9,14 @@ import numpy
 
 from thinc_shims.arrays import Array, check_integers
 from thinc_shims.errors import ShimError
+from thinc_shims.strings import (
+    STRING,
+    checked_strings,
+    decoded,
+    dtype_named,
+    holds_strings,
+    with_string_batches,
+)
 
 from . import nesting, stored
 from .display import diagram, shape_of, table
@@ -142,6 +150,10 @@ class Signature:
     # Between the model's nested values and flat arrays, in the order of the user's specs
 
     def flatten_inputs(self, X: Any) -> list[Array]:
+        texts = [spec for spec in self.user_input_specs if dtype_named(spec.dtype) == STRING]
+        X = with_string_batches(
+            X, [[n if isinstance(n, int) else None for n in x.shape] for x in texts]
+        )
         flat = nesting.flatten(X, isinstance(self.input_structure, nesting.Sequences))
         arrays = nesting.arranged(flat, self.input_structure, "X")
         return list(map(_fitted, arrays, self.user_input_specs))
@@ -197,11 +209,14 @@ def resize_inputs(
 
 
 def _fitted(array: Array, spec: Spec) -> Array:
-    dtype = numpy.dtype(spec.dtype)
+    dtype = dtype_named(spec.dtype)
+    if dtype == STRING and holds_strings(array):
+        array = decoded(checked_strings(array, spec.path))
     pairs = zip(spec.shape, array.shape, strict=False)
     if (
         array.ndim != len(spec.shape)
         or any(isinstance(wanted, int) and wanted != size for wanted, size in pairs)
+        or (dtype == STRING) != (array.dtype == STRING)
         or not (
             numpy.can_cast(array.dtype, dtype, "same_kind")
             or {array.dtype.kind, dtype.kind} <= {"i", "u"}

@@ -1,6 +1,15 @@
 """An ONNX graph as differentiable TensorFlow operations."""
 
-from . import arithmetic, indexing, normalising, recurrent, shapes, windows  # noqa: F401
+from . import (  # noqa: F401
+    arithmetic,
+    fourier,
+    indexing,
+    normalising,
+    recurrent,
+    resizing,
+    shapes,
+    windows,
+)
 from .graph import lower
 from .rules import RULES
 

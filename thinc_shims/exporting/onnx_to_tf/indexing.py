@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy
 import tensorflow as tf
 
 from thinc_shims.exporting.exporter import Unsupported, check_attribute
@@ -109,72 +108,3 @@ def top_k(x: Value, k: Sizes, *, axis: int = -1, largest: int = 1, sorted: int =
     indices = tf.cast(tf.math.top_k(keys, tf.cast(k[0], tf.int32)).indices, tf.int64)
     found = tf.gather(x, indices, batch_dims=len(perm) - 1)
     return permuted(found, values.inverse(perm)), permuted(indices, values.inverse(perm))
-
-
-@rule("Resize")
-def resize(
-    x: Value,
-    roi: Value = None,
-    scales: Known = None,
-    sizes: Sizes = None,
-    *,
-    antialias: int = 0,
-    axes: list[int] | None = None,
-    coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: str = "stretch",
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
-) -> Value:
-    """Resize one axis at a time.
-
-    `roi`, `cubic_coeff_a` and `extrapolation_value` only bear on modes that are refused.
-    """
-    check_attribute("mode", mode, "nearest", "linear")
-    check_attribute("antialias", antialias, 0)
-    check_attribute("exclude_outside", exclude_outside, 0)
-    check_attribute("keep_aspect_ratio_policy", keep_aspect_ratio_policy, "stretch")
-    check_attribute("coordinate_transformation_mode", coordinate_transformation_mode, *_SOURCES)
-    x, perm = unpermuted(x)
-    for i, axis in enumerate(perm if axes is None else [perm[axis] for axis in axes]):
-        if not sizes and scales[i] == 1:
-            continue
-        size = dims(x)[axis]
-        count = sizes[i] if sizes else _scaled(size, scales[i])
-        if isinstance(count, int) and count == x.shape[axis] and sizes:
-            continue
-        old, new = tf.cast(size, tf.float32), tf.cast(count, tf.float32)
-        places = tf.cast(tf.range(count, dtype=tf.int64), tf.float32)
-        scale = new / old if sizes else scales[i]
-        source = _SOURCES[coordinate_transformation_mode](places, scale, old, new)
-        source = tf.clip_by_value(source, 0, old - 1)
-        if mode == "nearest":
-            x = tf.gather(x, tf.cast(_ROUNDINGS[nearest_mode](source), tf.int64), axis=axis)
-        else:
-            ends = (tf.floor(source), tf.math.ceil(source))
-            low, high = (tf.gather(x, tf.cast(end, tf.int64), axis=axis) for end in ends)
-            share = tf.cast(source - ends[0], x.dtype)[(..., *[None] * (len(perm) - axis - 1))]
-            x = low + (high - low) * share
-    return permuted(x, perm)
-
-
-def _scaled(size: Any, scale: float) -> Any:
-    if isinstance(size, int):
-        return int(numpy.float32(size * scale))
-    return tf.cast(tf.cast(size, tf.float32) * scale, tf.int64)
-
-
-_SOURCES = {
-    "align_corners": lambda i, scale, old, new: tf.math.divide_no_nan(i * (old - 1), new - 1),
-    "asymmetric": lambda i, scale, old, new: i / scale,
-    "half_pixel": lambda i, scale, old, new: (i + 0.5) / scale - 0.5,
-    "pytorch_half_pixel": lambda i, scale, old, new: tf.where(new >= 2, (i + 0.5) / scale - 0.5, 0),
-}
-_ROUNDINGS = {
-    "ceil": tf.math.ceil,
-    "floor": tf.floor,
-    "round_prefer_ceil": lambda x: tf.floor(x + 0.5),
-    "round_prefer_floor": lambda x: tf.math.ceil(x - 0.5),
-}

@@ -129,6 +129,16 @@ def _broadcast(a: Any, b: Any) -> Any:
     return tf.where(tf.equal(a, 1), b, a)
 
 
+@rule("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, height, width = dims(x)
+    channels, block = channels // blocksize**2, [blocksize, blocksize]
+    parts = [*block, channels] if mode == "DCR" else [channels, *block]
+    order = [0, 3, 4, 1, 5, 2] if mode == "DCR" else [0, 1, 4, 2, 5, 3]
+    blocks = tf.transpose(reshaped(x, [batch, *parts, height, width]), order)
+    return reshaped(blocks, [batch, channels, height * blocksize, width * blocksize])
+
+
 @rule("Tile")
 def tile(x: Tensor, repeats: Sizes) -> Tensor:
     return tf.tile(x, vector(repeats))

@@ -95,6 +95,8 @@ class JaxFunction:
     `frozen` is a set of paths, such as "encoder" or "encoder.W", under which nothing is trained.
     """
 
+    tree_class = ParamTree
+
     def __init__(self, apply: Callable[..., Any], params: Any) -> None:
         if not callable(apply):
             raise ShimError(
@@ -103,7 +105,7 @@ class JaxFunction:
             )
         self.apply = _plain(apply)
         self.frozen: set[str] = set()
-        self.tree = ParamTree(params)
+        self.tree = self.tree_class(params)
 
     @property
     def params(self) -> Any:
@@ -186,8 +188,7 @@ class FunctionBackend(JaxModel):
         if mode.masked:
             inputs = masks.with_mask(function, inputs)
         key, after = self.draw(values, training, calling.takes_key(function, inputs))
-        offers = {**calling.flags(training), **dict.fromkeys(calling.KEYS, key)}
-        inputs = calling.completed(function, inputs, offers)
+        inputs = calling.completed(function, inputs, calling.offers(training, key))
         with interruptible():
             return function(*inputs.args, **inputs.kwargs), None, after
 

@@ -13,8 +13,13 @@ def flags(training: bool) -> dict[str, bool]:
     """Return the usual names for the mode, each with its value."""
     return {
         **dict.fromkeys(("train", "training", "is_train", "is_training"), training),
-        **dict.fromkeys(("deterministic", "use_running_average"), not training),
+        **dict.fromkeys(("deterministic", "use_running_average", "inference"), not training),
     }
+
+
+def offers(training: bool, key: Any) -> dict[str, Any]:
+    """Return the mode and a random key under each of their usual names."""
+    return {**flags(training), **dict.fromkeys(KEYS, key)}
 
 
 def unfilled(function: Callable[..., Any], inputs: ArgsKwargs) -> list[inspect.Parameter]:

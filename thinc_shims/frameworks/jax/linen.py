@@ -78,7 +78,7 @@ class LinenBackend(FunctionBackend):
         training = mode.training
         module = _in_mode(self.definition, training)
         first, second, third = jax.random.split(key, 3)
-        offers = {**calling.flags(training), **dict.fromkeys(calling.KEYS, third)}
+        offers = calling.offers(training, third)
         if mode.masked:
             inputs = masks.with_mask(module.__call__, inputs, module)
         inputs = calling.completed(module.__call__, inputs, offers, module)

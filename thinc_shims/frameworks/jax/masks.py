@@ -13,7 +13,7 @@ from .calling import KEYS
 
 # LayerNorm is left out, because it would give NaN where all features are masked.
 _ACROSS_POSITIONS = ("BatchNorm", "GroupNorm", "InstanceNorm")
-_SUPPLIED = (*KEYS, "rngs")
+_SUPPLIED = (*KEYS, "rngs", "state", "inference")
 
 
 def with_mask(function: Callable[..., Any], inputs: ArgsKwargs, module: Any = None) -> ArgsKwargs:

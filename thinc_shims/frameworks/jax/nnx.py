@@ -105,8 +105,7 @@ class NnxBackend(JaxModel):
             inputs = masks.with_mask(module.__call__, inputs, module)
         key, after = self.draw(values, training, calling.takes_key(module.__call__, inputs))
         first, second = jax.random.split(key)
-        offers = {**calling.flags(training), **dict.fromkeys(calling.KEYS, first)}
-        offers["rngs"] = nnx.Rngs(second)
+        offers = calling.offers(training, first) | {"rngs": nnx.Rngs(second)}
         inputs = calling.completed(module.__call__, inputs, offers, module)
         with _modes_in_sequentials(copied.layers, training), interruptible():
             outputs = module(*inputs.args, **inputs.kwargs)

@@ -1,7 +1,7 @@
 """JAX in this process: its backends and devices."""
 
+import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
 
 from thinc_shims.backend.contract import Backend
 from thinc_shims.backend.runtime import Runtime
@@ -14,12 +14,22 @@ class JaxRuntime(Runtime):
     name = "jax"
 
     def backends(self) -> Sequence[type[Backend]]:
-        if find_spec("flax") is None:  # A plain function needs no Flax.
-            return (FunctionBackend,)
-        from .linen import LinenBackend
-        from .nnx import NnxBackend
+        # Whoever has a model of one of these libraries has imported it.
+        found: list[type[Backend]] = []
+        if sys.modules.get("flax"):
+            from .linen import LinenBackend
+            from .nnx import NnxBackend
 
-        return NnxBackend, LinenBackend, FunctionBackend
+            found += [NnxBackend, LinenBackend]
+        if sys.modules.get("equinox"):
+            from .equinox import EquinoxBackend
+
+            found.append(EquinoxBackend)
+        if sys.modules.get("haiku"):
+            from .haiku import HaikuBackend
+
+            found.append(HaikuBackend)
+        return *found, FunctionBackend
 
     def gpu_count(self) -> int:
         return tensors.gpu_count()

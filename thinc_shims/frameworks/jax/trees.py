@@ -1,11 +1,12 @@
 """A pytree of immutable arrays as variables that can be assigned."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
 import numpy
 
+from thinc_shims.backend.trace_cache import IdentityKey
 from thinc_shims.errors import ShimError
 
 from .tensors import adopted, is_tensor
@@ -20,6 +21,9 @@ class LeafVariable:
 
 class ParamTree:
     """A pytree that keeps one `LeafVariable` for each path, whatever trees are assigned."""
+
+    variable_types: tuple[type, ...] = (numpy.ndarray, numpy.number, float)
+    """The leaves that become variables, besides JAX's arrays. The others are constants."""
 
     def __init__(self, tree: Any) -> None:
         self.leaves: dict[str, LeafVariable] = {}
@@ -50,25 +54,32 @@ class ParamTree:
         items = [values[id(x)] if isinstance(x, LeafVariable) else x for x in self._items]
         return self._structure.unflatten(items)
 
+    def by_path(self, tree: Any) -> dict[str, Any]:
+        return by_path(tree)
+
     def _take(self, tree: Any) -> None:
-        found = by_path(tree)
+        found = self.by_path(tree)
         arrays = {
             path: value if is_tensor(value) else adopted(value, repr(path))
             for path, value in found.items()
-            if is_tensor(value) or isinstance(value, numpy.ndarray | numpy.number | float)
+            if is_tensor(value) or isinstance(value, self.variable_types)
         }
         self.leaves = {path: self.leaves.get(path) or LeafVariable(x) for path, x in arrays.items()}
         for path, value in arrays.items():
             self.leaves[path].value = value
         self._items = [self.leaves.get(path, value) for path, value in found.items()]
         self._structure = jax.tree.structure(tree)
-        self.fingerprint: Any = (self._structure, *[(type(item), item) for item in self._items])
+        self.fingerprint: Any = (self._structure, *map(_key, self._items))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"tree": self.show()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         ParamTree.__init__(self, state["tree"])
+
+
+def _key(leaf: Any) -> Hashable:
+    return type(leaf), leaf if isinstance(leaf, Hashable) else IdentityKey(leaf)
 
 
 def by_path(tree: Any) -> dict[str, Any]:

@@ -34,7 +34,7 @@ _BOOKKEEPING = {_TORCH_LAYERS, *[each.name for each in _TRACKED]}
 SUBLAYER_TABLE = _LAYERS.name
 UNTRACED = ("_losses", _OWN_GRAPH, "_operations")
 SYMBOLIC_BUILD = "_symbolic_build"
-ADAPTED_CONSTANTS = ("mean", "bin_boundaries", "lookup_table")
+ADAPTED_CONSTANTS = ("mean", "bin_boundaries", "lookup_table", "idf_weights_const")
 
 
 def tracked_lists(layer: keras.Layer) -> list[str] | None:
@@ -253,6 +253,7 @@ _SAFE_MODE = PrivateName(
 
 # Saved configs hold these names too.
 OP_MODULES = ("keras.src.ops.", "keras.src.activations.")
+APPLICATIONS = "keras.src.applications."
 
 GraphCall = tuple[keras.Operation, Sequence[Any], Mapping[str, Any], Sequence[keras.KerasTensor]]
 
@@ -302,8 +303,8 @@ def weights_store(file: Any) -> contextlib.closing:
     return contextlib.closing(_WEIGHTS_STORE.require()(file))
 
 
-def assets_store(archive: Any) -> contextlib.closing:
-    return contextlib.closing(_ASSETS_STORE.require()("assets", archive, "r"))
+def assets_store(folder: str, archive: Any = None) -> contextlib.closing:
+    return contextlib.closing(_ASSETS_STORE.require()(folder, archive, "r"))
 
 
 def load_state(model: keras.Model, weights: Any, assets: Any) -> list[tuple[Any, Exception]]:
@@ -326,6 +327,29 @@ def refresh_statistics(layer: keras.Layer) -> None:
     """Update the copies of its variables with which a layer such as `Normalization` computes."""
     if isinstance(layer, keras.layers.Normalization) or hasattr(layer, _FINALIZE.name):
         _FINALIZE.require(layer)()
+
+
+# Vocabularies
+
+_LOOKUP, _NO_VOCABULARY = "keras.layers.StringLookup", "a vocabulary can't be loaded"
+_EMPTY_TABLE = PrivateAttribute(_LOOKUP, "_uninitialized_lookup_table", _NO_VOCABULARY)
+_GIVEN_TOKENS = PrivateAttribute(_LOOKUP, "input_vocabulary", _NO_VOCABULARY)
+
+
+def idf_weights(layer: keras.Layer) -> list[float]:
+    """Return a lookup's idf weights, of which it has none before it is adapted."""
+    weights = getattr(layer, "idf_weights_const", None)
+    return [] if weights is None else weights.numpy().tolist()
+
+
+def clear_vocabulary(layer: keras.Layer) -> None:
+    layer.lookup_table = _EMPTY_TABLE.require(layer)()
+
+
+def record_vocabulary(layer: keras.Layer, tokens: list[Any], idf: list[float] | None) -> None:
+    """Replace any vocabulary that a lookup was made with, which is the one that Keras saves."""
+    if _GIVEN_TOKENS.require(layer) is not None:
+        layer.input_vocabulary, layer.input_idf_weights = tokens, idf
 
 
 # Keras 2's models

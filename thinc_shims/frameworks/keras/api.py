@@ -11,7 +11,7 @@ from thinc_shims.hosting.guest import WeightsOwner
 from thinc_shims.hosting.host import make_host
 from thinc_shims.layers.wrapper import layer
 
-from . import FRAMEWORK
+from . import FRAMEWORK, register_host
 
 SHIM = TensorFlowShim
 
@@ -44,13 +44,21 @@ def maybe_handshake_model(keras_model: Any) -> Any:
 
 
 def load_keras(
-    path: str | os.PathLike[str], *, custom_objects: Mapping[str, Any] | None = None
+    path: str | os.PathLike[str],
+    *,
+    custom_objects: Mapping[str, Any] | None = None,
+    weights: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """Open a `.keras` or `.h5` file of Keras 2 or 3 as a Keras model, running no code from it.
+    """Open a model that Keras 2 or 3 saved as a Keras model, running no code from its files.
 
-    `custom_objects` gives, by saved name, classes and functions that Keras doesn't know.
+    path: A `.keras` or `.h5` file, an unzipped `.keras` folder, or the JSON of `to_json`.
+    custom_objects: The classes and functions that Keras doesn't know, by their saved names. The
+        function of a `Lambda` may also stand under the layer's name.
+    weights: The file of `save_weights`, which JSON needs. It replaces any weights at `path`.
     """
-    return FRAMEWORK.module("files").load_keras(path, custom_objects=custom_objects)
+    files = FRAMEWORK.module("files")
+    register_host()
+    return files.load_keras(path, custom_objects=custom_objects, weights=weights)
 
 
 def as_keras(

@@ -17,8 +17,10 @@ from thinc_shims.backend.contract import Variable
 from thinc_shims.backend.hooks import Undo
 from thinc_shims.backend.pickling import Picklable
 from thinc_shims.backend.tensors import copied_tensors
+from thinc_shims.errors import ShimError
 from thinc_shims.framework import passes_through
 from thinc_shims.interrupts import interruptible
+from thinc_shims.strings import STRING, DeclaredShape, dtype_name, dtype_named, filled
 
 from . import _compat, calling, freezing, masks, members, preprocessing
 from .contents import Contents
@@ -26,7 +28,7 @@ from .files import load_h5
 from .from_config import from_config
 from .loading import KerasHooks
 from .pickling import KerasRules
-from .to_config import to_config
+from .to_config import to_config, undescribed_layer
 
 
 class KerasModel(BuiltinBackend):
@@ -65,15 +67,29 @@ class KerasModel(BuiltinBackend):
         return super().input_dtype(dtype)
 
     def check_inputs(self, inputs: ArgsKwargs, mode: Mode) -> None:
-        """Refuse integers that an `Input` would corrupt by converting them to its own type."""
+        """Refuse values that an `Input` would corrupt, or fail to convert to its own type."""
         given = pytree.leaves(inputs, self.is_tensor)
-        if not any("int" in str(tensor.dtype) for tensor in given):
+        if all("float" in str(tensor.dtype) for tensor in given):
             return
         for tensor, slot in calling.declared_for(self.module, inputs, mode):
-            if self.is_tensor(tensor):
-                check_integers(
-                    self.to_array(tensor), numpy.dtype(slot.dtype), f"Input {slot.name!r}"
+            if not self.is_tensor(tensor):
+                continue
+            array, dtype = self.to_array(tensor), dtype_named(slot.dtype)
+            if (array.dtype == STRING) != (dtype == STRING):
+                raise ShimError(
+                    f"Input {slot.name!r} takes {slot.dtype}, but got {dtype_name(array.dtype)}. "
+                    "Convert the array, or give the Input that dtype."
                 )
+            check_integers(array, dtype, f"Input {slot.name!r}")
+
+    def string_inputs(self) -> list[DeclaredShape]:
+        if slots := calling.declared(self.module):
+            return [slot.shape for slot in slots if slot.dtype == "string"]
+        first = self.module
+        while isinstance(first, keras.Sequential) and first.layers:
+            first = first.layers[0]
+        is_lookup = isinstance(first, keras.layers.StringLookup) and not first.invert
+        return [None] if is_lookup or isinstance(first, keras.layers.TextVectorization) else []
 
     def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, Any]:
         training = mode.training
@@ -134,12 +150,18 @@ class KerasModel(BuiltinBackend):
     def is_lazy(self) -> bool:
         # A layer that the model never calls stays unbuilt for good.
         if not self._has_run:
-            self._has_run = all(layer.built for layer in self.layers())
+            self._has_run = not self._unbuilt()
         return not self._has_run
+
+    def _unbuilt(self) -> list[keras.Layer]:
+        # A lookup makes no variables, and the one in a TextVectorization is never built.
+        return [
+            x for x in self.layers() if not x.built and not isinstance(x, preprocessing.LOOKUPS)
+        ]
 
     def awaits_weights(self) -> bool:
         empty = (keras.Layer.build, keras.Model.build)
-        unbuilt = [layer for layer in self.layers() if not layer.built] if self.is_lazy() else []
+        unbuilt = self._unbuilt() if self.is_lazy() else []
         return any(type(layer).build not in empty for layer in unbuilt)
 
     def build_on(self, inputs: ArgsKwargs, mode: Mode) -> None:
@@ -147,7 +169,7 @@ class KerasModel(BuiltinBackend):
         stateful = [x for x in self.layers() if not x.built and getattr(x, "stateful", False)]
         self.call(copied_tensors(self, inputs), mode)
         self.check_inputs(inputs, mode)
-        if not all(layer.built for layer in self.layers()):
+        if self._unbuilt():
             # Some may run only in training. This scope discards what that does to the statistics.
             try:
                 with keras.StatelessScope():
@@ -175,9 +197,11 @@ class KerasModel(BuiltinBackend):
             is_shape = isinstance(shape, tuple) and all(isinstance(n, int | None) for n in shape)
             shapes = [(shape, "float32")] if is_shape else []
         # Other open axes may have a least size, or be an unknown width.
-        if not shapes or any(None in shape[1:] or dtype == "string" for shape, dtype in shapes):
+        if not shapes or any(None in shape[1:] for shape, _ in shapes):
             return None
-        arrays = [numpy.zeros([n or 2 for n in shape], dtype) for shape, dtype in shapes]
+        if not self.takes_strings and any(dtype == "string" for _, dtype in shapes):
+            return None
+        arrays = [filled([n or 2 for n in shape], 0, dtype_named(x)) for shape, x in shapes]
         structure = calling.input_structure(self.module)
         given = arrays[0] if structure is None else keras.tree.pack_sequence_as(structure, arrays)
         return ArgsKwargs((given,), {})
@@ -202,6 +226,9 @@ class KerasModel(BuiltinBackend):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         preprocessing.set_state(self.layers(), state)
 
+    def optional_state(self) -> list[str]:
+        return preprocessing.added_later(self.layers())
+
     def loaded(self) -> None:
         preprocessing.refresh(self.layers())
 
@@ -213,6 +240,9 @@ class KerasModel(BuiltinBackend):
         if name is None or hasattr(self.module, "eg_args"):
             return None
         return {"kind": "recipe", "name": name, "args": [], "kwargs": {}}
+
+    def obstacle_to_rebuilding(self) -> str | None:
+        return undescribed_layer(self.module)
 
     @classmethod
     def rebuild(cls, architecture: dict[str, Any]) -> Any:

@@ -15,12 +15,12 @@ import keras
 
 from thinc_shims.errors import LoadError
 
-from . import keras2_layers  # noqa: F401  (registers what converted Keras 2 models refer to)
-from ._compat import OP_MODULES
+from . import keras2_layers, keras2_sizes  # noqa: F401  (they register what Keras 2 models need)
+from ._compat import APPLICATIONS, OP_MODULES
 
 Config = dict[str, Any]
 
-_RUN_CODE = {"Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "__lambda__"}
+_RUN_CODE = {"TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "__lambda__"}
 DATA = {"__numpy__", "__tensor__", "__bytes__", "__slice__", "__ellipsis__", "__keras_tensor__"}
 
 
@@ -79,7 +79,19 @@ def built_ins() -> dict[str, dict[str, Any]]:
             if cls.__module__.startswith(OP_MODULES) and cls is not keras.Function:
                 ops[cls.__name__] = cls
                 pending.append(cls)
+    for cls in keras.Layer.__subclasses__():
+        if cls.__module__.startswith(APPLICATIONS):  # They have layers that keras.layers lacks.
+            classes.setdefault(cls.__name__, cls)
     return {"class": classes, "function": functions, "op": ops}
+
+
+def _names_its_functions(config: Config) -> bool:
+    """Tell whether a Lambda holds only the names of functions, which are resolved like any."""
+
+    def is_name(value: Any) -> bool:
+        return isinstance(value, dict) and value.get("class_name") == "function"
+
+    return is_name(config.get("function")) and (not config.get("mask") or is_name(config["mask"]))
 
 
 def resolve(spec: Config, custom_objects: Mapping[str, Any]) -> Any:
@@ -96,6 +108,11 @@ def resolve(spec: Config, custom_objects: Mapping[str, Any]) -> Any:
         for key in (spec.get("registered_name"), name):
             if (found := keras.saving.get_registered_object(key, custom_objects)) is not None:
                 return found
+    if name == "Lambda" and not _names_its_functions(spec["config"]):
+        raise ValueError(
+            "it would run code that the saved data holds. Give load_keras the function in "
+            "custom_objects, under the layer's name, or save it with a registered function."
+        )
     if name in _RUN_CODE:
         raise ValueError(
             "it would run code or read files that the saved data chooses. Write it as a "

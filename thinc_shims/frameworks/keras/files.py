@@ -1,4 +1,4 @@
-"""Opening the `.keras` and `.h5` files of Keras 2 and 3."""
+"""Opening the files of Keras 2 and 3: `.keras`, its unzipped folder, `.h5`, and JSON."""
 
 import io
 import json
@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import h5py
 import keras
@@ -18,51 +18,56 @@ from thinc_shims.storage.hdf5 import open_checked
 
 from . import _compat, members
 from .config import Config, label, load_context
+from .file_layouts import CONFIG, METADATA, WEIGHTS, Archive, Folder, Layout
 from .from_config import from_config
 from .keras2_config import convert, legal_name, parse, specs_in
+from .keras2_losses import without_losses
 from .keras2_weights import read_weights
 
-# Keras stores its archives uncompressed, and weights hardly shrink when one is zipped again.
-MAX_EXPANSION = 100
-ALWAYS_ALLOWED_BYTES = 64 * 2**20
-# Reading JSON takes far more time and memory than its size.
-MAX_JSON_EXPANSION = 20
-ALWAYS_ALLOWED_JSON_BYTES = 8 * 2**20
+FilePath = str | os.PathLike[str]
 
-_WEIGHTS = "model.weights.h5"
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+
+
+class _Architecture(NamedTuple):
+    saved: Config
+    keras2: bool
+
+    def build(self, custom_objects: Mapping[str, Any]) -> keras.Model:
+        saved = without_losses(self.saved) if self.keras2 else self.saved
+        return from_config(convert(saved, self.keras2, custom_objects), custom_objects)
 
 
 def load_keras(
-    path: str | os.PathLike[str], *, custom_objects: Mapping[str, Any] | None = None
+    path: FilePath,
+    *,
+    custom_objects: Mapping[str, Any] | None = None,
+    weights: FilePath | None = None,
 ) -> keras.Model:
-    """Open a model that Keras 2 or 3 saved, uncompiled, running no code from the file.
-
-    `custom_objects` gives, by saved name, the classes and functions that aren't Keras's own
-    and aren't registered with it.
-    """
-    path = Path(path)
-    try:
-        if path.is_dir():
-            raise LoadError(_explain_folder(path))
-        with path.open("rb") as file, load_context("the model"):
-            start = file.read(8)
-            file.seek(0)
-            if start.startswith(b"PK"):
-                return _load_archive(file, custom_objects or {})
-            if start != b"\x89HDF\r\n\x1a\n":
-                found = f"starts with {start!r}" if start else "is empty"
-                raise LoadError(f"The file {found}, so it is neither a .keras archive nor HDF5.")
-            return _load_h5(file, custom_objects or {})
-    except OSError as error:
-        raise LoadError(f"Can't open '{path}': {error.strerror}. Check the path.") from error
-    except LoadError as error:
-        raise LoadError(f"{path}: {error}") from error.__cause__
+    """Open a model that Keras 2 or 3 saved, uncompiled, running no code from the file."""
+    with ExitStack() as stack, _naming(path):
+        source = _opened(Path(path), stack)
+        architecture = _architecture_in(source)
+        if weights is None and isinstance(source, bytes):
+            raise LoadError(
+                "This JSON has no weights. Name their file, as in weights='model_weights.h5'."
+            )
+        model = architecture.build(custom_objects or {})
+        if weights is None:
+            _load_weights(source, architecture, model)
+            return model
+    with ExitStack() as stack, _naming(weights):
+        _load_weights(_opened(Path(weights), stack), architecture, model)
+    return model
 
 
 def load_h5(data: bytes) -> keras.Model:
     """Rebuild the model in the bytes of a whole-model h5 file."""
     with load_context("the h5 data"):
-        return _load_h5(data, {})
+        architecture = _architecture_in(source := io.BytesIO(data))
+        model = architecture.build({})
+        _load_weights(source, architecture, model)
+        return model
 
 
 def h5_weights(data: bytes, model: keras.Model) -> list[numpy.ndarray]:
@@ -72,93 +77,127 @@ def h5_weights(data: bytes, model: keras.Model) -> list[numpy.ndarray]:
     file lists each layer's trainable weights first, and doesn't say which those are.
     """
     with load_context("the h5 data"), open_checked(data) as file:
-        saved, keras2 = _architecture(file)
+        saved, keras2 = _h5_architecture(file)
         return read_weights(file["model_weights"], saved, model, keras2)
 
 
-def _explain_folder(path: Path) -> str:
-    if any((path / name).exists() for name in ("saved_model.pb", "saved_model.pbtxt")):
-        return (
-            "This is a SavedModel folder, which holds TensorFlow graphs and not Keras 3 layers. "
-            "Open it with the Keras 2 that wrote it, and save it as an .h5 file."
-        )
-    return "This is a folder. Give the path of a .keras or .h5 file."
+@contextmanager
+def _naming(path: FilePath) -> Iterator[None]:
+    """Turn each error of the block into a `LoadError` that starts with the path."""
+    try:
+        with load_context("the model"):
+            try:
+                yield
+            except zipfile.BadZipFile as error:
+                raise LoadError(
+                    f"The archive is truncated or damaged ({error}). Copy or save it again."
+                ) from error
+    except LoadError as error:
+        raise LoadError(f"{path}: {error}") from error.__cause__
+
+
+def _opened(path: Path, stack: ExitStack) -> Layout | BinaryIO | bytes:
+    """Open an archive or a folder as its layout, HDF5 as a file, and JSON as its bytes."""
+    if path.is_dir():
+        return Folder(path)
+    try:
+        file = stack.enter_context(path.open("rb"))
+    except OSError as error:
+        raise LoadError(f"Can't open '{path}': {error.strerror}. Check the path.") from error
+    start = file.peek(64)[:64]
+    if start.startswith(b"PK"):
+        return Archive(stack.enter_context(zipfile.ZipFile(file)), path.stat().st_size)
+    if start.startswith(_HDF5):
+        return file
+    if start.decode(json.detect_encoding(start), "ignore").lstrip().startswith("{"):
+        return file.read()
+    if start.startswith(b"version https://git-lfs"):
+        raise LoadError("The file is a Git LFS pointer. Fetch the model with: git lfs pull")
+    found = f"starts with {start[:8]!r}" if start else "is empty"
+    raise LoadError(f"The file {found}, so it is neither a .keras archive nor HDF5 nor JSON.")
+
+
+# Architectures
+
+
+def _architecture_in(source: Any) -> _Architecture:
+    if isinstance(source, Archive | Folder):
+        version = json.loads(source.read(METADATA))["keras_version"]
+        return _checked(parse(source.read(CONFIG)), version, "")
+    if not isinstance(source, bytes):
+        with open_checked(source) as file:
+            return _h5_architecture(file)
+    saved = parse(source)
+    if "class_name" not in saved or "config" not in saved:
+        raise LoadError("This JSON describes no Keras model. Write it with the model's to_json.")
+    # Keras 3 notes each class's module, and no version.
+    version = saved.get("keras_version", "3" if "module" in saved else "1")
+    return _checked(saved, version, saved.get("backend", ""))
 
 
 def _text(value: str | bytes) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
-def _architecture(file: h5py.File) -> tuple[Config, bool]:
-    """Return the saved config, and whether Keras 2 wrote it."""
+def _h5_architecture(file: h5py.File) -> _Architecture:
     if "model_config" not in file.attrs or "model_weights" not in file:
         raise LoadError(
             "The HDF5 data doesn't hold both a Keras architecture and weights. If it came from "
-            "save_weights, build the model in code and call its load_weights."
+            "save_weights, open the model's JSON with this file as weights=, or build the model "
+            "in code and call its load_weights."
         )
-    version = _text(file.attrs.get("keras_version", "1"))
+    version, backend = file.attrs.get("keras_version", "1"), file.attrs.get("backend", "")
+    return _checked(parse(_text(file.attrs["model_config"])), _text(version), _text(backend))
+
+
+def _checked(saved: Config, version: str, backend: str) -> _Architecture:
     if version.startswith(("0", "1")):
         raise LoadError("Keras 1 wrote this model. Open it with Keras 2 and save it again.")
-    saved = parse(_text(file.attrs["model_config"]))
-    if _text(file.attrs.get("backend", "")) == "theano":
-        for spec in specs_in(saved):
-            if "Conv" in spec["class_name"]:
-                raise LoadError(
-                    f"Can't load {label(spec)}: Theano flipped its kernels. Open the model with "
-                    "Keras 2.2 on TensorFlow and save it again."
-                )
-    return saved, version.startswith("2")
-
-
-def _load_h5(source: bytes | BinaryIO, custom_objects: Mapping[str, Any]) -> keras.Model:
-    with open_checked(source) as file:
-        saved, keras2 = _architecture(file)
-        model = from_config(convert(saved, keras2, custom_objects), custom_objects)
-        values = read_weights(file["model_weights"], saved, model, keras2)
-    model.set_weights(values)
-    for layer in members.flatten(model):
-        _compat.refresh_statistics(layer)
-    return model
-
-
-def _load_archive(file: BinaryIO, custom_objects: Mapping[str, Any]) -> keras.Model:
-    try:
-        with zipfile.ZipFile(file) as archive:
-            _check_archive(archive, os.fstat(file.fileno()).st_size)
-            return _read_archive(archive, custom_objects)
-    except zipfile.BadZipFile as error:
-        raise LoadError(
-            f"The archive is truncated or damaged ({error}). Copy or save it again."
-        ) from error
-
-
-def _check_archive(archive: zipfile.ZipFile, size: int) -> None:
-    declared = sum(member.file_size for member in archive.infolist())
-    if declared > max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * size):
-        raise LoadError(
-            f"The archive of {size:,} bytes declares {declared:,} bytes of content. If you trust "
-            "it, unpack it and zip it again without compression."
-        )
-    for member in archive.infolist():
-        # zipfile doesn't bound what the other methods unpack in one step.
-        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise LoadError(f"'{member.filename}' has an unusual compression. Zip it without any.")
-        packed = min(member.compress_size, size)
-        allowed = max(ALWAYS_ALLOWED_JSON_BYTES, MAX_JSON_EXPANSION * packed)
-        if member.filename in ("metadata.json", "config.json") and member.file_size > allowed:
+    for spec in specs_in(saved) if backend == "theano" else ():
+        if "Conv" in spec["class_name"]:
             raise LoadError(
-                f"'{member.filename}' of {packed:,} bytes declares {member.file_size:,} bytes "
-                "unpacked. If you trust it, unpack the archive and zip it without compression."
+                f"Can't load {label(spec)}: Theano flipped its kernels. Open the model with "
+                "Keras 2.2 on TensorFlow and save it again."
             )
-    for name in ("metadata.json", "config.json", _WEIGHTS):
-        if name not in archive.namelist():
-            raise LoadError(f"The archive has no '{name}', so it isn't a whole Keras model.")
+    return _Architecture(saved, version.startswith("2"))
 
 
-def _member(archive: zipfile.ZipFile, name: str) -> bytes:
-    with archive.open(name) as member:
-        # Without a size, zipfile unpacks up to 2 GiB before it looks at the declared one.
-        return member.read(archive.getinfo(name).file_size + 1)
+# Weights
+
+
+def _load_weights(source: Any, architecture: _Architecture, model: keras.Model) -> None:
+    if isinstance(source, bytes):
+        raise LoadError("This is JSON, which holds no weights. Name an .h5 or .keras file.")
+    with ExitStack() as stack:
+        assets = None
+        if isinstance(source, Archive | Folder):
+            source, assets = io.BytesIO(source.read(WEIGHTS)), stack.enter_context(source.assets())
+        file = stack.enter_context(open_checked(source))
+        group = file.get("model_weights", file)
+        if any(name.startswith("layer_names") for name in group.attrs):
+            version = _text(group.attrs.get("keras_version", file.attrs.get("keras_version", "")))
+            keras2 = version.startswith("2") if version else architecture.keras2
+            model.set_weights(read_weights(group, architecture.saved, model, keras2))
+            for layer in members.flatten(model):
+                _compat.refresh_statistics(layer)
+            return
+        store = stack.enter_context(_compat.weights_store(source))
+        with _saved_order(model, architecture.saved):
+            errors = _compat.load_state(model, store, assets)
+    for layer, error in errors:
+        raise LoadError(f"Can't load the weights of layer '{layer.name}': {error}") from error
+    for layer in members.flatten(model):
+        if isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup):
+            _check_vocabulary(layer)
+
+
+def _check_vocabulary(layer: Any) -> None:
+    size = layer.get_config()["vocabulary_size"]
+    if size and size > layer.vocabulary_size():
+        raise LoadError(
+            f"The vocabulary of layer '{layer.name}' is not among the weights. Save the whole "
+            "model as a .keras file."
+        )
 
 
 @contextmanager
@@ -178,20 +217,3 @@ def _saved_order(model: keras.Model, saved: Config) -> Iterator[None]:
                     _compat.reorder_layers(part, layers, restore)
                     break
         yield
-
-
-def _read_archive(archive: zipfile.ZipFile, custom_objects: Mapping[str, Any]) -> keras.Model:
-    keras2 = json.loads(_member(archive, "metadata.json"))["keras_version"].startswith("2")
-    weights = _member(archive, _WEIGHTS)
-    with open_checked(weights), ExitStack() as stores:
-        saved = parse(_member(archive, "config.json"))
-        model = from_config(convert(saved, keras2, custom_objects), custom_objects)
-        store = stores.enter_context(_compat.weights_store(io.BytesIO(weights)))
-        assets = None
-        if any(name.startswith("assets/") for name in archive.namelist()):
-            assets = stores.enter_context(_compat.assets_store(archive))
-        with _saved_order(model, saved):
-            errors = _compat.load_state(model, store, assets)
-    for layer, error in errors:
-        raise LoadError(f"Can't load the weights of layer '{layer.name}': {error}") from error
-    return model

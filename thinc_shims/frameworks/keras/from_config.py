@@ -80,7 +80,10 @@ class _Builder:
         else:
             cls = resolve(spec, self.custom_objects)
             is_op = cls in built_ins()["op"].values()
-            made = cls.from_config(self.value(config, []) if is_op else self.argument(config))
+            if cls is keras.layers.Lambda:  # Its from_config would look the functions up itself.
+                made = cls(**self.value(config, []))
+            else:
+                made = cls.from_config(self.value(config, []) if is_op else self.argument(config))
         if spec.get("build_config") and not made.built:
             shapes = self.argument(spec["build_config"])
             for key in ("input_shape", "shapes_dict"):

@@ -1,6 +1,7 @@
 """A Thinc model as a Keras layer, on any of Keras's three backends."""
 
 import re
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -10,15 +11,16 @@ import numpy
 from thinc_shims.arrays import Array, aligned_copy, on
 from thinc_shims.errors import ShimError
 from thinc_shims.hosting.guest import Guest, HostCall
-from thinc_shims.hosting.host import Host, HostedCall
+from thinc_shims.hosting.host import Host, HostedCall, make_host
 from thinc_shims.hosting.ownership import constraint_of
 from thinc_shims.hosting.shapes import ArraySpec
 from thinc_shims.interrupts import uninterrupted
 from thinc_shims.tree import Weight
 
-from . import _compat
+from . import _compat, host_config
 from .runtime import BELOW
 
+_ASSET = "model.h5"
 _BACKEND = BELOW.name
 _bridge = BELOW.module("host")
 _run: HostedCall = _bridge.run
@@ -99,6 +101,8 @@ class _Variables:
 class ThincLayer(Host, keras.Layer):
     """The Keras layer that `as_keras` makes."""
 
+    _is_rebuilt = False
+
     def __init__(self, guest: Guest, **options: Any) -> None:
         super().__init__(**{**options, "autocast": False})
         self._guest = guest
@@ -163,20 +167,47 @@ class ThincLayer(Host, keras.Layer):
         inputs = keras.tree.map_shape_structure(keras.KerasTensor, input_shape)
         return keras.tree.map_structure(lambda x: x.shape, self.compute_output_spec(inputs))
 
+    # Saving
+
     def get_config(self) -> dict[str, Any]:
         owner = "host" if self._guest.host_owns else "thinc"
-        return {"name": self.name, "trainable": self.trainable, "owner": owner}
+        config = {"name": self.name, "trainable": self.trainable, "owner": owner}
+        model = host_config.describe(self._joined())
+        return config if model is None else {**config, "model": model}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "ThincLayer":
-        given = keras.saving.get_registered_object(config["name"])
-        if not isinstance(given, ThincLayer):
-            raise ShimError(
-                f"The layer {config['name']!r} hosts a Thinc model, which is code and not part of "
-                f"a Keras config. Pass custom_objects={{{config['name']!r}: as_keras(model)}}."
-            )
-        given.name, given.trainable = config["name"], config["trainable"]
-        return given
+        layer = keras.saving.get_registered_object(config["name"])
+        if not isinstance(layer, ThincLayer):
+            if "model" not in config:
+                raise ShimError(
+                    f"The layer {config['name']!r} hosts a Thinc model that can't fill an empty "
+                    f"slot. Pass custom_objects={{{config['name']!r}: as_keras(model)}}."
+                )
+            model, output_shape = host_config.rebuild(config["model"])
+            layer = make_host(cls, model, config["owner"], output_shape, name=config["name"])
+            layer._is_rebuilt = True
+        layer.name, layer.trainable = config["name"], config["trainable"]
+        return layer
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        for shim in self._guest.shims if self._guest.host_owns else ():
+            shim.weights.backend.loaded()
+
+    def save_assets(self, folder: str) -> None:
+        """Save the model itself where its variables in this layer are not all of its state."""
+        guest = self._joined()
+        is_whole = guest.host_owns and not any(
+            shim.weights.internals.state_hooks().are_needed(None) for shim in guest.shims
+        )
+        if not is_whole and host_config.describe(guest) is not None:
+            guest.shims[0].to_disk(Path(folder, _ASSET))
+
+    def load_assets(self, folder: str | None) -> None:
+        # A model that the caller gave has the state that the caller wants.
+        if self._is_rebuilt and folder is not None and Path(folder, _ASSET).exists():
+            self._guest.shims[0].from_disk(Path(folder, _ASSET))
 
 
 HOST = ThincLayer

@@ -13,7 +13,7 @@ from .config import Config, label, load_context, tagged
 from .keras2_layers import MASKING, PACKAGE, RECURRENT, RECURRENT_CONVOLUTIONS
 from .keras2_ops import convert_op
 
-_GRAPHS = ("Functional", "Model")
+GRAPHS = ("Functional", "Model")
 _MASK_SOURCE = re.compile(r'"class_name": "Masking"|"mask_zero": true|mask": \[')
 
 # These Keras 2 options don't change the outputs. Each key is a part of a class's name.
@@ -32,6 +32,9 @@ _DROPPED = {
     "SimpleRNN": ("implementation",),
     "SpatialDropout": ("trainable", "noise_shape"),
 }
+_DROPPED_IN_3 = {"RandomRotation": ("value_range",)}
+# What the cuDNN layers computed, in the options of the plain ones.
+_CUDNN: dict[str, Config] = {"CuDNNLSTM": {}, "CuDNNGRU": {"reset_after": True}}
 # Keras 3 lacks these options, which doesn't matter at these values.
 _GONE = {"time_major": False, "robust_masking": False, "softmax_robust_masking": False}
 
@@ -100,7 +103,8 @@ def _map_references(function: Callable[[list[Any]], Any], value: Any) -> Any:
     return value
 
 
-def _references(value: Any) -> list[list[Any]]:
+def references(value: Any) -> list[list[Any]]:
+    """List the tensors that a part of a graph's config refers to."""
     found: list[list[Any]] = []
     _map_references(found.append, value)
     return found
@@ -111,17 +115,24 @@ def _keras2_call(kind: str, node: Any) -> tuple[list[Any], Config]:
 
     It saves the first argument, with the others beside each tensor in it.
     """
-    first = _references(node)[0]
+    first = references(node)[0]
     kwargs = dict(first[3]) if len(first) == 4 else {}
     inputs = _items(_map_references(lambda r: r[2] if r[0] == KERAS2_CONSTANT else r[:3], node))
     if isinstance(inputs, list) and not _is_reference(inputs) and not kind.endswith("OpLambda"):
         if len(inputs) == 1:
             inputs = inputs[0]
-        elif kind in RECURRENT + RECURRENT_CONVOLUTIONS:
+        elif kind in (*RECURRENT, *RECURRENT_CONVOLUTIONS, *_CUDNN):
             inputs, kwargs["initial_state"] = inputs[0], inputs[1:]
     if kwargs.get("constants") is None:
         kwargs.pop("constants", None)
     return [inputs], kwargs
+
+
+def _drop_harmless(kind: str, config: Config) -> None:
+    gone = {**_GONE, "groups": 1} if "Transpose" in kind or "Separable" in kind else _GONE
+    for option, harmless in gone.items():
+        if (found := config.pop(option, harmless)) != harmless:
+            raise ValueError(f"Keras 3 has no {option}={found}. Save the model without it.")
 
 
 class _Converter:
@@ -153,15 +164,38 @@ class _Converter:
             spec.pop("build_config", None)
         if kind == "Sequential":
             return {**spec, "config": self.stack(value)}
-        if kind in _GRAPHS:
+        if kind in GRAPHS:
             return {**spec, "class_name": "Functional", "config": self.graph(config)}
         if not isinstance(config, dict):
             return spec
+        if kind == "Lambda" and not self.is_custom(kind):
+            spec["config"] = config = self.lambda_config(config)
         spec["config"] = self.value(config)
-        if not self.keras2:
-            return spec
         with load_context(label(spec)):
-            return self.upgrade(spec)
+            return self.upgrade(spec) if self.keras2 else self.modernize(spec)
+
+    def lambda_config(self, saved: Config) -> Config:
+        """Name a Lambda's function where the caller supplies one, and drop what else is code."""
+        config = {key: x for key, x in saved.items() if not key.endswith(("_type", "module"))}
+        for key in ("function", "mask"):
+            if saved.get(f"{key}_type") == "function":  # Keras 2 saved a name.
+                config[key] = {"class_name": "function", "config": saved[key]}
+        if saved.get("name") in self.custom_objects:
+            config["function"] = {"class_name": "function", "config": saved["name"]}
+        shape = _items(config.get("output_shape"))
+        if isinstance(shape, list) and all(isinstance(size, int | None) for size in shape):
+            config["output_shape"] = tagged("__tuple__", shape)
+        else:  # It is found by tracing the function.
+            config.pop("output_shape", None)
+        return config
+
+    def modernize(self, spec: Config) -> Config:
+        """Drop the options of early Keras 3 that it has since lost."""
+        if not self.is_custom(spec.get("registered_name") or spec["class_name"]):
+            for option in _DROPPED_IN_3.get(spec["class_name"], ()):
+                spec["config"].pop(option, None)
+            _drop_harmless(spec["class_name"], spec["config"])
+        return spec
 
     def option(self, key: str, value: Any) -> Any:
         if key.endswith("activation") and isinstance(value, str):
@@ -204,20 +238,20 @@ class _Converter:
                     }
 
         # A nested model's own graph may count as its first call.
-        inner = _references(list(calls.values()))
-        outer = _references(config["output_layers"])
+        inner = references(list(calls.values()))
+        outer = references(config["output_layers"])
         if self.keras2:
             skipped = {r[0]: r[1] for r in sorted(inner + outer, key=lambda r: -r[1])}
             skipped_by_outputs = skipped
         else:
             skipped = {}
-            skipped_by_outputs = {x["name"]: 1 for x in layers if x["class_name"] in _GRAPHS}
+            skipped_by_outputs = {x["name"]: 1 for x in layers if x["class_name"] in GRAPHS}
             skipped_by_outputs.update({r[0]: 1 for r in outer if (r[0], r[1]) not in calls})
 
         def source(reference: list[Any], offsets: dict[str, int]) -> tuple[str, int]:
             return reference[0], reference[1] - offsets.get(reference[0], 0)
 
-        needs = {key: [source(r, skipped) for r in _references(c)] for key, c in calls.items()}
+        needs = {key: [source(r, skipped) for r in references(c)] for key, c in calls.items()}
         order = {key: i for i, key in enumerate(TopologicalSorter(needs).static_order())}
 
         def link(value: Any, offsets: dict[str, int]) -> Any:
@@ -225,8 +259,8 @@ class _Converter:
                 lambda r: tagged("__output__", [order[source(r, offsets)], r[2]]), value
             )
 
-        def ends(value: Any, offsets: dict[str, int]) -> Any:
-            single = self.keras2 and isinstance(value, list) and len(value) == 1
+        def ends(value: Any, offsets: dict[str, int], unwraps: bool) -> Any:
+            single = unwraps and isinstance(value, list) and len(value) == 1
             return link(value[0] if single else value, offsets)
 
         return {
@@ -234,8 +268,9 @@ class _Converter:
             "trainable": config.get("trainable", True),
             "layers": [self.node(layer) for layer in layers],
             "calls": [link(calls[key], skipped) for key in order],
-            "inputs": ends(config["input_layers"], {}),
-            "outputs": ends(config["output_layers"], skipped_by_outputs),
+            "inputs": ends(config["input_layers"], {}, self.keras2),
+            # Until Keras 3.6 one output was saved as a list of one. A call unwraps any such list.
+            "outputs": ends(config["output_layers"], skipped_by_outputs, True),
         }
 
     def node(self, layer: Config) -> Config:
@@ -244,7 +279,7 @@ class _Converter:
         # Keras 3's h5 files give no module, and "Add" is both a layer and an op.
         is_op = hasattr(keras.ops, kind.lower()) or kind == "ReLU"
         is_layer = hasattr(keras.layers, kind) and ("dtype" in spec["config"] or not is_op)
-        is_layer = is_layer or kind in (*_GRAPHS, "Sequential")
+        is_layer = is_layer or kind in (*GRAPHS, "Sequential")
         if not (self.keras2 or "module" in spec or is_layer or self.is_custom(kind)):
             spec["module"] = OP_MODULES[0]
         return self.value(spec)
@@ -268,10 +303,10 @@ class _Converter:
         for part, options in _DROPPED.items():
             for option in options if part in kind else ():
                 config.pop(option, None)
-        gone = {**_GONE, "groups": 1} if "Transpose" in kind or "Separable" in kind else _GONE
-        for option, harmless in gone.items():
-            if (found := config.pop(option, harmless)) != harmless:
-                raise ValueError(f"Keras 3 has no {option}={found}. Save the model without it.")
+        _drop_harmless(kind, config)
+        if kind in _CUDNN:
+            kind = spec["class_name"] = kind.removeprefix("CuDNN")
+            config.update(_CUDNN[f"CuDNN{kind}"], activation="tanh", recurrent_activation="sigmoid")
 
         if kind == "RandomCrop":
             raise ValueError("Keras 3's doesn't crop at inference. Save the model with CenterCrop.")

@@ -3,12 +3,15 @@
 The parameters have TensorFlow's names, so an option that isn't handled raises a TypeError.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy
 from keras import ops
+
+from . import keras2_sizes as sizes
 
 Op = Callable[..., Any]
 
@@ -71,21 +74,75 @@ def _pad(x: Any, paddings: Any, mode: str = "constant", constant_values: Any = 0
 
 
 def _getitem(x: Any, slice_spec: Any) -> Any:
-    def part(item: Any) -> Any:
-        if isinstance(item, dict):
-            item = slice(item["start"], item["stop"], item["step"])
+    index = sizes.index_of(slice_spec)
+    for item in index if isinstance(index, tuple) else (index,):
         bounds = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
         if not all(b is None or b is ... or isinstance(b, int) for b in bounds):
             raise ValueError("only constant indices are converted. Write it as a layer class.")
-        return item
+    return x[index]
 
-    many = isinstance(slice_spec, list | tuple)
-    return x[tuple(map(part, slice_spec)) if many else part(slice_spec)]
+
+def _gather(
+    params: Any, indices: Any, validate_indices: Any = None, axis: Any = None, batch_dims: int = 0
+) -> Any:
+    if batch_dims:
+        raise ValueError("batch_dims isn't converted. Write it as a layer class.")
+    indices = numpy.array(indices) if isinstance(indices, list | tuple) else indices
+    return ops.take(params, indices, axis or 0)
+
+
+def _norm(x: Any, ord: Any = "euclidean", axis: Any = None, keepdims: Any = None) -> Any:
+    if ord not in ("euclidean", 1, 2) or (ord != "euclidean" and not isinstance(axis, int | None)):
+        raise ValueError(f"ord={ord!r} over these axes isn't converted. Write it with reductions.")
+    total = ops.sum(ops.abs(x) if ord == 1 else x * x, _axes(axis), bool(keepdims))
+    return total if ord == 1 else ops.sqrt(total)
+
+
+def _position(op: Op) -> Op:
+    return lambda x, axis=None, output_type="int64": ops.cast(op(x, axis or 0), output_type)
+
+
+def _pool(op: Op) -> Op:
+    def pool(x: Any, ksize: Any, strides: Any, padding: str, data_format: Any = None) -> Any:
+        if data_format not in (None, "NHWC", "NWC", "NDHWC"):
+            raise ValueError(f"data_format={data_format!r} isn't converted. Put the channels last.")
+        rank = len(x.shape)
+        ksize, strides = (
+            n if isinstance(n, int) else n[0] if len(n) == 1 else n[1:-1] if len(n) == rank else n
+            for n in (ksize, strides)
+        )
+        return op(x, ksize, strides, padding.lower(), "channels_last")
+
+    return pool
 
 
 _UNARY = "abs ceil cos erf exp floor log log1p negative rsqrt sigmoid sign sin softplus sqrt square"
 _BINARY = "add equal greater greater_equal less less_equal maximum minimum multiply not_equal"
+_MORE_UNARY = "cosh expm1 logical_not reciprocal round sinh tan"
+_MORE_BINARY = "divide_no_nan logical_and logical_or logical_xor"
 _REDUCTIONS = "all any logsumexp max mean min prod std sum"
+_POOLS = {"avg": ops.average_pool, "max": ops.max_pool}
+_ALWAYS_SIZED = (
+    "broadcast_to",
+    "depth_to_space",
+    "fill",
+    "ones",
+    "range",
+    "slice",
+    "space_to_depth",
+    "zeros",
+)
+
+# What rearranges the sizes in a shape, and so gives sizes again.
+_ON_SHAPES: dict[str, Op] = {
+    **{name: functools.partial(sizes.computed, name) for name in sizes.ARITHMETIC},
+    "concat": lambda xs, axis: numpy.concatenate([numpy.array(x, object) for x in xs]),
+    "convert_to_tensor": lambda x, dtype=None, dtype_hint=None: numpy.array(x, object),
+    "getitem": _getitem,
+    "reduce_prod": lambda x, axis=None: functools.reduce(_ON_SHAPES["multiply"], x),
+    "stack": lambda xs, axis=0: numpy.array(xs, object),
+    "unstack": lambda x, num=None, axis=0: list(x),
+}
 
 # A key is a name's last part, since "math.add", "compat.v1.add" and "__operators__.add" are one op.
 OPS: dict[str, Op] = {
@@ -95,6 +152,31 @@ OPS: dict[str, Op] = {
     },
     **{name: _binary(getattr(ops, name)) for name in f"{_BINARY} divide subtract".split()},
     **{f"reduce_{name}": _reduction(getattr(ops, name)) for name in _REDUCTIONS.split()},
+    **{name: _unary(getattr(ops, name)) for name in _MORE_UNARY.split()},
+    **{name: _binary(getattr(ops, name)) for name in _MORE_BINARY.split()},
+    **{name: functools.partial(sizes.call, name) for name in _ALWAYS_SIZED},
+    **{f"{kind}_pool{rank}": _pool(op) for kind, op in _POOLS.items() for rank in ("", "1d", "2d")},
+    "add_n": lambda xs: functools.reduce(ops.add, xs),
+    "argmax": _position(ops.argmax),
+    "argmin": _position(ops.argmin),
+    "convert_to_tensor": lambda x, dtype=None, dtype_hint=None: ops.cast(x, dtype or x.dtype),
+    "cumsum": lambda x, axis=0: ops.cumsum(x, axis),
+    "floor_div": _binary(ops.floor_divide),
+    "floordiv": _binary(ops.floor_divide),
+    "floormod": _binary(ops.mod),
+    "gather": _gather,
+    "norm": _norm,
+    "one_hot": lambda x, depth, axis=None: ops.one_hot(x, depth, -1 if axis is None else axis),
+    "ones_like": lambda x, dtype=None: ops.ones_like(x, dtype),
+    "repeat": lambda x, repeats, axis=None: ops.repeat(x, repeats, axis),
+    "resize": sizes.resize,
+    "reverse": lambda x, axis: functools.reduce(ops.flip, axis, x),
+    "roll": lambda x, shift, axis: ops.roll(x, _axes(shift), _axes(axis)),
+    "shape": sizes.shape_of,
+    "swish": _unary(ops.silu),
+    "tensordot": lambda a, b, axes: ops.tensordot(_like(a, b), _like(b, a), axes),
+    "unstack": lambda x, num=None, axis=0: ops.unstack(x, num, axis),
+    "zeros_like": lambda x, dtype=None: ops.zeros_like(x, dtype),
     "pow": _binary(ops.power),
     "truediv": _binary(ops.divide),
     "squared_difference": _binary(lambda x, y: ops.square(x - y)),
@@ -122,22 +204,29 @@ OPS: dict[str, Op] = {
     "transpose": _transpose,
     "where": lambda condition, x, y: ops.where(condition, _like(x, y), _like(y, x)),
 }
-_NAMESPACES = ("", "math", "nn", "linalg", "__operators__", "compat.v1", "compat.v1.nn")
+_NAMESPACES = ("", "math", "nn", "linalg", "image", "__operators__", "compat.v1", "compat.v1.nn")
 
 
 def convert_op(function: str) -> Op:
     """Return the Keras 3 form of the TensorFlow function with this saved name."""
-    namespace, _, name = function.rpartition(".")
+    namespace, _, key = function.rpartition(".")
     # The first `where` chooses whole rows where the second broadcasts.
-    if namespace not in _NAMESPACES or name not in OPS or function == "compat.v1.where":
+    if namespace not in _NAMESPACES or key not in OPS or function == "compat.v1.where":
         raise ValueError(
             f"tf.{function} has no conversion to Keras 3. Build the model in Keras 3 and load "
             "the weights into it."
         )
 
-    op = OPS[name]
-
     def call(*args: Any, name: Any = None, **kwargs: Any) -> Any:
-        return op(*args, **kwargs)
+        if not sizes.has_sizes([args, kwargs]):
+            return OPS[key](*args, **kwargs)
+        operands = [args[0], kwargs.get("y", args[-1])] if key in sizes.ARITHMETIC else args[:1]
+        if key == "cast" and "int" in kwargs.get("dtype", args[-1]):
+            return args[0]
+        if key in _ON_SHAPES and sizes.are_sizes(operands):
+            return _ON_SHAPES[key](*args, **kwargs)
+        if key in sizes.FUNCTIONS:
+            return sizes.call(key, *args, **kwargs)
+        return OPS[key](*map(sizes.as_tensors, args), **sizes.as_tensors(kwargs))
 
     return call

@@ -11,6 +11,7 @@ from thinc_shims.errors import LoadError
 from . import _compat, members
 from .config import Config
 from .keras2_config import legal_name
+from .keras2_losses import loss_layers
 
 _ADVICE = "Build the model as it was when it was saved. Nothing was changed."
 
@@ -20,6 +21,8 @@ def read_weights(group: h5py.Group, saved: Config, model: keras.Layer, keras2: b
     _compat.require_tracked_lists(model)  # The file depends on their order.
     names = [n for n in _strings(group, "layer_names") if _strings(group[n], "weight_names")]
     layers = [layer for layer in _children(model) if layer.weights]
+    if len(names) > len(layers):  # The model was loaded without its added losses.
+        names = [name for name in names if name not in loss_layers(saved)]
     if len(names) != len(layers):
         raise LoadError(
             f"Can't load the weights: {len(names)} layers with weights were saved "
@@ -145,13 +148,32 @@ def _read_group(group: h5py.Group, variables: list[keras.Variable], layer: str) 
             f"Can't load layer '{layer}': its weights were saved in the order {roles}, but it "
             f"has them as {expected}. {_ADVICE}"
         )
-    for name, variable in zip(names, variables, strict=True):
-        if group[name].shape != tuple(variable.shape):
-            raise LoadError(
-                f"Can't load '{name}' of layer '{layer}': saved as {group[name].shape}, but the "
-                f"model has {tuple(variable.shape)}. {_ADVICE}"
-            )
     arrays = [numpy.asarray(group[name]) for name in names]
     # HDF5 has no bfloat16, and returns its values as opaque bytes.
     arrays = [x.view("bfloat16") if x.dtype == "V2" else x for x in arrays]
+    for index in range(len(arrays)):
+        if expected[index : index + 3] == ["kernel", "recurrent_kernel", "bias"]:
+            arrays[index : index + 3] = _from_cudnn(*arrays[index : index + 3])
+    for name, array, variable in zip(names, arrays, variables, strict=True):
+        if array.shape != tuple(variable.shape):
+            raise LoadError(
+                f"Can't load '{name}' of layer '{layer}': saved as {array.shape}, but the "
+                f"model has {tuple(variable.shape)}. {_ADVICE}"
+            )
     return dict(zip(map(id, variables), arrays, strict=True))
+
+
+def _from_cudnn(kernel: Any, recurrent: Any, bias: Any) -> list[Any]:
+    """Convert a cell's weights if they have cuDNN's layout, which its two biases in a row show.
+
+    There the memory of each gate's matrix is that of its transpose.
+    """
+    if kernel.ndim != 2 or recurrent.ndim != 2 or bias.shape != (2 * recurrent.shape[1],):
+        return [kernel, recurrent, bias]
+    gates = recurrent.shape[1] // recurrent.shape[0]
+    kernel, recurrent = (
+        numpy.hstack([gate.reshape(gate.shape[::-1]).T for gate in numpy.hsplit(matrix, gates)])
+        for matrix in (kernel, recurrent)
+    )
+    biases = bias.reshape(2, -1)
+    return [kernel, recurrent, biases.sum(axis=0) if gates == 4 else biases]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
-from keras.layers import Discretization, IntegerLookup
+from keras.layers import Discretization, IntegerLookup, StringLookup
 
 from . import _compat
 
@@ -72,7 +72,7 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def _has_adapted_state(layer: keras.Layer) -> bool:
-    is_adapted = isinstance(layer, IntegerLookup | Discretization)
+    is_adapted = isinstance(layer, IntegerLookup | StringLookup | Discretization)
     return is_adapted or any(map(_has_adapted_state, sublayers(layer)))
 
 

@@ -1,5 +1,6 @@
 """Describing a Keras model as JSON, equally for each instance of it."""
 
+import contextlib
 import math
 import re
 import warnings
@@ -10,24 +11,48 @@ import keras
 from thinc_shims.registry.recipes import recipe_of
 
 from . import _compat, members
-from .calling import declared
+from .calling import declared, is_graph
 from .config import DATA, Config, is_layer, resolve, snake_case, tagged
+from .preprocessing import LOOKUPS
 
 
 def to_config(model: keras.Layer) -> Config | None:
     """Describe a model or layer, or return None if the description couldn't rebuild it."""
+    with contextlib.suppress(Exception):  # A user's get_config can raise anything.
+        return _described(model)
+    return None
+
+
+def undescribed_layer(model: keras.Layer) -> str | None:
+    """Name the layer of a Sequential or functional model that keeps `to_config` from its work."""
+    try:
+        _described(model) if is_graph(model) else None
+    except _Undescribed as error:
+        if error.layer is not model:
+            cause = str(error.__cause__).strip().partition("\n")[0].rstrip(".")
+            return f"its layer {error.name!r} ({type(error.layer).__name__}): {cause}."
+    return None
+
+
+class _Undescribed(Exception):
+    def __init__(self, layer: keras.Operation, name: str | None) -> None:
+        self.layer, self.name = layer, name
+
+
+def _described(model: keras.Layer) -> Config | None:
     # These may warn of a missing private name, which the filter below would hide.
     layers = members.flatten(model)
     calls = {id(layer): _compat.graph_calls(layer) for layer in layers if _is_plain_graph(layer)}
     if _compat.sublayers(model) is None or None in calls.values():
         return None
-    try:
-        # An object that is known only through the caller's scope would be unknown on load.
-        with keras.saving.custom_object_scope({}), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return _ConfigWriter(layers, calls).layer(model, in_graph=False)
-    except Exception:  # A user's get_config can raise anything.
-        return None
+    # An object that is known only through the caller's scope would be unknown on load.
+    with keras.saving.custom_object_scope({}), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return _ConfigWriter(layers, calls).layer(model, in_graph=False)
+
+
+def _with_sublayers(operation: keras.Operation) -> list[keras.Operation]:
+    return members.flatten(operation) if isinstance(operation, keras.Layer) else [operation]
 
 
 def _is_plain_graph(layer: keras.Operation) -> bool:
@@ -68,19 +93,26 @@ class _ConfigWriter:
         spec: Config = {"shared_object_id": len(self.specs)}
         self.specs[id(layer)] = spec
         name = self.name(layer) if isinstance(layer, keras.Layer) else None
-        if (recipe := recipe_of(layer)) is not None:
-            spec.update(class_name="__recipe__", config={"recipe": recipe})
-            spec["config"].update(trainable=layer.trainable)
-        elif type(layer) is keras.Sequential or id(layer) in self.calls:
-            config = self.graph(layer) if id(layer) in self.calls else self.stack(layer, in_graph)
-            config.update(trainable=layer.trainable, dtype=layer.dtype_policy.name)
-            spec.update(class_name=type(layer).__name__, config=config)
-        else:
-            spec.update(self.leaf(layer, in_graph))
+        try:
+            spec.update(self.contents(layer, in_graph))
+        except _Undescribed:
+            raise
+        except Exception as error:
+            raise _Undescribed(layer, name) from error
         spec["config"].pop("name", None)
         if name:
             spec["config"]["name"] = name
         return spec
+
+    def contents(self, layer: keras.Operation, in_graph: bool) -> Config:
+        if (recipe := recipe_of(layer)) is not None:
+            config = {"recipe": recipe, "trainable": layer.trainable}
+            return {"class_name": "__recipe__", "config": config}
+        if type(layer) is not keras.Sequential and id(layer) not in self.calls:
+            return self.leaf(layer, in_graph)
+        config = self.graph(layer) if id(layer) in self.calls else self.stack(layer, in_graph)
+        config.update(trainable=layer.trainable, dtype=layer.dtype_policy.name)
+        return {"class_name": type(layer).__name__, "config": config}
 
     def leaf(self, layer: keras.Operation, in_graph: bool) -> Config:
         if isinstance(layer, keras.Model) and layer.get_config.__module__.startswith("keras."):
@@ -88,7 +120,9 @@ class _ConfigWriter:
         saved = keras.saving.serialize_keras_object(layer)
         if resolve(saved, {}) is not type(layer):
             raise ValueError("the name belongs to another class")
-        if hasattr(layer, "get_vocabulary") and saved["config"].get("vocabulary") is None:
+        has_table = any(isinstance(x, LOOKUPS) for x in _with_sublayers(layer))
+        is_adapted = hasattr(layer, "get_vocabulary") and saved["config"].get("vocabulary") is None
+        if is_adapted and not has_table:  # The extra state has that of Keras's own lookups.
             raise ValueError("an adapted vocabulary is neither in the config nor in the weights")
         children = members.sublayers(layer) if isinstance(layer, keras.Layer) else []
         spec = self.named(saved)

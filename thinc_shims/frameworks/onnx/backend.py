@@ -14,6 +14,7 @@ from thinc_shims.backend.builtin import BuiltinBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients, Variable
 from thinc_shims.errors import LoadError, ShimError
 from thinc_shims.interrupts import interruptible
+from thinc_shims.strings import STRING, DeclaredShape
 
 from .calling import feed_of
 from .files import read_file
@@ -29,6 +30,7 @@ class OnnxBackend(BuiltinBackend):
     passes_masks = True
     copies_inputs = True  # It never writes to them.
     is_trainable = False
+    takes_strings = True
 
     module: OnnxModel
 
@@ -52,6 +54,9 @@ class OnnxBackend(BuiltinBackend):
 
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
         return dtype  # Each input has a type of its own.
+
+    def string_inputs(self) -> list[DeclaredShape]:
+        return [each.shape for each in self.module.inputs if each.dtype == STRING]
 
     def infer(self, inputs: ArgsKwargs, mode: Mode) -> Any:
         feed = feed_of(self.module, inputs, mode)

@@ -9,6 +9,7 @@ from thinc_shims.arrays import check_integers, is_float
 from thinc_shims.backend.builtin import Mode
 from thinc_shims.backend.masks import DeclaredInput, fitted_rank, mask_position
 from thinc_shims.errors import ShimError, listed
+from thinc_shims.strings import STRING, decoded, dtype_name
 
 from .model import OnnxModel
 
@@ -68,9 +69,10 @@ def _masked(inputs: list[DeclaredInput], padded: Any, mask: Any) -> dict[str, An
 def _converted(value: Any, declared: DeclaredInput) -> numpy.ndarray:
     array, name = numpy.asarray(value), f"The input {declared.name!r}"
     if array.dtype == declared.dtype:
-        return array
-    if array.dtype.kind not in "biu" and not is_float(array.dtype):
-        raise ShimError(f"{name} must be an array of {declared.dtype}, not of {array.dtype}.")
+        return decoded(array) if array.dtype == STRING else array
+    if declared.dtype == STRING or (array.dtype.kind not in "biu" and not is_float(array.dtype)):
+        wanted, given = map(dtype_name, (declared.dtype, array.dtype))
+        raise ShimError(f"{name} must be an array of {wanted}, not of {given}.")
     check_integers(array, declared.dtype, name)
     with numpy.errstate(invalid="ignore"):
         converted = array.astype(declared.dtype)

@@ -45,4 +45,4 @@ def to_onnx(call: ModelCall) -> Fragment:
     return Fragment(model, {name: call.weight(slots[name]) for name in names if name in slots})
 
 
-EXPORTER = Exporter(to_onnx)
+EXPORTER = Exporter(to_onnx, widens_weights=True)

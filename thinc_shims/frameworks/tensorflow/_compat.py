@@ -73,6 +73,7 @@ def numpy_copy(tensor: tf.Tensor) -> Any:
 # Graphs
 
 COLOCATION = "_class"  # The attribute that names the nodes whose device a node must share.
+KEEP_CALL = ("_XlaMustCompile", "_noinline")  # These keep a function from being inlined.
 
 
 def is_xla_call(operation: tf.Operation) -> bool:

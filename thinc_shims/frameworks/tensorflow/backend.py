@@ -18,6 +18,7 @@ from thinc_shims.backend.lookup import backend_named
 from thinc_shims.backend.pickling import Picklable
 from thinc_shims.errors import ShimError
 from thinc_shims.interrupts import interruptible
+from thinc_shims.strings import DeclaredShape
 
 from . import _compat, kinds, masks, runner
 from .loading import ModuleHooks
@@ -45,6 +46,14 @@ class ModuleBackend(OnTensorFlow):
     @classmethod
     def accepts(cls, module: Any) -> bool:
         return isinstance(module, tf.Module)
+
+    def declared_specs(self) -> list[Any]:
+        """List the specs that the model's function was given, and any plain values among them."""
+        return tf.nest.flatten(getattr(self.module.__call__, "input_signature", None))
+
+    def string_inputs(self) -> list[DeclaredShape]:
+        specs = [x for x in self.declared_specs() if getattr(x, "dtype", None) == tf.string]
+        return [None if x.shape.rank is None else x.shape.as_list() for x in specs]
 
     # Variables
 
@@ -229,6 +238,13 @@ class ModuleBackend(OnTensorFlow):
     def extra_state(self) -> dict[str, Any] | None:
         states = enumerate(layer.extra_state() for layer in self._layers())
         return {f"keras.{index}": state for index, state in states if state} or None
+
+    def optional_state(self) -> list[str]:
+        return [
+            f"keras.{index}"
+            for index, layer in enumerate(self._layers())
+            if (optional := layer.optional_state()) and optional == list(layer.extra_state())
+        ]
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         for index, layer in enumerate(self._layers()):

@@ -11,7 +11,8 @@ from thinc_shims.exporting.onnx_builder import rewrite
 from thinc_shims.exporting.steps import OPSET, Fragment, ModelCall
 from thinc_shims.framework import require
 
-from .export_operators import HANDLERS, REWRITES
+from .export_frozen import frozen
+from .export_operators import REWRITES, handlers
 
 _PYTHON = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
@@ -45,8 +46,12 @@ def to_tensorflow(call: ModelCall, variables: Any) -> Callable[..., list[tf.Tens
 
 def to_onnx(call: ModelCall) -> Fragment:
     function, specs = _traced(call)
-    model, _ = require("tf2onnx").convert.from_function(
-        function, specs, _OPSET, custom_op_handlers=HANDLERS
+    concrete = function.get_concrete_function()
+    inputs = [tensor.name for tensor in concrete.inputs[: len(specs)]]
+    outputs = [tensor.name for tensor in concrete.outputs]
+    graph, tables = frozen(concrete, inputs, outputs)
+    model, _ = require("tf2onnx").convert.from_graph_def(
+        graph, "model", inputs, outputs, _OPSET, custom_op_handlers=handlers(tables)
     )
     for opset in model.opset_import:
         opset.version = opset.version if opset.domain else OPSET

@@ -1,6 +1,7 @@
 """Translations to ONNX for the operators that tf2onnx lacks, or rounds in another way."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy
@@ -9,8 +10,14 @@ from onnx import helper, numpy_helper
 
 from thinc_shims.exporting import onnx_rounding
 from thinc_shims.exporting.onnx_builder import Constants, NodeBuilder, Rewrite, attributes_of
+from thinc_shims.exporting.onnx_graphs import TABLE, TABLES_OPSET
 from thinc_shims.exporting.onnx_resizing import Axis
 from thinc_shims.framework import require
+
+from .export_frozen import Table
+
+# The types that ONNX's table takes, as its attributes name them.
+_TYPES = {"int64": "int64", "float32": "float", "object": "string"}
 
 
 class _Builder(NodeBuilder):
@@ -30,12 +37,16 @@ class _Builder(NodeBuilder):
 
 def _handler(translate: Callable[..., Any]) -> tuple[Callable[..., None], list[Any]]:
     def handle(graph: Any, node: Any, name: str, args: Any) -> None:
-        result = translate(_Builder(graph, node), node, *node.input)
-        node.type = "Identity"
-        node.attr.clear()
-        graph.replace_inputs(node, [result])
+        _forward(graph, node, translate(_Builder(graph, node), node, *node.input))
 
     return handle, []
+
+
+def _forward(graph: Any, node: Any, result: str) -> None:
+    """Make a node pass on another's result."""
+    node.type = "Identity"
+    node.attr.clear()
+    graph.replace_inputs(node, [result])
 
 
 def _floor_divide(g: NodeBuilder, node: Any, x: str, y: str) -> str:
@@ -68,7 +79,7 @@ def _name_einsum(g: NodeBuilder, node: onnx.NodeProto, constants: Constants) -> 
     node.op_type = "Einsum"
 
 
-HANDLERS = {
+_HANDLERS = {
     "Einsum": (_einsum, []),
     "Erfc": _handler(lambda g, node, x: g.Sub(1.0, g.Erf(x))),  # Keras's GELU uses it.
     "FloorDiv": _handler(_floor_divide),
@@ -76,6 +87,41 @@ HANDLERS = {
     "Range": _handler(lambda g, node, *bounds: onnx_rounding.arange(g, *bounds)),
     "ResizeNearestNeighbor": _handler(_resize_nearest),
 }
+
+
+def handlers(tables: Mapping[str, Table]) -> dict[str, Any]:
+    """Return the translations for a graph that has these lookup tables."""
+    return {
+        **_HANDLERS,
+        "LookupTableFindV2": (functools.partial(_find, tables), []),
+        "LookupTableSizeV2": (functools.partial(_count, tables), []),
+    }
+
+
+def _table(tables: Mapping[str, Table], node: Any) -> Table:
+    source = node.inputs[0]
+    while source.type == "Identity":
+        source = source.inputs[0]
+    return tables[source.name]
+
+
+def _find(tables: Mapping[str, Table], graph: Any, node: Any, *_: Any, **__: Any) -> None:
+    keys, values = _table(tables, node)
+    default = numpy.asarray(node.inputs[2].get_tensor_value(), values.dtype).item()
+    attributes = {
+        f"keys_{_TYPES[keys.dtype.name]}s": keys.tolist(),
+        f"values_{_TYPES[values.dtype.name]}s": values.tolist(),
+        f"default_{_TYPES[values.dtype.name]}": default,
+    }
+    found = graph.make_node(TABLE, node.input[1:2], attributes, domain=TABLES_OPSET[0])
+    graph.copy_dtype(node.output[0], found.output[0])
+    graph.copy_shape(node.output[0], found.output[0])
+    _forward(graph, node, found.output[0])
+
+
+def _count(tables: Mapping[str, Table], graph: Any, node: Any, *_: Any, **__: Any) -> None:
+    size = numpy.array(len(_table(tables, node)[0]), "int64")
+    _forward(graph, node, graph.make_const(f"{node.name}/size", size).output[0])
 
 
 def _window(g: NodeBuilder, node: onnx.NodeProto, constants: Constants) -> None:

@@ -29,6 +29,7 @@ class OnTensorFlow(BuiltinBackend):
 
     options = ("jit_compile",)
     outputs_with_inputs = False
+    takes_strings = True
     jit_compile = False
     chosen_device: str | None = None
     _sparse: frozenset[int] = frozenset()

@@ -60,6 +60,9 @@ class SavedModelBackend(ModuleBackend):
     def settings(self) -> None:
         return None
 
+    def declared_specs(self) -> list[Any]:
+        return self.function.specs
+
     def needs_example(self) -> bool:
         return False
 

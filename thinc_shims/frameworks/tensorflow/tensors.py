@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from thinc_shims import devices
 from thinc_shims.arrays import FLOAT32, Array, aligned_copy, is_adoptable, on
+from thinc_shims.strings import STRING
 
 from . import _compat
 
@@ -35,7 +36,7 @@ def to_tensor(array: Array) -> tf.Tensor:
     # TensorFlow aborts the process on an unaligned DLPack buffer.
     if array.dtype == FLOAT32 and array.size and is_adoptable(array):
         return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-    return tf.constant(array)
+    return tf.constant(array, tf.string if array.dtype == STRING else None)
 
 
 def to_array(tensor: Any) -> Array:

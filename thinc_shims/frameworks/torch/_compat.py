@@ -392,6 +392,14 @@ def replaced_packing_kernels(replacements: Sequence[Callable[..., Any]]) -> Iter
         yield
 
 
+def expression_of(size: torch.SymInt) -> Any:
+    """Return a size as a SymPy expression in the sizes of the inputs."""
+    try:
+        return _SYMBOL.require(size).expr
+    except AttributeError as error:
+        raise _SYMBOL.error() from error
+
+
 def bounds_of(size: torch.SymInt) -> tuple[Any, Any]:
     """Return the least and the greatest value for which a traced program holds."""
     symbol = _SYMBOL.require(size)

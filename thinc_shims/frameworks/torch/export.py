@@ -1,6 +1,8 @@
 """The export of torch modules, and of Keras models on torch, through `torch.onnx`."""
 
+import contextlib
 import io
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,15 +10,18 @@ import onnx
 import sympy
 import torch
 
-from thinc_shims.arrays import aligned_copy
+from thinc_shims.backend.tensors import input_tensors
 from thinc_shims.errors import ShimError
 from thinc_shims.exporting.exporter import Exporter
+from thinc_shims.exporting.plan import causes, reason
 from thinc_shims.exporting.steps import OPSET, Fragment, ModelCall
+from thinc_shims.framework import passes_through
 
 from . import _compat
 from .backend import TorchBackend
 from .export_operators import TRANSLATIONS, rewrite_resizing
 from .export_rnn import as_operators
+from .export_sizes import ShortSizes
 from .exported import ExportedBackend
 
 # Each size below this is held against the conditions that a trace assumed.
@@ -38,7 +43,8 @@ class _Flat(torch.nn.Module):
         self.run = lambda tensors: call.run(lambda *given: backend.call(*given)[0], tensors)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(self.run(tensors))
+        with ShortSizes(tensors):
+            return tuple(self.run(tensors))
 
     def train(self, mode: bool = True) -> "_Flat":
         """Set only this module's mode, or exporters would overwrite those that the user set."""
@@ -52,7 +58,7 @@ def to_onnx(call: ModelCall) -> Fragment:
     if getattr(backend, "mixed_precision", False):
         raise ShimError("It runs in mixed precision. Wrap the module without it for the export.")
     flat = _Flat(call).eval()
-    example = tuple(backend.to_tensor(aligned_copy(array)) for array in call.example())
+    example = input_tensors(backend, tuple(call.example()))
     is_script = any(isinstance(x, torch.jit.ScriptModule) for x in flat.modules())
     model, edges = (_of_script if is_script else _of_module)(call, flat, example)
     slots = {id(backend.tensor_of(slot.handle)): slot for slot in call.shim.weights.slots}
@@ -80,8 +86,10 @@ def _of_module(
         }
         for x in call.inputs
     )
-    with as_operators(flat):
+    with as_operators(flat) as packing, _naming_the_layer(flat.inner):
         program = torch.export.export(flat, example, dynamic_shapes=(shapes,), strict=False)
+    call.pads_further = packing.has_unpacked
+    _views_as_reshapes(program.graph_module)
     _promote_subtractions(program.graph_module)
     # Optimizing would fold weights into one another, and they could no longer be trained.
     result = torch.onnx.export(
@@ -92,6 +100,33 @@ def _of_module(
         custom_translation_table=TRANSLATIONS,
     )
     return result.model_proto, tuple(sorted(set(_edges(call, program))))
+
+
+@contextlib.contextmanager
+def _naming_the_layer(module: torch.nn.Module) -> Iterator[None]:
+    """Add to an error of the block the innermost layer whose code it passed through."""
+    try:
+        yield
+    except Exception as error:
+        if any(map(passes_through, causes(error))):
+            raise
+        paths = {id(layer): path for path, layer in module.named_modules()}
+        frames = [frame for x in causes(error) for frame, _ in traceback.walk_tb(x.__traceback__)]
+        layers = [x for x in (frame.f_locals.get("self") for frame in frames) if paths.get(id(x))]
+        if not layers:
+            raise
+        place = f"{paths[id(layers[-1])]!r} ({type(layers[-1]).__name__})"
+        raise ShimError(f"In its layer {place}: {reason(error)}") from error
+
+
+def _views_as_reshapes(module: torch.fx.GraphModule) -> None:
+    """Let each view copy if it must.
+
+    Attention's output has other strides once it is decomposed, so that a `contiguous()` which did
+    nothing in the trace is then missing.
+    """
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+        node.target = torch.ops.aten.reshape.default
 
 
 def _promote_subtractions(module: torch.fx.GraphModule) -> None:

@@ -30,9 +30,19 @@ _RECURRENT = (nn.LSTM, nn.GRU, nn.RNN)
 _lock = threading.RLock()
 
 
+class Packing:
+    has_unpacked = False
+    """Whether the model unpacked a sequence, which then has its input's length."""
+
+    def unpack(self, *args: Any) -> tuple[Any, Any]:
+        self.has_unpacked = True
+        return _unpack(*args)
+
+
 @contextlib.contextmanager
-def as_operators(module: nn.Module) -> Iterator[None]:
+def as_operators(module: nn.Module) -> Iterator[Packing]:
     """Make the recurrent layers of `module`, and packing in this thread, trace as operators."""
+    packing = Packing()
     with _lock, contextlib.ExitStack() as stack:
         for layer in _recurrent_layers(module):
             stack.callback(setattr, layer, "__class__", type(layer))
@@ -40,9 +50,9 @@ def as_operators(module: nn.Module) -> Iterator[None]:
         # Only a model that packs needs the kernels, and `_forward` refuses it if they are gone.
         with contextlib.suppress(ShimError):
             pack, unpack = _compat.packing_kernels()
-            replacements = _in_this_thread(_pack, pack), _in_this_thread(_unpack, unpack)
+            replacements = _in_this_thread(_pack, pack), _in_this_thread(packing.unpack, unpack)
             stack.enter_context(_compat.replaced_packing_kernels(replacements))
-        yield
+        yield packing
 
 
 def _recurrent_layers(module: nn.Module) -> list[nn.Module]:

@@ -127,6 +127,43 @@ def strided_slice(g: Builder, x: Any, starts: Any, ends: Any, steps: Any, *, axe
     return g.Slice(x, starts, ends, axes, steps)
 
 
+@rule("repeat_interleave", inert="output_size")
+def repeat_interleave(g: Builder, x: Any, *, repeats: int, axis: int) -> str:
+    count = g.Mul(g.scalar(g.size(x, axis % x.ndim), "int64"), repeats)
+    return g.Gather(x, g.Div(g.Range(0, count, 1), repeats), axis=axis)
+
+
+@rule("repeat_interleave_with_tensor_index", inert="output_size")
+def repeat_each(g: Builder, x: Any, repeats: Any, *, axis: int) -> str:
+    """Give each place the item whose run of repeats it lies in."""
+    ends = g.CumSum(g.ints(repeats), 0)
+    places = g.Unsqueeze(g.Range(0, g.Gather(ends, -1), 1), [1])
+    items = g.ReduceSum(g.cast(g.GreaterOrEqual(places, ends), "int64"), [1], keepdims=0)
+    return g.Gather(x, items, axis=axis)
+
+
+@rule("roll")
+def roll(g: Builder, x: Any, shifts: Any, *, axis: list[int]) -> str:
+    y = x if axis else g.Reshape(x, [-1])
+    for shift, each in zip(known(shifts), axis or [0], strict=True):
+        size = g.scalar(g.size(y, each % x.ndim), "int64")
+        y = g.Gather(y, g.Mod(g.Sub(g.Range(0, size, 1), shift), size), axis=each)
+    return y if axis else g.Reshape(y, g.Shape(x))
+
+
+@rule("channel_shuffle")
+def channel_shuffle(g: Builder, x: Any, *, groups: int, data_format: str) -> str:
+    axis = x.ndim - 1 if data_format.endswith("C") else 1
+    order = numpy.arange(x.shape[axis], dtype="int64").reshape(groups, -1).T.ravel()
+    return g.Gather(x, order, axis=axis)
+
+
+@rule("pixel_shuffle")
+def pixel_shuffle(g: Builder, x: Any, *, upscale_factor: int, data_format: str) -> str:
+    y = g.DepthToSpace(g.channels_first(x, data_format), blocksize=upscale_factor, mode="CRD")
+    return g.channels_back(y, data_format)
+
+
 @rule("gather")
 def gather(g: Builder, x: Any, index: Any, axis: Any) -> str:
     return g.Gather(x, g.ints(index) if index.ndim else index, axis=known(axis)[0])

@@ -1,0 +1,57 @@
+"""Taking out of a Keras 2 graph the nodes that `add_loss` and `add_metric` put into it."""
+
+import warnings
+from typing import Any
+
+from thinc_shims.errors import listed
+
+from .config import Config
+from .keras2_config import GRAPHS, references, specs_in
+
+
+def loss_layers(spec: Config) -> set[str]:
+    """Name the layers of a graph that only its added losses and metrics need."""
+    if spec["class_name"] not in GRAPHS:
+        return set()
+    layers = {layer["name"]: layer for layer in spec["config"]["layers"]}
+    if all(layer["class_name"] not in ("AddLoss", "AddMetric") for layer in layers.values()):
+        return set()
+    needed, pending = set(), references(spec["config"]["output_layers"])
+    while pending:
+        if (name := pending.pop()[0]) in layers and name not in needed:
+            needed.add(name)
+            pending += references(layers[name]["inbound_nodes"])
+    return layers.keys() - needed
+
+
+def without_losses(saved: Config) -> Config:
+    """Return a config in which no graph has such layers, and warn of what training will lack."""
+    if not any(spec["class_name"] in ("AddLoss", "AddMetric") for spec in specs_in(saved)):
+        return saved
+    return _pruned(saved)
+
+
+def _pruned(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_pruned, value))
+    if not isinstance(value, dict):
+        return value
+    spec = {key: _pruned(item) for key, item in value.items()}
+    if "class_name" not in spec or not (dropped := loss_layers(spec)):
+        return spec
+    config = spec["config"]
+    if any(layer["class_name"] == "AddLoss" for layer in config["layers"]):
+        inputs = [x[0] for x in references(config["input_layers"]) if x[0] in dropped]
+        lost = f", and so without its input {listed(inputs)}" if inputs else ""
+        warnings.warn(
+            f"The model {config['name']!r} is loaded without the loss that add_loss gave it{lost}. "
+            "Its outputs are the same. To train it as before, compute that loss yourself.",
+            stacklevel=1,
+        )
+    config["layers"] = [layer for layer in config["layers"] if layer["name"] not in dropped]
+    given = config["input_layers"]
+    if isinstance(given, dict):
+        config["input_layers"] = {key: x for key, x in given.items() if x[0] not in dropped}
+    elif isinstance(given[0], list):
+        config["input_layers"] = [x for x in given if x[0] not in dropped]
+    return spec
