@@ -58,7 +58,7 @@ MODELS = {
     "MobileNet": lambda: (applications.MobileNet(alpha=0.25, **_TOP), floats(4, 32, 32, 3)),
     "MobileNetV3": lambda: (applications.MobileNetV3Small(alpha=0.25, **_TOP), PIXELS),
     "EfficientNet": lambda: (efficientnet.EfficientNet(0.25, 0.25, 32, **_TOP), PIXELS),
-    "ConvNeXt": lambda: (convnext.ConvNeXt([1] * 4, [4, 4, 8, 8], 0.1, 0.1, **_TOP), PIXELS),
+    "ConvNeXt": lambda: (convnext.ConvNeXt([1] * 4, [4, 4, 8, 8], 0.0, 0.1, **_TOP), PIXELS),
     "DenseNet": lambda: (densenet.DenseNet([1] * 4, **_TOP), floats(4, 32, 32, 3)),
     "ResNetV2": resnet_v2,
     "A BiLSTM on raw text": text_classifier,

@@ -18,7 +18,7 @@ MODELS = {
 
 
 def _first(outputs):
-    return outputs[0] if isinstance(outputs, list) else outputs
+    return outputs[0] if isinstance(outputs, list | tuple) else outputs
 
 
 def reference(model, X):

@@ -181,6 +181,9 @@ def _load_weights(source: Any, architecture: _Architecture, model: keras.Model) 
             for layer in members.flatten(model):
                 _compat.refresh_statistics(layer)
             return
+        if not isinstance(source, io.BytesIO):  # Keras's store takes no other stream.
+            source.seek(0)
+            source = io.BytesIO(source.read())
         store = stack.enter_context(_compat.weights_store(source))
         with _saved_order(model, architecture.saved):
             errors = _compat.load_state(model, store, assets)

@@ -140,7 +140,11 @@ class _Builder:
             return tuple(self.argument(value["config"]["value"]))
         made = float(value["config"]["value"]) if kind == "__float__" else self.make(value)
         if not isinstance(made, keras.Operation):
-            return keras.saving.serialize_keras_object(made)
+            saved = keras.saving.serialize_keras_object(made)
+            # Inside Keras's own loader it would have an id, which a later object may have too.
+            if isinstance(saved, dict):
+                saved.pop("shared_object_id", None)
+            return saved
         self.sublayers.append(made)
         # A subclassed functional model connects its layers itself.
         wiring = {

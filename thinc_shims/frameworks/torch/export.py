@@ -89,7 +89,7 @@ def _of_module(
     with as_operators(flat) as packing, _naming_the_layer(flat.inner):
         program = torch.export.export(flat, example, dynamic_shapes=(shapes,), strict=False)
     call.pads_further = packing.has_unpacked
-    _views_as_reshapes(program.graph_module)
+    _settle_strides(program.graph_module)
     _promote_subtractions(program.graph_module)
     # Optimizing would fold weights into one another, and they could no longer be trained.
     result = torch.onnx.export(
@@ -119,14 +119,21 @@ def _naming_the_layer(module: torch.nn.Module) -> Iterator[None]:
         raise ShimError(f"In its layer {place}: {reason(error)}") from error
 
 
-def _views_as_reshapes(module: torch.fx.GraphModule) -> None:
-    """Let each view copy if it must.
+def _settle_strides(module: torch.fx.GraphModule) -> None:
+    """Make attention's output contiguous, and let each view copy if it must.
 
-    Attention's output has other strides once it is decomposed, so that a `contiguous()` which did
-    nothing in the trace is then missing.
+    That output has other strides at each stage of the export. So a `contiguous()` that did nothing
+    in the trace, and was left out, would be missing later.
     """
-    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-        node.target = torch.ops.aten.reshape.default
+    graph, aten = module.graph, torch.ops.aten
+    attention = aten.scaled_dot_product_attention.default
+    for node in graph.find_nodes(op="call_function", target=attention):
+        with graph.inserting_after(node):
+            copied = graph.call_function(aten.clone.default)
+        node.replace_all_uses_with(copied, propagate_meta=True)
+        copied.args, copied.kwargs = (node,), {"memory_format": torch.contiguous_format}
+    for node in graph.find_nodes(op="call_function", target=aten.view.default):
+        node.target = aten.reshape.default
 
 
 def _promote_subtractions(module: torch.fx.GraphModule) -> None:
