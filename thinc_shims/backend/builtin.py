@@ -81,6 +81,10 @@ class Internals(ABC):
     def vjp(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, VjpFunction]:
         """Run the model, and return its outputs and the function that backpropagates to it."""
 
+    def adapts_to(self, error: BaseException) -> bool:
+        """Take note of why `vjp` failed, and tell whether it may now succeed."""
+        return False
+
     def backward_request(
         self, request: ArgsKwargs, retain_graph: bool
     ) -> tuple[list[Any], list[Any], bool]:

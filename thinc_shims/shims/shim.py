@@ -225,11 +225,13 @@ class FrameworkShim(Shim):
             if outputs is None:
                 statistics = weights.copy_statistics()
                 backend.fence()
-                try:
-                    outputs, pullback = weights.internals.vjp(inputs, not EVALUATING.get())
-                except BaseException:
-                    restore(self.weights.backend, statistics)
-                    raise
+                while pullback is None:
+                    try:
+                        outputs, pullback = weights.internals.vjp(inputs, not EVALUATING.get())
+                    except BaseException as error:
+                        restore(self.weights.backend, statistics)
+                        if not weights.internals.adapts_to(error):
+                            raise
                 if is_empty:
                     restore(self.weights.backend, statistics, only_non_finite=True)
                 if self._clean_statistics is None:

@@ -12,7 +12,6 @@ import torch
 from thinc.types import ArgsKwargs
 from thinc.util import get_torch_default_device
 from torch.nn.parameter import is_lazy
-from torch.nn.utils.parametrize import is_parametrized
 
 from thinc_shims.arrays import is_float
 from thinc_shims.backend import modes
@@ -26,7 +25,7 @@ from thinc_shims.registry.recipes import recipe_of
 from . import _compat, masks
 from .contents import Contents
 from .loading import TorchHooks
-from .pickling import ParametrizedRules
+from .pickling import ParametrizedRules, needs_rules
 from .runner import Autocasting, torch_device
 
 
@@ -160,7 +159,7 @@ class TorchBackend(Autocasting):
         self.module.load_state_dict(state, strict=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        if not any(map(is_parametrized, self.module.modules())):
+        if not any(map(needs_rules, self.module.modules())):
             return vars(self)
         return {**vars(self), "module": Picklable(self.module, ParametrizedRules())}
 

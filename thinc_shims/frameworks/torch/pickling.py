@@ -1,8 +1,10 @@
-"""Copying and pickling what torch's own pickle breaks or refuses: programs and parametrizations."""
+"""Copying and pickling what torch's own pickle breaks or refuses: programs, closures and more."""
 
 import inspect
 import io
 import pickle
+import sys
+import types
 from typing import Any
 
 import cloudpickle
@@ -21,16 +23,42 @@ _DTYPE = "thinc_shims_dtype"
 
 
 class ParametrizedRules(PickleRules):
-    """The rules for a module with a parametrization, which gives it a class of its own."""
+    """The rules for a module that `needs_rules`."""
 
     outside = (torch.Tensor,)
 
     def reduce(self, obj: Any) -> Any:
+        if _is_local(obj) and obj.__module__ != "__main__" and obj.__module__ in sys.modules:
+            # cloudpickle would copy the globals that it names, and some can't or mustn't be.
+            cells = [cell.cell_contents for cell in obj.__closure__ or ()]
+            home = sys.modules[obj.__module__]
+            if obj.__globals__ is vars(home) and not any(each is obj for each in cells):
+                return _function, (obj.__code__, home, obj.__defaults__, obj.__kwdefaults__, cells)
         if not isinstance(obj, torch.nn.Module) or not is_parametrized(obj):
             return None
         base: Any = type(obj).__base__
         names = list(obj.get_submodule("parametrizations").named_children())
         return _parametrized, (base, [name for name, _ in names]), base.__getstate__(obj)
+
+
+def needs_rules(layer: torch.nn.Module) -> bool:
+    """Tell whether pickle refuses a layer.
+
+    A parametrization gives it a class of its own, and transformers adds local functions as hooks.
+    """
+    held = [x.values() if isinstance(x, dict) else [x] for x in vars(layer).values()]
+    return is_parametrized(layer) or any(_is_local(each) for items in held for each in items)
+
+
+def _is_local(obj: Any) -> bool:
+    return isinstance(obj, types.FunctionType) and "<" in obj.__qualname__
+
+
+def _function(code: Any, home: Any, defaults: Any, keywords: Any, cells: list[Any]) -> Any:
+    closure = tuple(map(types.CellType, cells))
+    function = types.FunctionType(code, vars(home), None, defaults, closure)
+    function.__kwdefaults__ = keywords
+    return function
 
 
 def _parametrized(cls: Any, names: list[str]) -> torch.nn.Module:

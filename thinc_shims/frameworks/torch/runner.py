@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from thinc.types import ArgsKwargs
+from torch.overrides import TorchFunctionMode
 
 from thinc_shims import devices, pytree
 from thinc_shims.arrays import Array, Span
@@ -20,6 +21,20 @@ from . import _compat, tensors
 # A subclass, such as a sharded or quantized tensor, may keep its values elsewhere.
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
+_AS_IT_IS = contextlib.nullcontext()
+_NOT_A_LEAF = "you can only change requires_grad flags of leaf variables"
+
+
+class _KeepRequiringGrad(TorchFunctionMode):
+    """Lets a model set `requires_grad = True` on its input, as wav2vec 2.0 does.
+
+    torch refuses that for ours, which requires a gradient already and is no leaf.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_setter = function == torch.Tensor.requires_grad.__set__
+        return None if is_setter and args[0].requires_grad and args[1] else function(*args, **(kwargs or {}))
+
 
 class OnTorch(EagerBackend):
     """The base of the backends whose tensors are torch's.
@@ -29,6 +44,7 @@ class OnTorch(EagerBackend):
 
     keeps_gradients = True
     device: torch.device
+    _sets_requires_grad = False
 
     @abstractmethod
     def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, torch.Tensor | None]:
@@ -147,6 +163,12 @@ class OnTorch(EagerBackend):
         with torch.no_grad():
             return self.call(self.cloned(inputs), mode)[0]
 
+    def adapts_to(self, error: BaseException) -> bool:
+        if self._sets_requires_grad or _NOT_A_LEAF not in str(error):
+            return False
+        self._sets_requires_grad = True
+        return True
+
     def record(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, VjpFunction]:
         watched = pytree.leaves(inputs, self.is_tensor)
         for tensor in watched:
@@ -155,7 +177,8 @@ class OnTorch(EagerBackend):
         with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
             if torch.is_inference_mode_enabled():
                 raise ShimError("Can't train inside torch.inference_mode(). Use predict there.")
-            outputs, loss = self.call(self.cloned(inputs), mode)
+            with _KeepRequiringGrad() if self._sets_requires_grad else _AS_IT_IS:
+                outputs, loss = self.call(self.cloned(inputs), mode)
 
         def pullback(
             roots: Sequence[Any], gradients: Sequence[Any], loss_scale: float, retain_graph: bool
