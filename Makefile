@@ -36,6 +36,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev $(VENV)/peers
 	$(BIN)/python -m benchmarks.training --json $(VENV)/speed.json
 	$(BIN)/python -m benchmarks.plot $(VENV)/speed.json docs/speed.png
+	$(BIN)/python -m benchmarks.first_use
 	$(BIN)/python -m benchmarks.optimizer
 	$(BIN)/python -m benchmarks.finetuning
 	$(BIN)/python -m benchmarks.saving

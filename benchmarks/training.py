@@ -6,6 +6,7 @@ import gc
 import importlib
 import importlib.util
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import thinc.api
 
 import thinc_shims
 
+from . import floors
 from .timing import interleaved, milliseconds, ratio, spread
 from .workloads import WORKLOADS, Step, thinc_step
 
@@ -37,13 +39,27 @@ def contenders(framework: str, name: str, ops: thinc.api.Ops) -> dict[str, Step]
     }
     if framework == "torch":
         steps["Thinc's step"] = thinc_step(thinc.api.PyTorchWrapper(kit.model(workload)), X)
-    if name in ("wide", "encoder"):
+    if name == "small" and ops.name != "cupy":
+        steps["floor"] = getattr(floors, framework)(kit.model(workload), X)
+    if name != "lstm":
+        X = X[:1] if name == "small" else X
         steps["predict"] = functools.partial(kit.wrapped(kit.model(workload)).predict, X)
         steps["native predict"] = kit.native_predict(kit.model(workload), X)
     if ops.name != "cupy":
         return steps
     wait = ops.xp.cuda.Device().synchronize
     return {key: lambda run=run: (run(), wait()) for key, run in steps.items()}
+
+
+def count_calls(step: Step) -> int:
+    """Count the calls of the package's own Python functions, comprehensions included."""
+    home, calls = str(Path(thinc_shims.__file__).parent), []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    try:
+        step()
+    finally:
+        sys.setprofile(None)
+    return sum(code.co_filename.startswith(home) for code in calls)
 
 
 def memory_growth(step: Step, steps: int = 2000) -> float:
@@ -81,6 +97,7 @@ def main() -> None:
             results.setdefault(framework, {})[name] = spread(times, "step", "native step")
             pairs = [
                 ("step", "native step"),
+                ("floor", "native step"),
                 ("predict", "native predict"),
                 ("Thinc's step", "step"),
             ]
@@ -88,6 +105,9 @@ def main() -> None:
                 taken = f"{milliseconds(times, above)} / {milliseconds(times, below)}"
                 title = f"{framework} {name}: {above} over {below}"
                 print(f"{title}: {ratio(times, above, below)}, {taken}")
+            if name == "small":
+                counts = [count_calls(steps[each]) for each in ("step", "predict")]
+                print(f"{framework} {name}: our calls in a step and in predict: {counts}")
             if name == args.memory:
                 print(f"{framework} {name}: 2,000 steps add {memory_growth(steps['step']):+.1f} MB")
     if args.json:

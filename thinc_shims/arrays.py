@@ -1,29 +1,52 @@
 """NumPy and CuPy arrays in the forms that Thinc and the frameworks can safely take."""
 
 import ctypes
+import importlib
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy
 from numpy.lib.array_utils import byte_bounds
 
 from . import devices
-from .devices import Device, device_of
+from .devices import Device
 from .errors import ShimError
 
 Array = Any  # A NumPy or CuPy array.
 
-# Where a C-contiguous float32 tensor lies: its address, shape and device.
-Span = tuple[int, tuple[int, ...], Device]
-
 FLOAT32 = numpy.dtype("float32")
-BFLOAT16 = numpy.dtype(ml_dtypes.bfloat16)
 
 # TensorFlow aborts the process on a DLPack buffer that is not aligned to this, and JAX copies it.
 ALIGNMENT = 64
+LINE = ALIGNMENT // FLOAT32.itemsize  # So many floats fill a cache line.
+
+
+class Location(NamedTuple):
+    """Where some C-contiguous float32 tensors lie. None is empty, and all are on one device."""
+
+    addresses: list[int]
+    shapes: Sequence[Sequence[int]]
+    device: Device
+
+
+def ml_dtypes() -> Any:
+    """Import the package of the narrow types, which is slow to load and seldom needed."""
+    return importlib.import_module("ml_dtypes")
+
+
+def numpy_dtype(name: Any) -> numpy.dtype:
+    """Do as `numpy.dtype`, also for the names that `ml_dtypes` adds, such as "bfloat16"."""
+    try:
+        return numpy.dtype(name)
+    except TypeError:
+        ml_dtypes()
+        return numpy.dtype(name)
+
+
+def is_bfloat16(dtype: numpy.dtype) -> bool:
+    return dtype.kind == "V" and dtype.name == "bfloat16"
 
 
 def module_of(array: Array) -> Any:
@@ -74,17 +97,6 @@ def address_of(array: Array) -> int:
         return array.ctypes.data
 
 
-def span_of(array: Array) -> Span | None:
-    """Return where a C-contiguous float32 array lies, and None for any other."""
-    if array.dtype != FLOAT32 or not array.flags.c_contiguous:
-        return None
-    return (
-        address_of(array),
-        array.shape,
-        None if type(array) is numpy.ndarray else device_of(array),
-    )
-
-
 def aligned_empty(shape: tuple[int, ...], dtype: numpy.dtype, device: Device = None) -> Array:
     if device is not None:
         with devices.selected(device):
@@ -117,13 +129,17 @@ def is_adoptable(array: Array) -> bool:
 
 def for_thinc(array: Array, xp: Any) -> Array:
     """Make a copy that Thinc's layers can take: owned, writable, C-contiguous, 32-bit floats."""
-    return on(xp, array.astype(FLOAT32 if is_float(array.dtype) else array.dtype, order="C"))
+    dtype = array.dtype
+    copy = array.astype(dtype if dtype is FLOAT32 or not is_float(dtype) else FLOAT32, order="C")
+    return copy if type(copy) is xp.ndarray else on(xp, copy)
 
 
 def exact_range(dtype: numpy.dtype) -> tuple[int, int]:
     """Return the interval in which `dtype` holds every integer."""
     if is_float(dtype):
-        limit = 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
+        limit = 2 ** (
+            (numpy if dtype.type.__module__ == "numpy" else ml_dtypes()).finfo(dtype).nmant + 1
+        )
         return -limit, limit
     return int(numpy.iinfo(dtype).min), int(numpy.iinfo(dtype).max)
 
@@ -162,13 +178,10 @@ def _bounds(array: Array) -> tuple[int, int]:
     return array.data.ptr, array.data.ptr + last + array.itemsize
 
 
-_STRIDE = ALIGNMENT // FLOAT32.itemsize
-
-
 def segments(sizes: Sequence[int], xp: Any = numpy) -> list[Array]:
     """Make one-dimensional views of a new buffer of zeros, each starting on its own cache line."""
-    starts = [0, *itertools.accumulate(size + -size % _STRIDE for size in sizes)]
-    buffer = xp.zeros(starts[-1] + _STRIDE, FLOAT32)
+    starts = [0, *itertools.accumulate(size + -size % LINE for size in sizes)]
+    buffer = xp.zeros(starts[-1] + LINE, FLOAT32)
     if xp is numpy:
         buffer = buffer[-buffer.ctypes.data % ALIGNMENT // FLOAT32.itemsize :]
     return [buffer[start : start + size] for start, size in zip(starts, sizes, strict=False)]

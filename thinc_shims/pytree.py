@@ -101,7 +101,7 @@ def leaves(obj: Any, wanted: Callable[[Any], bool], seen: list | None = None) ->
         return [obj] if wanted(obj) else []
     found = []
     for value in values:
-        if not is_leaf_type(type(value)):
+        if type(value) not in _leaf_types and not is_leaf_type(type(value)):
             seen = [obj] if seen is None else seen
             seen += (value,)
             if len(seen) == _UNCHECKED:
@@ -160,6 +160,8 @@ class TreeDef:
 
     def unflatten(self, values: Iterable[Any]) -> Any:
         """Rebuild the structure with `values` for its leaves. Any surplus is ignored."""
+        if self.skeleton is Placeholder:
+            return next(iter(values))
         return replace(self.skeleton, is_placeholder, values)
 
     def paths(self, name: str) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 
 from . import pytree
-from .arrays import Array
+from .arrays import Array, numpy_dtype
 from .errors import ShimError
 
 STRING = numpy.dtype(object)
@@ -24,7 +24,7 @@ def dtype_name(dtype: numpy.dtype) -> str:
 
 def dtype_named(name: Any) -> numpy.dtype:
     """Undo `dtype_name`."""
-    return STRING if name == _NAME else numpy.dtype(name)
+    return STRING if name == _NAME else numpy_dtype(name)
 
 
 def filled(shape: Sequence[int], number: int, dtype: numpy.dtype) -> numpy.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy
 
-from .arrays import is_float
+from .arrays import is_float, numpy_dtype
 from .errors import LoadError, ShimError
 from .limits import check_nesting
 
@@ -79,7 +79,7 @@ def _as_dtype(item: Any) -> numpy.dtype | None:
 def numeric_dtype(name: Any) -> numpy.dtype:
     """Return the type of number that saved data names. An item of another may take gigabytes."""
     try:
-        dtype = _as_dtype(numpy.dtype(name)) if isinstance(name, str) else None
+        dtype = _as_dtype(numpy_dtype(name)) if isinstance(name, str) else None
     except (TypeError, ValueError, SyntaxError):
         dtype = None
     if dtype is None:
@@ -101,7 +101,7 @@ def decode(data: Any, other: Callable[[dict], Any] | None = None) -> Any:
     if tag == "scalar":
         return numeric_dtype(data["dtype"]).type(decode(data["value"]))
     if tag == "dtype":
-        return numpy.dtype(data["name"])
+        return numpy_dtype(data["name"])
     if tag == "bytes":
         return base64.b64decode(data["value"])
     if tag == "dict" or tag in _COLLECTIONS:

@@ -105,7 +105,9 @@ MODELS = {
     ),
     "ModernBERT": lambda: (
         T.ModernBertForMaskedLM(
-            T.ModernBertConfig(**_SMALL | {"num_hidden_layers": 2}, pad_token_id=0, local_attention=4)
+            T.ModernBertConfig(
+                **_SMALL | {"num_hidden_layers": 2}, pad_token_id=0, local_attention=4
+            )
         ),
         text(),
     ),

@@ -112,7 +112,8 @@ def narrow_jax():
 
 
 @pytest.mark.parametrize(
-    "make", [narrow_torch, pytest.param(narrow_keras, marks=slow), pytest.param(narrow_jax, marks=slow)]
+    "make",
+    [narrow_torch, pytest.param(narrow_keras, marks=slow), pytest.param(narrow_jax, marks=slow)],
 )
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_bfloat16_model_exports_with_float32_at_its_ends(make, format, tmp_path):
@@ -197,5 +198,8 @@ def test_the_other_families_of_paddle_vision_export(name, size, tmp_path):
     model, X = ts.wrap(getattr(paddle.vision.models, name)(num_classes=0)), random(3, 3, size, size)
     fixed = ts.signature(model, X[:2], dims=(None, 3, size, size))
     ts.export(model, tmp_path / "m.onnx", X[:2], signature=fixed)
-    (found,), expected = load(tmp_path / "m.onnx")({fixed.user_inputs[0]: X}).values(), model.predict(X)
+    (found,), expected = (
+        load(tmp_path / "m.onnx")({fixed.user_inputs[0]: X}).values(),
+        model.predict(X),
+    )
     close(found / abs(expected).max(), expected / abs(expected).max(), 1e-3)

@@ -8,14 +8,16 @@ from thinc.api import Linear, chain
 import thinc_shims as ts
 from tests.kits import keras_kit, torch_kit
 from tests.manual import ROOT
-from tests.reference import close, random, in_new_process
+from tests.reference import close, in_new_process, random
 
 X = random(8, 4)
 GOLDEN = ROOT / "tests/golden/keras_host_1.keras"
 
 
 def fitted(inner, **options):
-    model = keras.Sequential([keras.Input((4,)), ts.as_keras(inner, **options), keras.layers.Dense(1)])
+    model = keras.Sequential(
+        [keras.Input((4,)), ts.as_keras(inner, **options), keras.layers.Dense(1)]
+    )
     model.compile("adam", "mse")
     model.fit(X, X[:, :1], verbose=0)
     return model

@@ -14,13 +14,15 @@ from thinc.types import ArgsKwargs
 from thinc.util import is_xp_array
 
 from thinc_shims import pytree
-from thinc_shims.arrays import FLOAT32, Array, Span, aligned_copy, span_of
+from thinc_shims.arrays import FLOAT32, Array, Location, aligned_copy
 from thinc_shims.devices import device_of, moved
 from thinc_shims.framework import Framework, get_framework
+from thinc_shims.optimizers.step import locate_arrays
 from thinc_shims.row_gradient import RowGradient
 from thinc_shims.strings import DeclaredShape
 
 from .contract import MASKED, Backend, Gradients, Pullback
+from .exchange import Exchange, NewArrays
 from .hooks import StateHooks
 from .modes import UNCHANGED_MODES, TrainingHold
 
@@ -75,7 +77,17 @@ class Internals(ABC):
     @abstractmethod
     def framework(self) -> Framework: ...
 
+    is_checked = False
+    """Whether the model was just found unchanged, so that no walk over it need be checked again.
+
+    It is set for the start of a pass. The backend clears it before the model's own code runs, and
+    the end of each `Turn` does too.
+    """
+
     # Passes
+
+    def check_for_inputs(self) -> None:  # noqa: B027
+        """Check the model ahead of a pass, if the types that it takes depend on its weights."""
 
     @abstractmethod
     def vjp(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, VjpFunction]:
@@ -113,20 +125,24 @@ class Internals(ABC):
         for handle, array in zip(handles, arrays, strict=True):
             write(handle, array)
 
-    def span(self, handle: Any) -> Span | None:
-        """Locate a variable of a backend that is `in_place`."""
-        return span_of(self.backend.read(handle))
+    def exchange(self, handles: Sequence[Any]) -> Exchange:
+        """Return the way in which the fused step reaches these weights."""
+        return (Exchange if self.backend.in_place else NewArrays)(self, handles)
 
-    def held_tensor(self, handle: Any) -> Any:
-        """Return a variable's held gradient in the form that `gradient_span` takes."""
-        return self.backend.held_gradient(handle)
+    def locate(self, handles: Sequence[Any]) -> Location | None:
+        """Find the variables of a backend that is `in_place`, if the kernel can take them all."""
+        return locate_arrays(self.read_all(handles))
+
+    def held_tensors(self, handles: Sequence[Any]) -> list[Any]:
+        """Return each variable's held gradient or None, in the form for `locate_gradients`."""
+        return list(map(self.backend.held_gradient, handles))
 
     def drop_held_gradients(self, handles: Sequence[Any]) -> None:
         for handle in handles:
             self.backend.hold_gradient(handle, None)
 
-    def gradient_span(self, gradient: Any) -> Span | None:
-        return span_of(gradient)
+    def locate_gradients(self, gradients: Sequence[Any]) -> Location | None:
+        return None if RowGradient in map(type, gradients) else locate_arrays(gradients)
 
     def scale_held_gradients(self, factor: float) -> None:
         backend = self.backend
@@ -300,6 +316,11 @@ class EagerBackend(BuiltinBackend):
 
     in_place = True
     copies_inputs = True
+
+    def check_for_inputs(self) -> None:
+        self.is_checked = False
+        self.variables()
+        self.is_checked = True
 
     def cloned(self, inputs: ArgsKwargs) -> ArgsKwargs:
         """Copy the inputs, so that the model may change them in place and the caller can't."""

@@ -128,7 +128,7 @@ class Backend(ABC):
 
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
         """Return the type in which the model takes an array of type `dtype`."""
-        if is_float(dtype):
+        if dtype is FLOAT32 or is_float(dtype):
             return FLOAT32
         # Embeddings take int32 and int64 alone. uint8 stays, because models know images by it.
         return _INT64 if dtype.kind in "iu" and dtype.char not in "iB" else dtype

@@ -1,9 +1,11 @@
 """Training and inference modes, for frameworks that keep a `training` flag on each layer."""
 
 import contextlib
+import operator
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 from thinc_shims.interrupts import guarded
@@ -11,8 +13,8 @@ from thinc_shims.interrupts import guarded
 UNCHANGED_MODES = contextlib.nullcontext()
 
 _lock = threading.RLock()
-# For each layer that is switched: its own mode, the mode that it is in, and how many passes run.
-_switched: dict[int, list[Any]] = {}
+_passes: list["_Pass"] = []  # Those that are running, in any thread.
+_flag_of = operator.attrgetter("training")
 
 
 class ModeSwitch(ABC):
@@ -26,7 +28,21 @@ class ModeSwitch(ABC):
     """Whether a layer's `train` calls that of its sublayers, and doesn't only set their flags."""
 
     @abstractmethod
-    def has_own_method(self, layer: Any) -> bool: ...
+    def overrides_method(self, cls: type) -> bool:
+        """Tell whether a class of layers has its own `train` or `eval`."""
+
+    def has_own_method(self, layer: Any) -> bool:
+        return self.overrides_method(type(layer))
+
+    def plain_attributes(self, layers: Sequence[Any]) -> list[dict[str, Any]] | None:
+        """Return the attributes of each layer, if a flag among them is all of every layer's mode."""
+        found = list(map(vars, layers))
+        is_plain = (
+            all(map(dict.__contains__, found, repeat("training")))
+            and not any(map(dict.__contains__, found, repeat("train")))
+            and not any(map(self.overrides_method, set(map(type, layers))))
+        )
+        return found if is_plain else None
 
     @abstractmethod
     def call_method(self, layer: Any, training: bool) -> None: ...
@@ -44,9 +60,9 @@ class ModeSwitch(ABC):
         self, layers: Sequence[Any], training: bool
     ) -> contextlib.AbstractContextManager[None]:
         """Switch all layers of a model, each listed before its sublayers, as `to_train` says."""
-        if training and any(layer.training for layer in layers):
+        if training and any(map(_flag_of, layers)):
             return UNCHANGED_MODES
-        return self._switched(layers, training)
+        return _Pass(self, layers, training)
 
     def for_update(self, layers: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
         """Switch as for a training pass, if a layer's own method may change its weights."""
@@ -56,26 +72,6 @@ class ModeSwitch(ABC):
     def hold(self, layers: Sequence[Any]) -> "TrainingHold | None":
         """Return a lasting `for_update`, if a layer's own method may change its weights."""
         return TrainingHold(self, layers) if any(map(self.has_own_method, layers)) else None
-
-    @contextlib.contextmanager
-    def _switched(self, layers: Sequence[Any], training: bool) -> Iterator[None]:
-        with guarded():
-            try:
-                with _lock:
-                    self._enter(layers, training)
-                yield
-            finally:
-                with _lock:
-                    self._leave(layers)
-
-    def _enter(self, layers: Sequence[Any], training: bool) -> None:
-        is_due = False
-        for layer in layers:
-            entry = _switched.setdefault(id(layer), [layer.training, layer.training, 0])
-            is_due = is_due or entry[1] != training
-            entry[1:] = training, entry[2] + 1
-        if is_due:
-            self.switch(layers, training)
 
     def switch(self, layers: Sequence[Any], training: bool) -> None:
         fixed = [layer for layer in layers if self.has_statistics(layer)] if training else []
@@ -90,17 +86,6 @@ class ModeSwitch(ABC):
         for layer in fixed:
             self.set_flag(layer, False)
 
-    def _leave(self, layers: Sequence[Any]) -> None:
-        """Give each layer its own mode back, unless another thread's pass is still running."""
-        done = []
-        for layer in layers:
-            entry = _switched[id(layer)]
-            entry[2] -= 1
-            if not entry[2]:
-                del _switched[id(layer)]
-                done.append((layer, entry[0], layer.training != entry[0]))
-        self.switch_back(done)
-
     def switch_back(self, done: Sequence[tuple[Any, bool, bool]]) -> None:
         """Restore modes, from each layer, its own mode and whether it is in another."""
         if not any(has_changed for _, _, has_changed in done):
@@ -110,6 +95,71 @@ class ModeSwitch(ABC):
             if (is_wrong or (has_changed and not self.is_recursive)) and self.has_own_method(layer):
                 self.call_method(layer, own)
             self.set_flag(layer, own)
+
+
+class _Pass(guarded):
+    """The block in which some layers are switched. Passes of several threads may share layers."""
+
+    __slots__ = ("_attributes", "_modes", "_training", "layers", "own")
+
+    def __init__(self, modes: ModeSwitch, layers: Sequence[Any], training: bool) -> None:
+        self._modes, self.layers, self._training = modes, layers, training
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._attributes: list[dict[str, Any]] | None = None
+        self.own: list[bool] = []
+        try:
+            with _lock:
+                self._switch()
+        except BaseException:
+            self.__exit__(None, None, None)
+            raise
+
+    def _switch(self) -> None:
+        layers, training = self.layers, self._training
+        self.own = modes = list(map(_flag_of, layers))
+        if _passes:  # A layer that is switched already counts as being in the mode of that pass.
+            held = _held_layers()
+            self.own = [held.get(id(x), (own,))[0] for x, own in zip(layers, modes, strict=True)]
+            modes = [held.get(id(x), (0, own))[1] for x, own in zip(layers, modes, strict=True)]
+        _passes.append(self)
+        if (not training) not in modes:
+            return
+        if not training and (attributes := self._modes.plain_attributes(layers)) is not None:
+            self._attributes = attributes
+            for each in attributes:
+                each["training"] = False
+        else:
+            self._modes.switch(layers, training)
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        try:
+            with _lock:
+                if self in _passes:
+                    _passes.remove(self)
+                    self._switch_back()
+        finally:
+            super().__exit__(kind, error, traceback)
+
+    def _switch_back(self) -> None:
+        """Give each layer its own mode back, unless another pass still runs it."""
+        if self._attributes is not None and not _passes:
+            for each, own in zip(self._attributes, self.own, strict=True):
+                each["training"] = own
+        elif list(map(_flag_of, self.layers)) != self.own:
+            held, pairs = _held_layers(), zip(self.layers, self.own, strict=True)
+            done = [(x, own, x.training != own) for x, own in pairs if id(x) not in held]
+            self._modes.switch_back(done)
+
+
+def _held_layers() -> dict[int, tuple[bool, bool]]:
+    """Return, by id, the own mode of each layer in a pass, and the mode of its latest pass."""
+    return {
+        id(layer): (own, each._training)
+        for each in _passes
+        for layer, own in zip(each.layers, each.own, strict=True)
+    }
 
 
 class TrainingHold:

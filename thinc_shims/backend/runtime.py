@@ -15,6 +15,10 @@ from .contract import Backend
 
 # The process in which each runtime first ran.
 _first_run: dict[str, int] = {}
+# Those that have run in this very process. Asking for its id would take a system call.
+_running: set[str] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_running.clear)
 
 
 class Runtime:
@@ -53,7 +57,7 @@ class Runtime:
 
     def check_fork(self, backend: Backend) -> None:
         """Refuse to run in a forked child, where the framework would wait for its lost threads."""
-        if _first_run.get(self.name) != os.getpid():
+        if self.name not in _running:
             refuse_fork(self.name, lambda: self.survive_fork(backend))
 
 
@@ -66,6 +70,7 @@ def refuse_fork(name: str, survive: Callable[[], bool] = lambda: False) -> None:
             'multiprocessing.set_start_method("spawn") at the start of the program.'
         )
     _first_run[name] = pid
+    _running.add(name)
 
 
 class GlobalRng:

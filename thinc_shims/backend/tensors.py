@@ -43,8 +43,10 @@ def input_tensor(backend: Backend, array: Array, name: str, borrow: bool = False
         raise ShimError(f"{name} is a masked array. Pass its data and its mask as two inputs.")
     if array.dtype.kind not in "biucf" and not is_float(array.dtype):
         return _string_tensor(backend, array, name)
-    dtype = backend.input_dtype(in_native_order(array.dtype))
-    check_integers(array, dtype, name)
+    given = array.dtype
+    dtype = backend.input_dtype(given if given.isnative else in_native_order(given))
+    if dtype is not given:
+        check_integers(array, dtype, name)
     return to_tensor(backend, array, dtype, borrow)
 
 

@@ -25,6 +25,8 @@ def cache_key(
 
     The result is None if they hold an object that may change.
     """
+    if not inputs.kwargs and all(map(backend.is_tensor, inputs.args)):
+        return tuple(map(of_tensor, inputs.args))
     is_constant = True
 
     def of_leaf(leaf: Any) -> Any:

@@ -9,7 +9,7 @@ import onnx
 from thinc.types import ArgsKwargs
 
 from thinc_shims import pytree
-from thinc_shims.arrays import BFLOAT16, FLOAT32, on
+from thinc_shims.arrays import FLOAT32, is_bfloat16, on
 from thinc_shims.backend.builtin import Mode, with_mode
 from thinc_shims.backend.tensors import input_tensors
 from thinc_shims.errors import ShimError
@@ -51,7 +51,7 @@ class MaskedTensor:
 
 def widened(dtype: numpy.dtype) -> numpy.dtype:
     """Return the type that an export computes in. onnxruntime has no kernels for bfloat16."""
-    return FLOAT32 if dtype == BFLOAT16 else dtype
+    return FLOAT32 if is_bfloat16(dtype) else dtype
 
 
 def as_sample(array: Any) -> numpy.ndarray:

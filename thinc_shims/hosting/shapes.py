@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from thinc_shims import pytree
-from thinc_shims.arrays import FLOAT32, Array, is_float
+from thinc_shims.arrays import FLOAT32, Array, is_float, numpy_dtype
 from thinc_shims.errors import ShimError
 from thinc_shims.pytree import TreeDef
 
@@ -96,7 +96,7 @@ def _parse(declared: Any, specs: list[ArraySpec]) -> Any:
     """Return the structure of `declared`, and add its shapes to `specs`."""
     if hasattr(declared, "shape") and hasattr(declared, "dtype"):
         dtype = getattr(declared.dtype, "as_numpy_dtype", declared.dtype)
-        specs.append(ArraySpec(tuple(declared.shape), numpy.dtype(dtype)))
+        specs.append(ArraySpec(tuple(declared.shape), numpy_dtype(dtype)))
     elif isinstance(declared, tuple | list) and all(map(_is_size, declared)):
         specs.append(ArraySpec(tuple(declared), FLOAT32))
     elif isinstance(declared, tuple | list):

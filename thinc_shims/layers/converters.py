@@ -11,10 +11,12 @@ from thinc.util import is_xp_array
 
 from thinc_shims import _moved, pytree
 from thinc_shims.arrays import FLOAT32, for_thinc, is_float
+from thinc_shims.backend.builtin import BuiltinBackend
 from thinc_shims.backend.contract import Backend
 from thinc_shims.backend.lookup import internals_of
 from thinc_shims.backend.tensors import input_tensors, to_tensor
 from thinc_shims.errors import ShimError
+from thinc_shims.shims.shim import held_weights
 from thinc_shims.strings import with_string_batches
 
 
@@ -27,18 +29,21 @@ def _may_borrow(model: Model, backend: Backend, converter: Callable) -> bool:
 
     A converter of the user's that calls ours may change what it gets, so that needs copies too.
     """
-    return model.attrs.get(converter.__name__) is converter and internals_of(backend).copies_inputs
+    copies = isinstance(backend, BuiltinBackend) and backend.copies_inputs
+    return copies and model.attrs.get(converter.__name__) is converter
 
 
 def to_arrays(model: Model, obj: Any) -> Any:
     """Replace each tensor in `obj` with a copy that Thinc's layers can take."""
-    backend, xp = backend_of(model), model.ops.xp
+    weights, xp = held_weights(model.shims[0]), model.ops.xp  # type: ignore[arg-type]
+    backend = weights.backend
 
     def convert(leaf: Any) -> Any:
         return for_thinc(backend.to_array(leaf), xp) if backend.is_tensor(leaf) else leaf
 
     arrays = pytree.map_leaves(convert, obj)
-    backend.fence()
+    if weights.needs_fence:
+        backend.fence()
     return arrays
 
 
@@ -75,7 +80,7 @@ def convert_inputs(model: Model, X: Any, is_train: bool) -> tuple[ArgsKwargs, Ca
     if type(X) is not numpy.ndarray:
         X = with_string_batches(X, internals_of(backend).string_inputs())
     tensors = input_tensors(backend, X, is_train, _may_borrow(model, backend, convert_inputs))
-    if is_xp_array(X):
+    if type(X) is numpy.ndarray or is_xp_array(X):
         return ArgsKwargs((tensors,), {}), lambda dX: to_arrays(model, dX.args[0])
     if isinstance(tensors, ArgsKwargs):
         return tensors, lambda dX: to_arrays(model, dX)

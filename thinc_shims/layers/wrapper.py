@@ -16,10 +16,19 @@ from thinc_shims.backend.lookup import framework_of, internals_of
 from thinc_shims.errors import ShimError
 from thinc_shims.optimizers.groups import checked_settings
 from thinc_shims.registry.recipes import unwrapped
-from thinc_shims.shims.error_context import ErrorContext
-from thinc_shims.shims.shim import EVALUATING, FrameworkShim, settings_of, shim_for, shim_in_place
+from thinc_shims.shims.error_context import ErrorContext, blame
+from thinc_shims.shims.shim import (
+    EVALUATING,
+    FrameworkShim,
+    held_weights,
+    settings_of,
+    shim_for,
+    shim_in_place,
+)
 
 from . import converters
+
+_OURS = "thinc_shims."
 
 
 def wrap(
@@ -123,26 +132,36 @@ def layer(
 
 
 def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
-    shim = shim_of(model)
-    backend = shim.backend
-    is_fixed = settings_of(shim).stop_gradient
+    shim, attrs = shim_of(model), model.attrs
+    weights, convert_inputs = held_weights(shim), attrs["convert_inputs"]
+    is_fixed = weights.settings.stop_gradient
     is_train = (is_train or EVALUATING.get()) and not is_fixed
-    with ErrorContext(shim):
-        inputs, get_dX = model.attrs["convert_inputs"](model, X, is_train)
+    try:
+        # Any other converter, or a subclass of the shim, may change the model before it runs.
+        if convert_inputs is converters.convert_inputs and type(shim).__module__.startswith(_OURS):
+            weights.internals.check_for_inputs()
+        inputs, get_dX = convert_inputs(model, X, is_train)
         if not is_train:
             outputs, shim_backprop = shim.predict(inputs), None
         else:
-            if (rate := model.attrs.get("dropout_rate")) is not None:
+            if (rate := attrs.get("dropout_rate")) is not None:
                 shim.set_dropout(_rate(rate), inputs)
             outputs, shim_backprop = shim.begin_update(inputs)
-        given = (X, outputs) if backend.outputs_with_inputs else outputs
-        Y, get_dY = model.attrs["convert_outputs"](model, given, is_train)
+        given = (X, outputs) if weights.backend.outputs_with_inputs else outputs
+        Y, get_dY = attrs["convert_outputs"](model, given, is_train)
+    except BaseException as error:
+        weights.internals.is_checked = False
+        blame(shim, error)
+        raise
     if shim_backprop is None:
         return Y, (lambda _dY: zeros_like(X)) if is_fixed else shim.no_backprop
 
     def backprop(dY: Any, *share: float) -> Any:
-        with ErrorContext(shim):
+        try:
             return get_dX(shim_backprop(get_dY(dY), *share))
+        except ShimError as error:
+            blame(shim, error)
+            raise
 
     return Y, backprop
 

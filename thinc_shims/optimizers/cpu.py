@@ -13,17 +13,22 @@ _BLOCKS_FOR_A_THREAD = 8
 
 
 class Passes:
-    def __init__(self, table: numpy.ndarray, pool: threads.Pool) -> None:
-        self._table, self._pool = table, pool
+    """The passes over a table of tensors, whose addresses may change but not their sizes."""
+
+    pool = threads.POOL
+
+    def __init__(self, table: numpy.ndarray) -> None:
+        self._table = table
         self._firsts = kernels.first_blocks(table, kernels.BLOCK)
         self._blocks = int(self._firsts[-1])
+        self._sums, self._counter = numpy.empty(self._blocks), numpy.zeros(1, numpy.int64)
         # The count of blocks would mislead, since each tiny tensor has one.
         useful = self._blocks > len(table) and table[:, 0].sum() // kernels.BLOCK
-        self._threads = min(useful // _BLOCKS_FOR_A_THREAD, pool.limit()) if useful else 1
+        self._useful_threads = int(useful // _BLOCKS_FOR_A_THREAD)
 
     def squares(self, penalties: numpy.ndarray) -> list[float]:
         """Return the squared norm of each gradient, with its multiple of the weights added."""
-        sums = numpy.empty(self._blocks)
+        sums = self._sums
         self._run(kernels.squares, penalties, sums)
         if self._blocks > len(self._table):
             sums = numpy.add.reduceat(sums, self._firsts[:-1])
@@ -33,8 +38,9 @@ class Passes:
         self._run(kernels.update, states, settings, *shared)
 
     def _run(self, kernel: Any, *arguments: Any) -> None:
-        arguments = (numpy.zeros(1, numpy.int64), self._table, self._firsts, *arguments)
-        if self._threads > 1:
-            self._pool.share(functools.partial(kernel, *arguments), int(self._threads))
+        self._counter[0] = 0
+        arguments = (self._counter, self._table, self._firsts, *arguments)
+        if self._useful_threads > 1 and (count := min(self._useful_threads, self.pool.limit())) > 1:
+            self.pool.share(functools.partial(kernel, *arguments), count)
         else:
             kernel(*arguments)

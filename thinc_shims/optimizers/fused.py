@@ -1,125 +1,118 @@
 """The rule of Thinc's stock `Optimizer`, for all tensors in one kernel."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
 from thinc.optimizers import Optimizer
 
 from thinc_shims import devices
-from thinc_shims.arrays import FLOAT32, Array, address_of
+from thinc_shims.arrays import FLOAT32
 from thinc_shims.errors import ShimError
 
-from . import cpu, kernels, state, threads
+from . import cpu, threads
 from .groups import DEFAULT_GROUP, ParamGroup
-from .table import ADAPTIVE, MOMENTUM, PLAIN, Key, Shared, Tensors, average_decay
+from .state import StateTable
+from .table import (
+    ADAPTIVE,
+    MOMENTUM,
+    PLAIN,
+    SCALE,
+    SIZE,
+    WEIGHTS,
+    Addresses,
+    Key,
+    Tensors,
+    average_decay,
+)
 
 
-def tensors_of(updates: Sequence[Any], device: devices.Device) -> Tensors:
-    find = _address_finder(device)
-    rows = [(x.weights.size, find(x.weights), find(x.gradient), find(x.result)) for x in updates]
-    return Tensors([x.key for x in updates], [x.weights.shape for x in updates], rows, device)
+class FusedStep:
+    """The tables for the step of some tensors, which serve again wherever those then lie."""
 
+    def __init__(self, tensors: Tensors, groups: Sequence[ParamGroup] | None = None) -> None:
+        self.tensors = tensors
+        self._groups = groups if groups and set(groups) != {DEFAULT_GROUP} else None
+        sizes = list(map(math.prod, tensors.shapes))
+        self._table = numpy.empty((len(sizes), 4), numpy.int64)
+        self._table[:, SIZE] = sizes
+        self._addresses = self._table.T[WEIGHTS:]
+        self._settings = numpy.empty((len(sizes), SCALE + 1), FLOAT32)
+        self._no_penalties = numpy.zeros(len(sizes), FLOAT32)
+        self._states = StateTable(tensors, sizes)
+        self._on_cpu = cpu.Passes(self._table) if tensors.device is None else None
 
-def _address_finder(device: devices.Device) -> Callable[[Array], int]:
-    return address_of if device is not None else lambda array: kernels.address(array.ravel())
+    def squared_norm(self, addresses: Sequence[int], pool: threads.Pool) -> float:
+        """Sum the squares of the tensors at these addresses."""
+        with devices.selected(self.tensors.device):
+            return sum(self._passes((addresses,) * 3, pool).squares(self._no_penalties))
 
+    def run(
+        self,
+        optimizer: Optimizer,
+        addresses: Addresses,
+        pool: threads.Pool = threads.POOL,
+        rate_scale: float = 1.0,
+    ) -> list[Key]:
+        """Step all tensors. If some gradients aren't finite, change nothing and return their keys.
 
-def squared_norm(arrays: Sequence[Array], device: devices.Device, pool: threads.Pool) -> float:
-    """Sum the squares of C-contiguous float32 arrays on one device, none of which is empty."""
-    places = map(_address_finder(device), arrays)
-    rows = [(array.size, place, place, place) for array, place in zip(arrays, places, strict=True)]
-    with devices.selected(device):
-        return sum(_passes(rows, device, pool).squares(numpy.zeros(len(rows), FLOAT32)))
+        `rate_scale` is the `lr_scale` argument of Thinc's optimizer.
+        """
+        if self._on_cpu is not None:
+            return self._step(optimizer, self._passes(addresses, pool), rate_scale)
+        with devices.selected(self.tensors.device):
+            return self._step(optimizer, self._passes(addresses, pool), rate_scale)
 
+    def _passes(self, addresses: Any, pool: threads.Pool) -> Any:
+        self._addresses[...] = addresses
+        if self._on_cpu is not None:
+            self._on_cpu.pool = pool
+            return self._on_cpu
+        from . import cuda
 
-def fused_step(
-    optimizer: Optimizer,
-    tensors: Tensors,
-    pool: threads.Pool = threads.POOL,
-    groups: Sequence[ParamGroup] | None = None,
-    rate_scale: float = 1.0,
-) -> list[Key]:
-    """Step all tensors. If some gradients aren't finite, change nothing and return their keys.
+        return cuda.Passes(self._table, self.tensors.device)
 
-    `rate_scale` is the `lr_scale` argument of Thinc's optimizer.
-    """
-    groups = groups or [DEFAULT_GROUP] * len(tensors.keys)
-    if tensors.device is None:
-        return _step(optimizer, tensors, _passes(tensors.rows, None, pool), groups, rate_scale)
-    with devices.selected(tensors.device):
-        passes = _passes(tensors.rows, tensors.device, pool)
-        return _step(optimizer, tensors, passes, groups, rate_scale)
+    def _step(self, optimizer: Optimizer, passes: Any, rate_scale: float) -> list[Key]:
+        has_moments = optimizer.use_radam or optimizer.b2 > 0
+        if not optimizer.use_radam and optimizer.b2 > 0 and optimizer.b1 <= 0:
+            raise ShimError("Thinc has no rule for beta1 = 0 with beta2 > 0. Use a beta1 above 0.")
+        keys, settings = self.tensors.keys, self._settings
+        groups = self._groups or [DEFAULT_GROUP] * len(keys)
+        penalties = self._no_penalties
+        if not optimizer.L2_is_weight_decay:
+            penalties = numpy.array([optimizer.L2 if x.L2 is None else x.L2 for x in groups], "f")
+        squares = passes.squares(penalties)
+        if not math.isfinite(sum(squares)):
+            return [key for key, x in zip(keys, squares, strict=True) if not math.isfinite(x)]
 
-
-def _table(rows: Iterable[Sequence[int]], count: int) -> numpy.ndarray:
-    """Do as `numpy.array`, in half its time."""
-    return numpy.fromiter(itertools.chain.from_iterable(rows), numpy.int64).reshape(count, -1)
-
-
-def _passes(rows: Sequence[Sequence[int]], device: devices.Device, pool: threads.Pool) -> Any:
-    table = _table(rows, len(rows))
-    if device is None:
-        return cpu.Passes(table, pool)
-    from . import cuda
-
-    return cuda.Passes(table, device)
-
-
-def _step(
-    optimizer: Optimizer,
-    tensors: Tensors,
-    passes: Any,
-    groups: Sequence[ParamGroup],
-    rate_scale: float,
-) -> list[Key]:
-    has_moments = optimizer.use_radam or optimizer.b2 > 0
-    if not optimizer.use_radam and optimizer.b2 > 0 and optimizer.b1 <= 0:
-        raise ShimError("Thinc has no rule for beta1 = 0 with beta2 > 0. Use a beta1 above 0.")
-    keys = tensors.keys
-    if optimizer.L2_is_weight_decay:
-        penalties = numpy.zeros(len(keys), FLOAT32)
-    else:
-        penalties = numpy.array([optimizer.L2 if x.L2 is None else x.L2 for x in groups], FLOAT32)
-    squares = passes.squares(penalties)
-    if not math.isfinite(sum(squares)):
-        return [key for key, total in zip(keys, squares, strict=True) if not math.isfinite(total)]
-
-    states = zip(
-        state.addresses(optimizer.mom1 if has_moments else None, tensors, flat=True),
-        state.addresses(optimizer.mom2 if has_moments else None, tensors, flat=True),
-        state.addresses(optimizer.averages, tensors, flat=False),
-        strict=True,
-    )
-    counts = [optimizer.nr_update[key] + 1 for key in keys]
-    clip, rules = optimizer.grad_clip, dict[tuple[int, ParamGroup], tuple[float, ...]]()
-    settings: list[float] = []
-    for case, norm in zip(zip(counts, groups, strict=True), map(math.sqrt, squares), strict=True):
-        if (rule := rules.get(case)) is None:
-            rule = rules[case] = _settings(optimizer, *case, rate_scale)
-        settings += rule
-        settings.append(clip / norm if clip and norm >= clip else 1.0)
-    passes.update(
-        _table(states, len(keys)),
-        numpy.fromiter(settings, FLOAT32).reshape(len(keys), -1),
-        Shared(*map(float, (optimizer.b1, optimizer.b2, optimizer.eps))),
-    )
-    optimizer.nr_update.update(zip(keys, counts, strict=True))
-    return []
+        moments = (optimizer.mom1, optimizer.mom2) if has_moments else (None, None)
+        states = self._states.of(*moments, optimizer.averages)
+        counts = [count + 1 for count in map(optimizer.nr_update.__getitem__, keys)]
+        if self._groups is None and len(set(counts)) == 1:
+            settings[...] = _settings(optimizer, counts[0], DEFAULT_GROUP, rate_scale)
+        else:
+            cases = list(zip(counts, groups, strict=True))
+            rules = {case: _settings(optimizer, *case, rate_scale) for case in set(cases)}
+            settings[...] = list(map(rules.__getitem__, cases))
+        if (clip := optimizer.grad_clip) and math.sqrt(max(squares)) >= clip:
+            settings[:, SCALE] = [clip / max(norm, clip) for norm in map(math.sqrt, squares)]
+        shared = float(optimizer.b1), float(optimizer.b2), float(optimizer.eps)
+        passes.update(states, settings, shared)
+        optimizer.nr_update.update(zip(keys, counts, strict=True))
+        return []
 
 
 def _settings(
     optimizer: Optimizer, count: int, group: ParamGroup, rate_scale: float
 ) -> tuple[float, ...]:
-    """Return the columns of the table of settings, but for the last, for a tensor's nth update."""
+    """Return the row of the table of settings for a tensor's nth update, if it isn't clipped."""
     rate = optimizer.learn_rate * group.lr_scale
     L2 = optimizer.L2 if group.L2 is None else group.L2
     penalty, decay = (0.0, rate_scale * rate * L2) if optimizer.L2_is_weight_decay else (L2, 0.0)
     # Thinc's RAdam leaves `rate_scale` out of its step, though not out of its decay.
     rule, size = _rule(optimizer, count, rate if optimizer.use_radam else rate * rate_scale)
-    return rule, size, 1 - average_decay(count), penalty, decay
+    return rule, size, 1 - average_decay(count), penalty, decay, 1.0
 
 
 def _rule(optimizer: Optimizer, count: int, rate: float) -> tuple[int, float]:

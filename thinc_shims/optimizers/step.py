@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import importlib
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +12,15 @@ import numpy
 from thinc.optimizers import Optimizer
 
 from thinc_shims import devices
-from thinc_shims.arrays import FLOAT32, Array, aligned_copy, is_plain, module_of
+from thinc_shims.arrays import (
+    FLOAT32,
+    Array,
+    Location,
+    address_of,
+    aligned_copy,
+    is_plain,
+    module_of,
+)
 from thinc_shims.errors import UNCHANGED, ShimError
 from thinc_shims.row_gradient import RowGradient
 
@@ -18,6 +29,12 @@ from .groups import DEFAULT_GROUP, ParamGroup, in_group
 from .sparse import state_of_rows
 from .stock import FusedOptimizer
 from .table import Key, Tensors
+
+_PLAIN = (FLOAT32, True)
+_form_of, _shape_of = (
+    operator.attrgetter("dtype", "flags.c_contiguous"),
+    operator.attrgetter("shape"),
+)
 
 
 class Update(NamedTuple):
@@ -63,18 +80,23 @@ def check_group(optimizer: Any, group: ParamGroup, path: str) -> None:
         )
 
 
-def step_tensors(
-    optimizer: Any, tensors: Tensors, pool: threads.Pool, groups: Sequence[ParamGroup] | None
-) -> list[Key]:
-    """Take the fused step on tensors that are known by their addresses."""
-    return _fused().fused_step(optimizer, tensors, pool, groups)
+def plan_step(tensors: Tensors, groups: Sequence[ParamGroup] | None = None) -> Any:
+    """Return the `FusedStep` for some tensors."""
+    return _compiled("fused").FusedStep(tensors, groups)
 
 
-def addresses_of(*columns: Sequence[Array]) -> list[Any]:
-    """Make the rows of `Tensors` from the weights, the gradients and the results, on the CPU."""
-    address = _fused().kernels.address
-    places = [map(address, map(numpy.ndarray.ravel, arrays)) for arrays in columns]
-    return list(zip([array.size for array in columns[0]], *places, strict=True))
+def locate_arrays(arrays: Sequence[Any]) -> Location | None:
+    """Return where some arrays lie, or None unless the kernels can take all of them together."""
+    if not {_PLAIN}.issuperset(map(_form_of, arrays)):
+        return None
+    shapes = list(map(_shape_of, arrays))
+    if not all(map(math.prod, shapes)):
+        return None
+    if {numpy.ndarray}.issuperset(map(type, arrays)):
+        addresses = map(_compiled("kernels").address, map(numpy.ndarray.ravel, arrays))
+        return Location(list(addresses), shapes, None)
+    device, *others = set(map(devices.device_of, arrays))
+    return None if others else Location(list(map(address_of, arrays)), shapes, device)
 
 
 def squared_norm(arrays: Sequence[Array], pool: threads.Pool = threads.POOL) -> float:
@@ -84,14 +106,16 @@ def squared_norm(arrays: Sequence[Array], pool: threads.Pool = threads.POOL) -> 
         if array.size:
             plain = array if is_plain(array) else aligned_copy(array, FLOAT32)
             by_device.setdefault(devices.device_of(array), []).append(plain)
-    return sum(_fused().squared_norm(x, device, pool) for device, x in by_device.items())
+    total = 0.0
+    for found in filter(None, map(locate_arrays, by_device.values())):
+        total += plan_step(Tensors((), *found[1:])).squared_norm(found.addresses, pool)
+    return total
 
 
 @functools.cache
-def _fused() -> Any:
-    from . import fused  # This imports numba, which inference does without.
-
-    return fused
+def _compiled(name: str) -> Any:
+    """Import a module that needs numba, which inference does without."""
+    return importlib.import_module(f"{__package__}.{name}")
 
 
 def step(
@@ -111,8 +135,10 @@ def step(
 def _step(optimizer: Any, updates: Sequence[Update], pool: threads.Pool) -> list[Key]:
     places = {devices.device_of(update.weights) for update in updates}
     if is_fused(optimizer) and len(places) == 1:
-        tensors = _fused().tensors_of(updates, places.pop())
-        return step_tensors(optimizer, tensors, pool, [update.group for update in updates])
+        keys, weights, gradients, results, groups, _ = zip(*updates, strict=True)
+        found: Any = list(map(locate_arrays, (weights, gradients, results)))
+        fused = plan_step(Tensors(keys, *found[0][1:]), groups)
+        return fused.run(optimizer, [each.addresses for each in found], pool)
     finite = _are_finite([update.gradient for update in updates])
     if not all(finite):
         return [update.key for update, good in zip(updates, finite, strict=True) if not good]

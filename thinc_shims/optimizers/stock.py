@@ -1,12 +1,15 @@
 """Thinc's optimizers, with the fused step for Thinc's own layers too."""
 
+import functools
+import threading
 import warnings
+from typing import Any
 
 import numpy
 from thinc.optimizers import FloatOrSeq, Optimizer
 
 from thinc_shims.arrays import Array, address_of, aligned_copy, check_numeric, is_plain
-from thinc_shims.devices import device_of
+from thinc_shims.devices import Device, device_of
 from thinc_shims.errors import ShimError
 
 from .table import Key, Tensors
@@ -20,12 +23,9 @@ class FusedOptimizer(Optimizer):
     ) -> tuple[Array, Array]:
         if not _can_fuse(weights, gradient):
             return self._unfused(key, weights, gradient, lr_scale)
-        from .fused import fused_step  # This imports numba, which inference does without.
-
-        place = address_of(weights)
-        row = (weights.size, place, address_of(gradient), place)
-        tensors = Tensors([key], [weights.shape], [row], device_of(weights))
-        if fused_step(self, tensors, rate_scale=lr_scale):
+        fused = _plan(threading.get_ident(), key, weights.shape, device_of(weights))
+        place = [address_of(weights)]
+        if fused.run(self, (place, [address_of(gradient)], place), rate_scale=lr_scale):
             warn_of_skipped_step(key)
         gradient.fill(0)
         return weights, gradient
@@ -49,6 +49,14 @@ class FusedOptimizer(Optimizer):
                 array[...] = results[index]
                 results[index] = array
         return results[0], results[1]
+
+
+@functools.lru_cache(1024)
+def _plan(_thread: int, key: Key, shape: tuple[int, ...], device: Device) -> Any:
+    """Return a tensor's `FusedStep`. Each thread has its own, since a run writes to its tables."""
+    from .fused import FusedStep  # This imports numba, which inference does without.
+
+    return FusedStep(Tensors([key], [shape], device))
 
 
 def warn_of_skipped_step(key: Key) -> None:

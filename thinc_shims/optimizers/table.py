@@ -25,18 +25,18 @@ def average_decay(count: int) -> float:
     return min((1 + count) / (10 + count), _MAX_AVERAGE_DECAY)
 
 
-class Shared(NamedTuple):
-    """The settings that all tensors have in common."""
-
-    beta1: float
-    beta2: float
-    eps: float
+Shared = tuple[float, float, float]
+"""The settings that all tensors have in common: beta1, beta2 and eps."""
 
 
 class Tensors(NamedTuple):
-    """C-contiguous float32 tensors on one device. `RESULT` is written, and may be `WEIGHTS`."""
+    """C-contiguous float32 tensors on one device, none of which is empty."""
 
     keys: Sequence[Key]
     shapes: Sequence[Sequence[int]]
-    rows: Sequence[tuple[int, int, int, int]]
     device: Device
+
+
+Addresses = tuple[Sequence[int], Sequence[int], Sequence[int]]
+"""Those of the weights, the gradients and the results. Only results are written; they may be the
+weights."""

@@ -61,7 +61,8 @@ class Backprop:
         inputs = pytree.leaves(self.inputs, backend.is_tensor)
         d_inputs: Any = [None] * len(inputs)
         if self.pullback is not None and any(gradient is not None for gradient in gradients):
-            backend.fence()
+            if self.weights.needs_fence:
+                backend.fence()
             with self.tape.rewound(backend) if self.tape.replaced else _AS_IT_IS:
                 if self.scale is None:
                     d_inputs, d_weights = self.pullback(outputs, gradients, share, retain_graph)
@@ -74,8 +75,10 @@ class Backprop:
                         share,
                         retain_graph,
                     )
-            self.weights.accumulate(d_weights)
-            backend.fence()
+            if d_weights:
+                self.weights.accumulate(d_weights)
+            if self.weights.needs_fence:
+                backend.fence()
         filled = [
             full(backend, tensor.shape, 0) if gradient is None else gradient
             for tensor, gradient in zip(inputs, d_inputs, strict=True)
@@ -97,6 +100,9 @@ class Backprop:
 
 def _checked(backend: Backend, given: Any, d_outputs: Any) -> tuple[list[Any], list[Any]]:
     """List the output tensors, and for each a gradient of its shape or None."""
+    is_tensor = backend.is_tensor
+    if is_tensor(given) and is_tensor(d_outputs) and given.shape == d_outputs.shape:
+        return [given], [d_outputs]
     outputs, gradients = [], []
     for name, output, gradient in pytree.match(given, d_outputs, backend.is_tensor):
         if gradient is not None and not backend.is_tensor(gradient):

@@ -37,7 +37,7 @@ def is_empty(tensor: Any) -> bool:
 
 def has_empty(backend: Backend, inputs: ArgsKwargs) -> bool:
     if len(inputs.args) == 1 and not inputs.kwargs and backend.is_tensor(inputs.args[0]):
-        return is_empty(inputs.args[0])
+        return 0 in inputs.args[0].shape
     return any(map(is_empty, pytree.leaves(inputs, backend.is_tensor)))
 
 

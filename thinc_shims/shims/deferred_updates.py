@@ -12,15 +12,11 @@ from thinc_shims.arrays import Array, module_of
 from thinc_shims.optimizers.table import Key
 
 
-class DeferredUpdates:
-    """The arrays that an optimizer function was given, and may still change."""
+class DeferredUpdates(dict[Key, tuple[Array, Array, weakref.ref]]):
+    """The arrays that an optimizer function was given, and may still change.
 
-    def __init__(self) -> None:
-        # Each entry is the array, a copy of it as it was last seen, and the optimizer's view of it.
-        self._open: dict[Key, tuple[Array, Array, weakref.ref]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._open)
+    Each entry is the array, a copy of it as it was last seen, and the optimizer's view of it.
+    """
 
     def through(self, optimizer: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the optimizer so that it gets arrays of its own, watched while it keeps them."""
@@ -29,19 +25,16 @@ class DeferredUpdates:
             array = weights.copy()
             view = array.view()
             returned = optimizer(key, view, gradient)
-            self._open[key] = (array, array.copy(), weakref.ref(view))
+            self[key] = (array, array.copy(), weakref.ref(view))
             return returned
 
         return update
 
     def changes(self) -> Iterator[tuple[Key, Array]]:
         """Yield the arrays that have changed, and stop watching those and any that were let go."""
-        for key, (array, seen, view) in list(self._open.items()):
+        for key, (array, seen, view) in list(self.items()):
             is_changed = not module_of(array).array_equal(array, seen, equal_nan=True)
             if is_changed or view() is None:
-                del self._open[key]
+                del self[key]
             if is_changed:
                 yield key, array
-
-    def cancel(self) -> None:
-        self._open.clear()

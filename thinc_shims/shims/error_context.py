@@ -7,13 +7,17 @@ from thinc_shims.errors import ShimError
 from thinc_shims.framework import passes_through
 
 
+def blame(shim: Any, error: BaseException, action: Callable[[], str] | None = None) -> None:
+    """Name the layer in an error of ours. With `action`, raise one of ours for any other."""
+    if isinstance(error, ShimError):
+        if not str(error).startswith("Layer "):
+            error.args = (f"{shim.label}: {error}",)
+    elif action is not None and isinstance(error, Exception) and not passes_through(error):
+        raise ShimError(f"{shim.label}: {action()}\n{type(error).__name__}: {error}") from error
+
+
 class ErrorContext:
-    """A context that names the layer in our errors, and with `action` converts all others.
-
-    It is a class, because a generator's context costs several microseconds, many times in a step.
-    """
-
-    __slots__ = ("action", "shim")
+    """A context that calls `blame` for an error. A step does that itself, which costs nothing."""
 
     def __init__(self, shim: Any, action: Callable[[], str] | None = None) -> None:
         self.shim, self.action = shim, action
@@ -22,12 +26,5 @@ class ErrorContext:
         pass
 
     def __exit__(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
-        if error is None:
-            return
-        if isinstance(error, ShimError):
-            if not str(error).startswith("Layer "):
-                error.args = (f"{self.shim.label}: {error}",)
-            return
-        if self.action is not None and isinstance(error, Exception) and not passes_through(error):
-            name = type(error).__name__
-            raise ShimError(f"{self.shim.label}: {self.action()}\n{name}: {error}") from error
+        if error is not None:
+            blame(self.shim, error, self.action)

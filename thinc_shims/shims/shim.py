@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -29,7 +30,7 @@ from thinc_shims.storage import container
 from . import loading, options, serialization
 from .backprop import Backprop
 from .building import build, empty_outputs, has_empty
-from .error_context import ErrorContext
+from .error_context import ErrorContext, blame
 from .loss_scale import LossScale
 from .serialization import SavedShim, read_bytes, read_file
 from .settings import Settings
@@ -198,71 +199,93 @@ class FrameworkShim(Shim):
 
     def predict(self, inputs: ArgsKwargs) -> Any:
         weights = self._checked_weights()
-        backend = weights.backend
-        with guarded(), self._failing_on(inputs), Turn(weights, not backend.is_lazy()):
-            needs_spec, is_empty = self._check(weights, inputs)
-            outputs = self._prepare(inputs, is_empty)
-            if outputs is None:
-                outputs = backend.predict(inputs)
-            self._end(inputs, needs_spec)
-            return outputs
+        is_lazy = weights.backend.is_lazy()
+        try:
+            with guarded(), Turn(weights, not is_lazy):
+                needs_spec, outputs = self._prepare(weights, inputs, is_lazy)
+                if outputs is None:
+                    outputs = weights.backend.predict(inputs)
+                if needs_spec or weights.needs_fence:
+                    self._end(inputs, needs_spec)
+                return outputs
+        except Exception as error:
+            blame(self, error, functools.partial(self._failure, inputs))
+            raise
 
     def begin_update(self, inputs: ArgsKwargs) -> tuple[Any, Callable[..., ArgsKwargs]]:
         weights = self._checked_weights()
-        backend = weights.backend
-        with guarded(), self._failing_on(inputs), Turn(weights):
-            needs_spec, is_empty = self._check(weights, inputs)
-            outputs, pullback = self._prepare(inputs, is_empty), None
-            weights.refresh().is_in_step = True
-            if weights.settings.has_groups:
-                tables = [slot.handle for slot, group in weights.groups().items() if group.sparse]
-                weights.internals.ask_for_rows(tables)
-            if self._seeds is not Seeds.generator and Seeds.generator is not None:
-                self._seeds = Seeds.generator
-                backend.reseed(Seeds.generator)
-            if (notify := BEFORE_TRAINING_PASS.get()) is not None:
-                notify(weights)
-            if outputs is None:
-                statistics = weights.copy_statistics()
-                backend.fence()
-                while pullback is None:
-                    try:
-                        outputs, pullback = weights.internals.vjp(inputs, not EVALUATING.get())
-                    except BaseException as error:
-                        restore(self.weights.backend, statistics)
-                        if not weights.internals.adapts_to(error):
-                            raise
-                if is_empty:
-                    restore(self.weights.backend, statistics, only_non_finite=True)
-                if self._clean_statistics is None:
-                    self._clean_statistics = statistics
-            self._end(inputs, needs_spec)
-            backward = Backprop(weights, inputs, outputs, pullback, active_loss_scale(self))
+        try:
+            with guarded(), Turn(weights):
+                outputs, backward = self._record(weights, inputs)
+        except Exception as error:
+            blame(self, error, functools.partial(self._failure, inputs))
+            raise
 
         def backprop(d_outputs: Any, share: float = 1.0) -> ArgsKwargs:
-            with uninterrupted(), ErrorContext(self, _backward_failed), self._turn():
-                return backward(d_outputs, self.retain_graph, share)
+            try:
+                with uninterrupted(), Turn(self._weights or weights):
+                    return backward(d_outputs, self.retain_graph, share)
+            except Exception as error:
+                blame(self, error, _backward_failed)
+                raise
 
         return outputs, backprop
 
-    def _failing_on(self, inputs: ArgsKwargs) -> ErrorContext:
-        return ErrorContext(
-            self,
-            lambda: (
-                f"the model failed on the input {describe_tensors(self.backend, inputs)}. "
-                "Check that it takes these shapes and types."
-            ),
+    def _record(self, weights: Weights, inputs: ArgsKwargs) -> tuple[Any, Backprop]:
+        backend, internals, pullback = weights.backend, weights.internals, None
+        needs_spec, outputs = self._prepare(weights, inputs, backend.is_lazy())
+        weights.refresh().is_in_step = True
+        internals.is_checked = True
+        if weights.settings.has_groups:
+            internals.ask_for_rows([x.handle for x, y in weights.groups().items() if y.sparse])
+        if self._seeds is not Seeds.generator and Seeds.generator is not None:
+            self._seeds = Seeds.generator
+            backend.reseed(Seeds.generator)
+        if (notify := BEFORE_TRAINING_PASS.get()) is not None:
+            notify(weights)
+        if outputs is None:
+            statistics = weights.copy_statistics() if weights.statistics else {}
+            if weights.needs_fence:
+                backend.fence()
+            while pullback is None:
+                try:
+                    outputs, pullback = internals.vjp(inputs, not EVALUATING.get())
+                except BaseException as error:
+                    internals.is_checked = False
+                    restore(self.weights.backend, statistics)
+                    if not internals.adapts_to(error):
+                        raise
+            if statistics and has_empty(backend, inputs):
+                restore(self.weights.backend, statistics, only_non_finite=True)
+            if self._clean_statistics is None:
+                self._clean_statistics = statistics
+        if needs_spec or weights.needs_fence:
+            self._end(inputs, needs_spec)
+        scale = self._loss_scale and active_loss_scale(self)
+        return outputs, Backprop(weights, inputs, outputs, pullback, scale)
+
+    def _failure(self, inputs: ArgsKwargs) -> str:
+        return (
+            f"the model failed on the input {describe_tensors(self.backend, inputs)}. "
+            "Check that it takes these shapes and types."
         )
 
-    def _check(self, weights: Weights, inputs: ArgsKwargs) -> tuple[bool, bool]:
-        """Tell whether to record these inputs, and whether one of them is empty."""
+    def _prepare(self, weights: Weights, inputs: ArgsKwargs, is_lazy: bool) -> tuple[bool, Any]:
+        """Build a lazy model. Tell whether to record the inputs, and an empty batch's outputs."""
         if not isinstance(inputs, ArgsKwargs):
             raise ShimError(f"The inputs must be an ArgsKwargs, not {type(inputs).__name__}.")
-        weights.flush()
         backend = weights.backend
-        backend.fence()
+        if weights.follow_host is not None or weights.deferred:
+            weights.flush()
+        if weights.needs_fence:
+            backend.fence()
         needs_spec = self.input_spec is None and (self._initializing or backend.needs_example())
-        return needs_spec, has_empty(backend, inputs)
+        if (is_empty := has_empty(backend, inputs)) or is_lazy:
+            weights.internals.is_checked = False
+            if is_empty:
+                return needs_spec, empty_outputs(self.weights.backend, inputs)
+            build(backend, inputs)
+        return needs_spec, None
 
     def _end(self, inputs: ArgsKwargs, needs_spec: bool) -> None:
         self.backend.fence()
@@ -278,13 +301,6 @@ class FrameworkShim(Shim):
                 yield
             finally:
                 self._initializing = False
-
-    def _prepare(self, inputs: ArgsKwargs, is_empty: bool) -> Any | None:
-        """Build the model if it is lazy. For an empty batch, return the outputs."""
-        if is_empty:
-            return empty_outputs(self.weights.backend, inputs)
-        build(self.backend, inputs)
-        return None
 
     # Training
 
@@ -306,7 +322,7 @@ class FrameworkShim(Shim):
         weights = self._checked_weights()
         with uninterrupted(), ErrorContext(self), Turn(weights):
             refused = step_weights(weights.refresh(), optimizer)
-            if (scale := active_loss_scale(self)) is not None:
+            if (scale := self._loss_scale and active_loss_scale(self)) is not None:
                 is_overflow = scale.may_overflow  # Overflowing is how a scale finds its size.
                 scale.update(bool(refused))
                 refused = [] if is_overflow else refused
@@ -507,6 +523,11 @@ def fill_from_outline(shim: FrameworkShim, outline: bytes) -> None:
 def options_of(shim: FrameworkShim) -> dict[str, Any]:
     """Return those options of `wrap` that bear on what the model computes."""
     return {**shim._options, "stop_gradient": shim._settings.stop_gradient}
+
+
+def held_weights(shim: FrameworkShim) -> Weights:
+    """Return the model's variables as they were last listed. An empty slot is refused."""
+    return shim._weights or shim._refuse_empty()
 
 
 def is_filled(shim: FrameworkShim) -> bool:

@@ -1,48 +1,44 @@
 """One optimizer step of a wrapped model.
 
-The fused kernel changes float32 weights where they lie if it may. Every other result goes
-through `Weights.store`.
+Dense float32 weights under a stock optimizer follow a `StepPlan`. Anything that must first be
+converted or copied is prepared here array by array, and goes back through `Weights.store`.
 """
 
-import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-import numpy
 from thinc.optimizers import Optimizer
 
 from thinc_shims import devices
 from thinc_shims.arrays import FLOAT32, Array, aligned_copy, aligned_empty, is_plain
 from thinc_shims.devices import device_of, moved
 from thinc_shims.errors import ShimError
-from thinc_shims.optimizers.groups import DEFAULT_GROUP, ParamGroup, drop_state
+from thinc_shims.optimizers.groups import ParamGroup, drop_state
 from thinc_shims.optimizers.sparse import RowAverages
 from thinc_shims.optimizers.step import (
     Update,
-    addresses_of,
     check_group,
     is_fused,
     step,
-    step_tensors,
 )
-from thinc_shims.optimizers.table import Key, Tensors
+from thinc_shims.optimizers.table import Key
 from thinc_shims.row_gradient import RowGradient
 
-from .slots import Slot, Tape
+from .slots import Slot
 from .sparse_step import make_averages_dense, row_update, store_rows
+from .step_plan import planned_step
 from .weights import Weights
 
 Groups = dict[Slot, ParamGroup]
 
-_key_of = operator.attrgetter("key")
+_key_of, _host_of = operator.attrgetter("key"), operator.attrgetter("host")
 
 
 def step_weights(weights: Weights, optimizer: Callable[..., Any]) -> list[str]:
     """Apply and clear the gradients. If any aren't finite, only clear them, and name those."""
-    for slot in weights.slots:
-        if slot.host is not None:
-            slot.host.refuse_step()
+    for host in filter(None, map(_host_of, weights.slots)):
+        host.refuse_step()
     groups = weights.groups()
     if groups and not is_fused(optimizer):
         for slot, group in groups.items():
@@ -62,85 +58,30 @@ def step_weights(weights: Weights, optimizer: Callable[..., Any]) -> list[str]:
 
 def _step(weights: Weights, optimizer: Callable[..., Any], groups: Groups) -> list[str]:
     backend = weights.backend
-    sparse = {slot for slot, group in groups.items() if group.sparse}
+    sparse = {slot for slot, group in groups.items() if group.sparse} if groups else set()
     averages = getattr(optimizer, "averages", None)
     if averages and RowAverages in map(type, map(averages.get, map(_key_of, weights.trainable))):
         make_averages_dense(weights, optimizer, [x for x in weights.trainable if x not in sparse])
-    locate = _in_place if backend.in_place else _into_new_arrays
-    if not sparse and is_fused(optimizer) and (found := locate(weights)):
-        slots, tensors, _values, results = found
-        weights.deferred.cancel()
-        each = [groups.get(slot, DEFAULT_GROUP) for slot in slots] if groups else None
-        refused = step_tensors(optimizer, tensors, weights.runtime.pool, each)
-        if results and not refused:
-            weights.replace(results)
+    if not sparse and is_fused(optimizer) and (done := planned_step(weights, optimizer, groups)):
+        slots, handles, refused = done[0].slots, done[0].handles, done[1]
     elif gradients := _gradients(weights, sparse):
-        slots = list(gradients)
+        slots, handles = list(gradients), [slot.handle for slot in gradients]
         refused = _step_arrays(weights, optimizer, gradients, groups)
     else:
         return []
-    backend.fence()
-    weights.drop_gradients(slots)
+    if weights.needs_fence:
+        backend.fence()
+    if backend.keeps_gradients:
+        weights.internals.drop_held_gradients(handles)
+    else:
+        for slot in slots:
+            slot.gradient = None
     if refused:
         return [weights.slots[slot] for slot in slots if slot.key in refused]
     if weights.stepped is not weights.trainable:
         weights.mark_stepped()
-    backend.changed([slot.handle for slot in slots])
+    backend.changed(handles)
     return []
-
-
-class _Located(NamedTuple):
-    slots: list[Slot]
-    tensors: Tensors
-    values: Sequence[Array] = ()
-    """The arrays whose addresses are in use, which must stay alive."""
-
-    results: dict[Slot, Array] | None = None
-
-
-def _into_new_arrays(weights: Weights) -> _Located | None:
-    """Do as `_in_place`, on the CPU, for a framework whose memory must not be written."""
-    slots = [slot for slot in weights.trainable if slot.gradient is not None]
-    if not slots:
-        return None
-    values = weights.internals.read_all([slot.handle for slot in slots])
-    gradients: list[Any] = [slot.gradient for slot in slots]
-    shapes = [value.shape for value in values]
-    for array, shape in zip(values + gradients, 2 * shapes, strict=True):
-        is_dense = type(array) is numpy.ndarray and array.shape == shape and array.size
-        if not (is_dense and array.dtype == FLOAT32 and array.flags.c_contiguous):
-            return None
-    results = [aligned_empty(shape, FLOAT32) for shape in shapes]
-    for slot in slots:
-        slot.master = None
-    rows = addresses_of(values, gradients, results)
-    tensors = Tensors(list(map(_key_of, slots)), shapes, rows, None)
-    return _Located(slots, tensors, values, dict(zip(slots, results, strict=True)))
-
-
-def _in_place(weights: Weights) -> _Located | None:
-    """Locate the weights that have gradients. The result is None if one of them needs more care."""
-    if weights.overlapping() or Tape.reading(weights.slots):
-        return None
-    internals, slots, shapes, rows = weights.internals, [], [], []
-    span, gradient_span = internals.span, internals.gradient_span
-    is_held, places = weights.backend.keeps_gradients, set()
-    for slot in weights.trainable:
-        tensor = internals.held_tensor(slot.handle) if is_held else slot.gradient
-        if tensor is None:
-            continue
-        if type(tensor) is RowGradient:
-            return None
-        value, gradient = span(slot.handle), gradient_span(tensor)
-        if value is None or gradient is None or value[1:] != gradient[1:] or 0 in value[1]:
-            return None
-        slots.append(slot)
-        shapes.append(value[1])
-        rows.append((math.prod(value[1]), value[0], gradient[0], value[0]))
-        places.add(value[2])
-    if len(places) != 1:
-        return None
-    return _Located(slots, Tensors(list(map(_key_of, slots)), shapes, rows, places.pop()))
 
 
 def _gradients(weights: Weights, sparse: set[Slot]) -> dict[Slot, Any]:
@@ -173,7 +114,7 @@ def _step_arrays(
     if groups:
         grouped = zip(dense, updates, strict=True)
         updates = [x._replace(group=groups[slot]) if slot in groups else x for slot, x in grouped]
-    weights.deferred.cancel()
+    weights.deferred.clear()
     if not isinstance(optimizer, Optimizer):
         optimizer = weights.deferred.through(optimizer)
     refused = step(optimizer, [*updates, *tables.values()], weights.runtime.pool)

@@ -5,6 +5,7 @@ its dropout. Turns are given in the order of arrival, so that steady predictions
 training thread.
 """
 
+import operator
 import os
 import threading
 from typing import Any
@@ -25,6 +26,7 @@ class _Queue:
 
 
 _queue = _Queue()
+_thread_of = operator.attrgetter("_thread")
 
 
 class Turn:
@@ -49,6 +51,7 @@ class Turn:
                 raise
 
     def __exit__(self, _kind: Any, _error: Any, _traceback: Any) -> None:
+        self._weights.internals.is_checked = False
         _queue.turns.pop(self, None)
         if self._host_lock is not None:
             self._host_lock.release()
@@ -57,6 +60,7 @@ class Turn:
                 _queue.changed.notify_all()
 
     def _wait(self) -> None:
+        self._weights.internals.is_checked = False
         while True:
             with _queue.changed:
                 if _queue.changed.wait_for(self._is_due, _INTERRUPT_SECONDS):
@@ -66,6 +70,8 @@ class Turn:
 
     def _is_due(self) -> bool:
         turns = list(_queue.turns)
+        if {self._thread}.issuperset(map(_thread_of, turns)):  # It may hold thousands.
+            return True
         earlier = [each for each in turns[: turns.index(self)] if self._overlaps(each)]
         # A turn inside another must not wait for a thread that is waiting for the outer one.
         if any(each._thread == self._thread for each in earlier):

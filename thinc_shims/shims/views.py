@@ -69,7 +69,7 @@ def view_of(shim: Shim) -> FrameworkShim | None:
     view.cfg, weights = shim.cfg, view.weights
     for slot in weights.of_kind(*PARAMETERS):
         # Thinc's step leaves no trace but a gradient of zeros.
-        slot.changed = slot.changed or weights.internals.held_tensor(slot.handle) is not None
+        slot.changed = slot.changed or weights.internals.held_tensors([slot.handle])[0] is not None
     return view
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 from weakref import WeakSet
 
+import numpy
 from thinc.backends import get_current_ops
 
 from thinc_shims import devices
@@ -44,8 +45,13 @@ class Weights:
         self.slots: dict[Slot, str] = {}  # Each has the first of its paths.
         self.kinds: dict[Slot, Kind] = {}
         self._listed: list[Variable] = []
+        self._by_handle: dict[int, Slot] = {}
         self._source: Any = None  # The object in which the backend gave that list.
         self.trainable: list[Slot] = []
+        self.trainable_handles: list[Any] = []
+        self.step_plan: Any = None
+        # A backend from outside may have streams to order even where there is no CuPy.
+        self.needs_fence = devices.HAS_CUPY or self.internals is not backend
         self.stepped: list[Slot] | None = None  # The last `trainable` that was marked as changed.
         self.frozen: list[Slot] = []
         self.statistics: list[Slot] = []
@@ -64,7 +70,8 @@ class Weights:
 
     def refresh(self) -> "Weights":
         """Follow the user's model, whose variables may be added, replaced or frozen at any time."""
-        self.flush()
+        if self.follow_host is not None or self.deferred:
+            self.flush()
         source = self.backend.variables()
         if source is self._source:
             return self
@@ -95,8 +102,10 @@ class Weights:
             self.slots.setdefault(slot, path)
             self.kinds.setdefault(slot, kind)
         self._listed = listed
+        self._by_handle = {id(slot.handle): slot for slot in self.slots}
         self._overlapping = None
         self.trainable, self.frozen = self.of_kind("trainable"), self.of_kind("frozen")
+        self.trainable_handles, self.step_plan = [slot.handle for slot in self.trainable], None
         self.statistics = [
             slot
             for slot, kind in self.kinds.items()
@@ -175,11 +184,15 @@ class Weights:
 
     def replace(self, values: Mapping[Slot, Array]) -> None:
         """Hand these arrays to their variables. Pending backprops keep the old memory."""
-        for tape in Tape.reading(values.keys()):
-            for slot in values.keys() & tape.slots.keys():
-                if slot not in tape.replaced:
-                    tape.replaced[slot] = self.read(slot)
+        self.keep_for_tapes(values.keys())
         self.internals.write_all([slot.handle for slot in values], list(values.values()))
+
+    def keep_for_tapes(self, slots: Collection[Slot]) -> None:
+        """Give the pending backprops the memory of these variables, which are to get other."""
+        for tape in Tape.reading(slots):
+            for slot in slots:
+                if slot in tape.slots and slot not in tape.replaced:
+                    tape.replaced[slot] = self.read(slot)
 
     def assign(self, slot: Slot, array: Array) -> None:
         """Copy `array` into a variable, in the variable's type and on its device."""
@@ -249,23 +262,16 @@ class Weights:
         else:
             self.backend.hold_gradient(slot.handle, array)
 
-    def drop_gradients(self, slots: list[Slot]) -> None:
-        if self.backend.keeps_gradients:
-            self.internals.drop_held_gradients([slot.handle for slot in slots])
-        else:
-            for slot in slots:
-                slot.gradient = None
-
     def accumulate(self, gradients: Iterable[tuple[Any, Any]]) -> None:
         """Add a backward pass's gradients to those of the step.
 
         A step's first gradient stays in the framework's memory. Sums go to the flat buffer.
         """
         for handle, tensor in gradients:
-            if (slot := SLOTS.get(id(handle))) is None:  # The forward pass has made it.
-                self.refresh()
+            if (slot := self._by_handle.get(id(handle)) or SLOTS.get(id(handle))) is None:
+                self.refresh()  # The forward pass has made it.
                 slot = SLOTS[id(handle)]
-            array = self.backend.as_array(tensor)
+            array = tensor if type(tensor) is numpy.ndarray else self.backend.as_array(tensor)
             if slot.gradient is None:
                 pass
             elif isinstance(array, RowGradient) and isinstance(slot.gradient, RowGradient):

@@ -3,14 +3,16 @@
 import json
 import math
 import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 from urllib.parse import quote
 
-import ml_dtypes
 import numpy
 from h5py import h5t
+
+from thinc_shims.arrays import numpy_dtype
 
 _NUMPY = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
@@ -21,13 +23,31 @@ _LOW_PRECISION = (
     "float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
 )
 
-DTYPES: dict[str, numpy.dtype] = {
-    **{name: numpy.dtype(numpy.dtype(name).newbyteorder("<").str) for name in _NUMPY.split()},
-    **{
-        name: numpy.dtype(getattr(ml_dtypes, name))
-        for name in ["bfloat16", *_LOW_PRECISION.split()]
-    },
-}
+
+class _Dtypes(Mapping[str, numpy.dtype]):
+    """The types that a container holds, by name. Each is looked up when it is first used."""
+
+    _names = (*_NUMPY.split(), "bfloat16", *_LOW_PRECISION.split())
+
+    def __getitem__(self, name: str) -> numpy.dtype:
+        if name not in self._names:
+            raise KeyError(name)
+        return _little_endian(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+@cache
+def _little_endian(name: str) -> numpy.dtype:
+    dtype = numpy_dtype(name)
+    return numpy.dtype(dtype.newbyteorder("<").str) if name in _NUMPY.split() else dtype
+
+
+DTYPES = _Dtypes()
 
 
 @cache

@@ -130,6 +130,8 @@ FAMILIES = {
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_of_applications_fills_an_empty_slot(name):
     x = 100 * random(1, FAMILIES[name], FAMILIES[name], 3)
-    model = getattr(keras.applications, name)(include_top=False, weights=None, input_shape=x.shape[1:])
+    model = getattr(keras.applications, name)(
+        include_top=False, weights=None, input_shape=x.shape[1:]
+    )
     loaded = wrap(None).from_bytes(wrap(model).to_bytes()).shims[0].module
     assert run(model, x).any() and (run(loaded, x) == run(model, x)).all()

@@ -94,11 +94,15 @@ def test_gradients_are_those_of_keras(case):
     make, _, X = CASES[case]
     model = make()
     with tf.GradientTape() as tape:
-        loss = tf.reduce_sum(model(keras.tree.map_structure(tf.constant, X), training=True) ** 2) / 2
+        loss = (
+            tf.reduce_sum(model(keras.tree.map_structure(tf.constant, X), training=True) ** 2) / 2
+        )
     layer = ts.wrap(model).initialize(X)
     Y, backprop = layer.begin_update(X)
     assert keras.tree.flatten(backprop(Y))[-1].shape == (3, 1)
-    pairs = zip(ts.gradients(layer).values(), tape.gradient(loss, model.trainable_weights), strict=True)
+    pairs = zip(
+        ts.gradients(layer).values(), tape.gradient(loss, model.trainable_weights), strict=True
+    )
     for found, wanted in pairs:
         close(found, tf.convert_to_tensor(wanted).numpy())
 
@@ -183,7 +187,9 @@ def test_a_pipeline_of_texts_trains_exports_and_is_wrapped_again(tmp_path):
     model.finish_update(Adam())
     signature = ts.export(model, tmp_path / "saved", texts)
     assert [(x.dtype, x.shape) for x in signature.user_input_specs] == [("string", ("batch", 1))]
-    (found,) = load(tmp_path / "saved")({signature.user_inputs[0]: np.array(OTHER)[:, None]}).values()
+    (found,) = load(tmp_path / "saved")(
+        {signature.user_inputs[0]: np.array(OTHER)[:, None]}
+    ).values()
     close(found, model.predict(OTHER))
     close(ts.wrap(tf.saved_model.load(tmp_path / "saved")).predict(OTHER), model.predict(OTHER))
 

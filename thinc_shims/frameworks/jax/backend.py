@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import operator
 import sys
 import warnings
 from collections.abc import Callable, Collection, Hashable
@@ -56,6 +57,9 @@ class JaxModel(OnJax):
         super().__init__(module)
         # This RNG serves models that are given their keys, and hold none.
         self.stream = stream or LeafVariable(new_key(Seeds.fresh()))
+        # It holds the bits of its key, since `jit` is several times slower to take a typed one.
+        if is_key(self.stream.value):
+            self.stream.value = jax.random.key_data(self.stream.value)
 
     def rng_variable(self) -> Variable:
         return "<rng>", self.stream, "rng"
@@ -64,14 +68,15 @@ class JaxModel(OnJax):
         self, values: Values, training: bool, is_used: bool = True
     ) -> tuple[jax.Array, Values]:
         """Return a key for this pass, and the RNG's next state. Inference doesn't advance it."""
-        following, key = jax.random.split(values[id(self.stream)])
-        return key, {id(self.stream): following} if training and is_used else {}
+        following, key = jax.random.split(jax.random.wrap_key_data(values[id(self.stream)]))
+        advances = training and is_used
+        return key, {id(self.stream): jax.random.key_data(following)} if advances else {}
 
     def reseed(self, generator: numpy.random.Generator) -> None:
         for _, handle, kind in self.variables():
             if kind == "rng":
                 state = self.read(handle)
-                if is_key(self.value_of(handle)):
+                if handle is self.stream or is_key(self.value_of(handle)):
                     self.write(handle, generator.integers(2**32, size=state.shape, dtype="uint32"))
                 else:  # It counts the keys that were drawn.
                     self.write(handle, numpy.zeros_like(state))
@@ -142,6 +147,8 @@ class FunctionBackend(JaxModel):
         return not path.startswith("batch_stats.")
 
     def variables(self) -> tuple[Variable, ...]:
+        if self.is_checked and self._known[2]:
+            return self._known[2]
         self.module.tree.refresh()
         leaves, frozen = self.module.tree.leaves, self.module.frozen
         if leaves is not self._known[0] or frozen != self._known[1]:
@@ -164,8 +171,7 @@ class FunctionBackend(JaxModel):
 
         return (*[(path, x, kind(path, x)) for path, x in leaves.items()], self.rng_variable())
 
-    def value_of(self, handle: LeafVariable) -> jax.Array:
-        return handle.value
+    value_of = staticmethod(operator.attrgetter("value"))  # type: ignore[assignment]
 
     def set_value(self, handle: LeafVariable, value: jax.Array) -> None:
         if handle is self.stream:

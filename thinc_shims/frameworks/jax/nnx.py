@@ -61,6 +61,8 @@ class NnxBackend(JaxModel):
         return self._contents
 
     def variables(self) -> tuple[Variable, ...]:
+        if self.is_checked and self._known[2]:
+            return self._known[2]
         found = self.contents.variables
         kinds = list(map(self._kind, found.values()))
         if found is not self._known[0] or kinds != self._known[1]:

@@ -31,7 +31,6 @@ class Program:
     """A pass for one kind of input. `failure` says why it couldn't be compiled."""
 
     run: Pass
-    table_sizes: set[tuple[int, int]]
     is_compiled: bool
     failure: str = ""
     last_used: int = 0

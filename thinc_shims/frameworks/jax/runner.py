@@ -1,6 +1,7 @@
 """The part of a backend that runs on JAX: compiled where it can be, else eagerly."""
 
 import functools
+import operator
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -13,17 +14,32 @@ from thinc_shims import devices, pytree
 from thinc_shims.arrays import Array
 from thinc_shims.backend.builtin import BuiltinBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients
+from thinc_shims.backend.exchange import Exchange
 from thinc_shims.backend.trace_cache import EagerWarning, cache_key
 from thinc_shims.framework import passes_through
 from thinc_shims.interrupts import guarded, interruptible
 from thinc_shims.pytree import TreeDef
 
 from . import ids, passes, tensors
+from .exchange import AdoptedArrays
 from .passes import Linearization, PassResult, Tensors
 from .programs import Program, ProgramCache, make_room
 
 # The value of each variable by the id of its handle, since handles may compare as arrays do.
 Values = dict[int, jax.Array]
+
+
+_type_of = operator.attrgetter("shape", "dtype")
+
+
+class _Listed:
+    """A model's variables, each once, in the order in which its programs take them."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        found = {id(handle): (handle, kind) for _, handle, kind in source}
+        self.handles = [handle for handle, _ in found.values()]
+        self.roles = tuple([(key, kind) for key, (_, kind) in found.items()])
 
 
 class OnJax(BuiltinBackend):
@@ -37,7 +53,7 @@ class OnJax(BuiltinBackend):
         super().__init__(module)
         self._notice = EagerWarning()
         self._programs = ProgramCache()
-        self._listed: tuple[Any, dict[int, Any], tuple[tuple[int, str], ...]] = (None, {}, ())
+        self._listed = _Listed(())
 
     @abstractmethod
     def value_of(self, handle: Any) -> jax.Array: ...
@@ -61,14 +77,11 @@ class OnJax(BuiltinBackend):
     def check_inputs(self, inputs: ArgsKwargs, mode: Mode) -> None:
         """Refuse values that the model would corrupt."""
 
-    def is_tensor(self, obj: Any) -> bool:
-        return tensors.is_tensor(obj)
+    is_tensor = staticmethod(tensors.is_tensor)
+    to_array = staticmethod(tensors.to_array)
 
     def to_tensor(self, array: Array) -> jax.Array:
         return tensors.placed(array, None if tensors.only_cpu() else self._device())
-
-    def to_array(self, tensor: Any) -> Array:
-        return tensors.to_array(tensor)
 
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
         return jax.dtypes.canonicalize_dtype(super().input_dtype(dtype))
@@ -78,6 +91,9 @@ class OnJax(BuiltinBackend):
 
     def write(self, handle: Any, array: Array) -> None:
         self.set_value(handle, tensors.to_tensor(array, self.value_of(handle)))
+
+    def exchange(self, handles: Sequence[Any]) -> Exchange:
+        return AdoptedArrays(self, handles) if tensors.only_cpu() else super().exchange(handles)
 
     def _device(self) -> Any:
         first = next(iter(self.variables()), None)
@@ -101,30 +117,30 @@ class OnJax(BuiltinBackend):
 
     def _run(self, inputs: ArgsKwargs, mode: Mode, records: bool) -> tuple[Any, VjpFunction]:
         self.check_inputs(inputs, mode)
-        if (listed := self.variables()) is not self._listed[0]:
-            found = {id(handle): (handle, kind) for _, handle, kind in listed}
-            roles = tuple([(key, kind) for key, (_, kind) in found.items()])
-            self._listed = (listed, {key: x for key, (x, _) in found.items()}, roles)
-        _, variables, kinds = self._listed
-        flat = pytree.leaves(inputs, self.is_tensor)
-        count = len(flat)
-        handles = dict(enumerate(variables.values(), count))
-        arguments = [*flat, *map(self.value_of, handles.values())]
+        listed, self.is_checked = self.variables(), True
+        if listed is not self._listed.source:
+            self._listed = _Listed(listed)
+        settings, self.is_checked = self.settings(), False
+        flat, variables = pytree.leaves(inputs, self.is_tensor), self._listed.handles
+        count, arguments = len(flat), [*flat, *map(self.value_of, variables)]
         make_room()
-        program = self._program(inputs, mode, records, kinds, handles, arguments)
-        for index, size in program.table_sizes:
-            ids.check(self.to_array(flat[index]), size, f"Input {index}")
+        structure = cache_key(self, inputs, _type_of)
+        key = (records, mode, structure, self._listed.roles, settings, jax.config.jax_disable_jit)
+        if (program := self._programs.get(key)) is None:
+            program = self._program(inputs, mode, records, structure, arguments)
+            if program.is_compiled or (structure is not None and program.failure):
+                self._programs.put(key, program)
         # If an eager run fails too, the fault is in the input, and this error is the one to show.
         with interruptible():
-            linearization, result = program.run(arguments)
-        _finish(result)
-        self._notice.give(self.module, program.failure)
-        for index, value in result.updates.items():
-            self.set_value(handles[index], value)
-        residuals = result.residuals(linearization, arguments) if records else []
-        backward = (
-            linearization.compiled_backward if program.is_compiled else linearization.backward
-        )
+            linearization, (outputs, updates, own_residuals) = program.run(*arguments)
+        for index, size in linearization.table_sizes:
+            ids.check(self.to_array(flat[index]), size, f"Input {index}")
+        _finish(outputs)
+        if program.failure:
+            self._notice.give(self.module, program.failure)
+        for index, value in updates.items():
+            self.set_value(variables[index - count], value)
+        borrowed = list(map(arguments.__getitem__, linearization.borrowed))
 
         def pullback(
             _roots: Sequence[Any], gradients: Sequence[Any], loss_scale: float, _retain_graph: bool
@@ -132,50 +148,45 @@ class OnJax(BuiltinBackend):
             used = tuple([index for index in linearization.roots if gradients[index] is not None])
             scale = () if loss_scale == 1 else (loss_scale,)
             make_room()
-            found = backward(used, residuals, [gradients[index] for index in used], *scale)
+            seeds = list(map(gradients.__getitem__, used))
+            found = linearization.pull(
+                used, program.is_compiled, own_residuals, borrowed, seeds, *scale
+            )
             _finish(found)
-            d_weights = [(handles[index], x) for index, x in found.items() if index >= count]
-            return [found.get(index) for index in range(count)], d_weights
+            d_weights = [(variables[i - count], x) for i, x in found.items() if i >= count]
+            return list(map(found.get, range(count))), d_weights
 
-        return linearization.treedef.unflatten(result.outputs), pullback
+        return linearization.treedef.unflatten(outputs), pullback
 
     def _program(
-        self,
-        inputs: ArgsKwargs,
-        mode: Mode,
-        records: bool,
-        kinds: tuple[tuple[int, str], ...],
-        handles: dict[int, Any],
-        arguments: Tensors,
+        self, inputs: ArgsKwargs, mode: Mode, records: bool, structure: Any, arguments: Tensors
     ) -> Program:
-        structure = cache_key(self, inputs, lambda _: None)
-        types = tuple([(each.shape, each.dtype) for each in arguments])
-        key = (records, mode, structure, types, kinds, self.settings(), jax.config.jax_disable_jit)
-        if (program := self._programs.get(key)) is not None:
-            return program
-        count = len(arguments) - len(handles)
+        """Plan a pass for one kind of input. If a variable changes its shape, `jit` traces again."""
+        count = len(arguments) - len(self._listed.handles)
         _, treedef = pytree.flatten(inputs, self.is_tensor)
+        handles = dict(enumerate(self._listed.handles, count))
         apply = functools.partial(self._apply_flat, treedef, handles, mode)
-        trainable = [i for i, (_, kind) in enumerate(kinds, count) if kind == "trainable"]
+        roles = enumerate(self._listed.roles, count)
+        trainable = [index for index, (_, kind) in roles if kind == "trainable"]
 
-        def run(arguments: Tensors) -> tuple[Linearization, PassResult]:
+        def run(*arguments: jax.Array) -> tuple[Linearization, PassResult]:
             if records:
-                return passes.training(apply, [*range(count), *trainable], arguments)
-            return passes.inference(apply, arguments)
+                return passes.training(apply, count, trainable, list(arguments))
+            return passes.inference(apply, list(arguments))
 
         if structure is None:
-            return Program(run, set(), False, "an input is neither an array nor a plain value.")
+            return Program(run, False, "an input is neither an array nor a plain value.")
         if jax.config.jax_disable_jit:
-            return Program(run, set(), False)
+            return Program(run, False)
         try:
             with interruptible():
-                compiled, jaxpr = passes.compiled(run, arguments)
+                return Program(passes.compiled(run, count, arguments), True)
         except Exception as error:
             if passes_through(error):
                 raise
-            failure = str(error).strip().partition("\n")[0] or type(error).__name__
-            return self._programs.put(key, Program(run, set(), False, failure))
-        return self._programs.put(key, Program(compiled, ids.table_sizes(jaxpr, count), True))
+            return Program(
+                run, False, str(error).strip().partition("\n")[0] or type(error).__name__
+            )
 
     def _apply_flat(
         self, treedef: TreeDef, handles: dict[int, Any], mode: Mode, arguments: Tensors

@@ -1,6 +1,7 @@
 """Arrays to JAX arrays and back."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -58,16 +59,22 @@ def placed(array: Array, device: Any = None, committed: bool = False) -> jax.Arr
     An aligned array that is there already shares its memory, and must not change afterwards.
     """
     if type(array) is numpy.ndarray:
-        if array.dtype is FLOAT32 and (cpu := only_cpu()) is not None:
-            put = _compat.BATCHED_DEVICE_PUT.value
-            if put is None or _compat.SHAPED_ARRAY.value is None:
-                return _compat.checked_device_put(array, cpu if committed else None)
-            kind = _compat.float32_type(array.shape)
-            return put(kind, cpu, [array], list(cpu.device_set), committed)
+        if array.dtype is FLOAT32 and only_cpu() is not None:
+            return on_cpu([array], [committed])[0]
     elif array.size and gpu_id_of(device) == array.device.id:
         with devices.selected(array.device.id):
             return jax.dlpack.from_dlpack(array)
     return jax.device_put(on(numpy, array), device)
+
+
+def on_cpu(arrays: Sequence[numpy.ndarray], committed: Sequence[bool]) -> list[jax.Array]:
+    """Do as `placed` for arrays of float32, where JAX has `only_cpu`."""
+    cpu, put = only_cpu(), _compat.BATCHED_DEVICE_PUT.value
+    pairs = zip(arrays, committed, strict=True)
+    if put is None or _compat.SHAPED_ARRAY.value is None:
+        return [_compat.checked_device_put(x, cpu if commits else None) for x, commits in pairs]
+    type_of, targets = _compat.float32_type, list(cpu.device_set)
+    return [put(type_of(x.shape), cpu, [x], targets, commits) for x, commits in pairs]
 
 
 def to_tensor(array: Array, like: jax.Array | None = None) -> jax.Array:
@@ -85,7 +92,7 @@ def to_tensor(array: Array, like: jax.Array | None = None) -> jax.Array:
 
 def to_array(tensor: Any) -> Array:
     """Return a view, not to be written, of an array on the CPU or one GPU. Copy any other."""
-    if is_key(tensor):
+    if tensor.dtype is not FLOAT32 and is_key(tensor):
         tensor = jax.random.key_data(tensor)
     gpu_id = gpu_id_of(device_of(tensor)) if devices.HAS_CUPY and is_tensor(tensor) else None
     if gpu_id is None:

@@ -1,6 +1,8 @@
 """The part of a backend that knows Keras, whichever framework runs under it."""
 
 import contextlib
+import functools
+import operator
 from abc import abstractmethod
 from collections.abc import Collection, Hashable
 from typing import Any
@@ -30,6 +32,14 @@ from .loading import KerasHooks
 from .pickling import KerasRules
 from .to_config import to_config, undescribed_layer
 
+_dtype_of, _constraint_of = operator.attrgetter("dtype"), operator.attrgetter("constraint")
+
+
+@functools.cache
+def _is_float(dtype: Any) -> bool:
+    """Tell it for a type of any of the frameworks under Keras."""
+    return "float" in str(dtype)
+
 
 class KerasModel(BuiltinBackend):
     """The base of the three backends for a Keras model or layer."""
@@ -48,7 +58,7 @@ class KerasModel(BuiltinBackend):
 
     @property
     def contents(self) -> Contents:
-        if self._contents is None or not self._contents.is_current():
+        if self._contents is None or not (self.is_checked or self._contents.is_current()):
             self._contents = Contents(self.module)
         return self._contents
 
@@ -56,7 +66,10 @@ class KerasModel(BuiltinBackend):
         return self.contents.layers
 
     def variables(self) -> tuple[Variable, ...]:
-        return self.contents.variables()
+        return self.contents.variables(self.is_checked)
+
+    def check_for_inputs(self) -> None:
+        """Do nothing, even on torch: its types come from its policy."""
 
     def settings(self) -> Hashable:
         return self.contents.settings()
@@ -69,7 +82,7 @@ class KerasModel(BuiltinBackend):
     def check_inputs(self, inputs: ArgsKwargs, mode: Mode) -> None:
         """Refuse values that an `Input` would corrupt, or fail to convert to its own type."""
         given = pytree.leaves(inputs, self.is_tensor)
-        if all("float" in str(tensor.dtype) for tensor in given):
+        if all(map(_is_float, map(_dtype_of, given))):
             return
         for tensor, slot in calling.declared_for(self.module, inputs, mode):
             if not self.is_tensor(tensor):
@@ -92,7 +105,7 @@ class KerasModel(BuiltinBackend):
         return [None] if is_lookup or isinstance(first, keras.layers.TextVectorization) else []
 
     def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, Any]:
-        training = mode.training
+        training, self.is_checked = mode.training, False
         try:
             if mode.masked:
                 outputs = masks.call(self.module, inputs.args[0], inputs.args[1], training)
@@ -114,7 +127,8 @@ class KerasModel(BuiltinBackend):
         return handle.constraint
 
     def changed(self, handles: Collection[keras.Variable]) -> None:
-        self.apply_constraints(handles)
+        if any(map(_constraint_of, handles)):
+            self.apply_constraints(handles)
 
     def evaluating_layers(self) -> list[int]:
         return modes.evaluating(self.layers())  # On torch, each layer has torch's flag.

@@ -42,7 +42,9 @@ class Contents(Uncopied):
         before = ids()
         return lambda: ids() == before
 
-    def variables(self) -> tuple[Variable, ...]:
+    def variables(self, is_checked: bool = False) -> tuple[Variable, ...]:
+        if is_checked and self._listed[0]:
+            return self._listed[1]
         if (switches := list(map(self._trains, self._switches))) != self._listed[0]:
             pairs = zip(self._paths, switches[1:], strict=True)
             listed = [

@@ -10,7 +10,7 @@ from paddle import nn
 from thinc.types import ArgsKwargs
 
 from thinc_shims import devices, pytree
-from thinc_shims.arrays import Array, Span, is_float
+from thinc_shims.arrays import Array, Location, is_float
 from thinc_shims.backend import modes
 from thinc_shims.backend.builtin import EagerBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients
@@ -20,7 +20,7 @@ from thinc_shims.errors import ShimError
 from thinc_shims.interrupts import interruptible
 
 from . import tensors
-from .calling import MODES, PassLock, checked_inputs, in_float32
+from .calling import AS_IT_IS, MODES, PassLock, checked_inputs, in_float32
 from .contents import Contents
 from .loading import PaddleHooks
 from .masks import call_with_mask
@@ -28,8 +28,6 @@ from .pickling import PaddleRules
 from .static import ProgramCaches
 from .tensors import to_array, to_tensor
 from .variables import NamedTensor, replace
-
-_AS_IT_IS = contextlib.nullcontext()
 
 
 class PaddleBackend(EagerBackend):
@@ -53,7 +51,7 @@ class PaddleBackend(EagerBackend):
     @property
     def contents(self) -> Contents:
         with PassLock.lock:  # A pass in another thread may have unfrozen or cast some tensors.
-            if self._contents is None or not self._contents.is_current():
+            if self._contents is None or not (self.is_checked or self._contents.is_current()):
                 self._contents = Contents(self.module)
             return self._contents
 
@@ -81,9 +79,9 @@ class PaddleBackend(EagerBackend):
     def variables(self) -> tuple[NamedTensor, ...]:
         return self.contents.named
 
-    def span(self, handle: paddle.Tensor) -> Span | None:
+    def locate(self, handles: Sequence[paddle.Tensor]) -> Location | None:
         with PassLock.lock:
-            return tensors.span(handle)
+            return tensors.locate(handles)
 
     def read(self, handle: paddle.Tensor) -> Array:
         with PassLock.lock:
@@ -124,7 +122,7 @@ class PaddleBackend(EagerBackend):
         for tensor in watched:
             if not tensor.is_leaf:
                 tensor.retain_grads()
-        with _AS_IT_IS if paddle.is_grad_enabled() else paddle.enable_grad():
+        with AS_IT_IS if paddle.is_grad_enabled() else paddle.enable_grad():
             outputs = self._call(inputs, mode)
         contents, is_used = self.contents, False
 
@@ -159,8 +157,7 @@ class PaddleBackend(EagerBackend):
                 return self.module(*inputs.args, **inputs.kwargs)
 
     def _prepare(self, stack: contextlib.ExitStack, training: bool) -> None:
-        # The shim has just listed the variables for a training pass.
-        contents = (self._contents if training else None) or self.contents
+        contents, self.is_checked = self.contents, False
         layers, named, functions = contents.layers, contents.named, contents.functions
         if contents.is_static:
             # Eager layers survive a fork, but a program waits for its executor's threads.
@@ -169,7 +166,8 @@ class PaddleBackend(EagerBackend):
             stack.enter_context(paddle.device.device_guard(tensors.place(self.gpu_id)))
         if not (training and self.module.training):
             stack.enter_context(MODES.for_pass(layers, training))
-        stack.enter_context(in_float32(named))
+        if (widened := in_float32(named)) is not AS_IT_IS:
+            stack.enter_context(widened)
         if contents.needs_guards:
             stack.enter_context(checked_inputs(layers, bool(functions), self._sparse))
         if functions:

@@ -1,16 +1,16 @@
 """The changes made to a layer for one pass: modes, 16-bit weights, and checks of the inputs."""
 
 import contextlib
+import operator
 import os
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy
 import paddle
 from paddle import nn
 
-from thinc_shims.arrays import BFLOAT16, FLOAT32, aligned_copy
+from thinc_shims.arrays import FLOAT32, aligned_copy
 from thinc_shims.backend import modes
 from thinc_shims.errors import ShimError
 
@@ -18,7 +18,10 @@ from . import _compat, tensors
 from .tensors import to_array
 from .variables import NamedTensor, batch_norms
 
-_HALVES = {paddle.float16: numpy.dtype("float16"), paddle.bfloat16: BFLOAT16}
+AS_IT_IS = contextlib.nullcontext()
+
+_HALVES = {paddle.float16, paddle.bfloat16}
+_dtype_of = operator.attrgetter("tensor.dtype")
 
 
 class PassLock:
@@ -34,8 +37,7 @@ if hasattr(os, "register_at_fork"):
 class _PaddleModes(modes.ModeSwitch):
     is_recursive = False
 
-    def has_own_method(self, layer: Any) -> bool:
-        cls = type(layer)
+    def overrides_method(self, cls: Any) -> bool:
         return cls.train is not nn.Layer.train or cls.eval is not nn.Layer.eval
 
     def call_method(self, layer: Any, training: bool) -> None:
@@ -60,9 +62,9 @@ def in_float32(named: Sequence[NamedTensor]) -> contextlib.AbstractContextManage
 
     Paddle has no CPU kernels for 16-bit floats, not even for addition.
     """
-    halves = {id(each.tensor): each for each in named if each.tensor.element_size() == 2}
-    halves = {key: each for key, each in halves.items() if each.tensor.dtype in _HALVES}
-    return _in_float32(halves.values()) if halves else contextlib.nullcontext()
+    if _HALVES.isdisjoint(map(_dtype_of, named)):
+        return AS_IT_IS
+    return _in_float32({id(x.tensor): x for x in named if x.tensor.dtype in _HALVES}.values())
 
 
 @contextlib.contextmanager

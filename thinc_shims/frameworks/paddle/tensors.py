@@ -1,18 +1,30 @@
 """Arrays to Paddle tensors and back, without copies."""
 
+import math
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
 import paddle
 
 from thinc_shims import devices
-from thinc_shims.arrays import BFLOAT16, Array, Span, aligned_copy, aligned_empty
+from thinc_shims.arrays import (
+    Array,
+    Location,
+    aligned_copy,
+    aligned_empty,
+    is_bfloat16,
+    numpy_dtype,
+)
 from thinc_shims.errors import ShimError
 from thinc_shims.row_gradient import RowGradient
 
 from . import _compat
 
 HAS_CUDA = paddle.is_compiled_with_cuda()
+
+_dtype_of, _shape_of = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 _ADDED = 2  # The `isbuiltin` of bfloat16 and the 8-bit floats, which the array interface lacks.
 
@@ -33,7 +45,7 @@ class _Memory(_compat.PinnedMemory):
 
 
 def dtype_of(tensor: paddle.Tensor) -> numpy.dtype:
-    return numpy.dtype(str(tensor.dtype).removeprefix("paddle."))
+    return numpy_dtype(str(tensor.dtype).removeprefix("paddle."))
 
 
 def is_differentiable(tensor: paddle.Tensor) -> bool:
@@ -52,13 +64,19 @@ def place(gpu_id: devices.Device) -> str:
     return "cpu" if gpu_id is None else f"gpu:{gpu_id}"
 
 
-def span(tensor: paddle.Tensor) -> Span | None:
-    """Locate the memory of a contiguous float32 tensor. Any other gives None."""
-    if not (_is_plain(tensor) and tensor.is_contiguous()):
+def locate(tensors: Sequence[paddle.Tensor]) -> Location | None:
+    """Locate contiguous float32 tensors that lie on one device. Any others give None."""
+    tests = (paddle.Tensor.is_dense, _compat.IS_INITIALIZED.value, paddle.Tensor.is_contiguous)
+    if {paddle.float32} != set(map(_dtype_of, tensors)) or not all(
+        all(map(test, tensors)) for test in tests
+    ):
         return None
-    gpu_id = gpu_id_of(tensor)
-    is_known = gpu_id is not None or tensor.place.is_cpu_place()
-    return (tensor.data_ptr(), tuple(tensor.shape), gpu_id) if is_known else None
+    shapes = list(map(tuple, map(_shape_of, tensors)))
+    device, *others = set(map(gpu_id_of, tensors)) if HAS_CUDA else [None]
+    is_known = device is not None or all(each.place.is_cpu_place() for each in tensors)
+    if others or not is_known or not all(map(math.prod, shapes)):
+        return None
+    return Location(list(map(paddle.Tensor.data_ptr, tensors)), shapes, device)
 
 
 def _is_plain(tensor: paddle.Tensor) -> bool:
@@ -76,7 +94,7 @@ def to_array(tensor: paddle.Tensor) -> Array:
 def rows_of(tensor: paddle.Tensor) -> RowGradient:
     """Copy the gradient of a sparse embedding to the CPU."""
     values = tensor.numpy()
-    values = values.view(BFLOAT16) if dtype_of(tensor) == BFLOAT16 else values
+    values = values.view(dtype_of(tensor)) if tensor.dtype == paddle.bfloat16 else values
     shape = (tensor.get_selected_rows().height(), *values.shape[1:])
     return RowGradient(numpy.array(tensor.rows(), "int64"), values, shape)
 
@@ -118,7 +136,7 @@ def to_tensor(array: Array) -> paddle.Tensor:
             return _compat.PinnedMemory(owner.tensor).tensor
     if not array.flags.c_contiguous:
         array = array.copy()
-    if array.dtype == BFLOAT16:
+    if is_bfloat16(array.dtype):
         array = array.view("uint16")  # Paddle takes this to mean bfloat16.
     return _compat.adopt(array)
 

@@ -17,9 +17,11 @@ from thinc_shims.backend.builtin import VjpFunction
 from thinc_shims.backend.contract import Gradients
 from thinc_shims.devices import device_of, moved
 from thinc_shims.interrupts import interruptible
+from thinc_shims.packing import Packing
 from thinc_shims.pytree import TreeDef
 from thinc_shims.row_gradient import RowGradient
 
+from .exchange import packed
 from .executing import caller
 from .members import is_variable
 from .slicing import ancestors, extract
@@ -130,9 +132,19 @@ class TrainingGraph(TracedPass):
             for index in self._slices:
                 gradients.append(gradients[index].indices)
                 gradients[index] = gradients[index].values
-            made.update(roots=roots, seeds=seeds, gradients=gradients, inputs=inputs)
+            self._present = [index for index, each in enumerate(gradients) if each is not None]
+            present = [gradients[index] for index in self._present]
+            weights = range(len(inputs), len(inputs) + len(pairs))
+            self._packing = Packing(
+                [
+                    _packed_shape(each) if index in weights and index not in self._slices else None
+                    for index, each in zip(self._present, present, strict=True)
+                ]
+            )
+            results = packed(self._packing, present)
+            made.update(roots=roots, seeds=seeds, gradients=present, results=results, inputs=inputs)
             self._count = len(roots) - (loss is not None)
-            return roots + [each for each in gradients if each is not None]
+            return roots + results
 
         traced = self._trace(both)
         if any(op.type == "EagerPyFunc" for op in traced.graph.get_operations()):
@@ -148,13 +160,12 @@ class TrainingGraph(TracedPass):
         inputs: Sequence[tf.Tensor],
         roots: list[tf.Tensor],
         seeds: list[tf.Tensor],
-        gradients: list[tf.Tensor | None],
+        gradients: list[tf.Tensor],
+        results: list[tf.Tensor],
     ) -> None:
         graph = traced.graph
         captured = _captured(graph)
         given = {tensor.op for tensor in (*graph.inputs, *seeds)}
-        self._present = [index for index, each in enumerate(gradients) if each is not None]
-        results: list[Any] = [gradients[index] for index in self._present]
 
         def is_early(op: tf.Operation) -> bool:
             if op.type in _MEASURING:  # Hand over the shape, and let the tensor be freed.
@@ -183,7 +194,7 @@ class TrainingGraph(TracedPass):
         self._backward = extract(graph, backward, [*seeds, *residuals], results, captured, xla)
         self._roots = len(roots)
         # A weight that only an unused output needs must not be stepped, so note what each reaches.
-        self._reach = [_reached(seed, results) for seed in seeds]
+        self._reach = [_reached(seed, gradients) for seed in seeds]
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> tuple[Any, VjpFunction]:
         results = self._forward(inputs)
@@ -200,7 +211,9 @@ class TrainingGraph(TracedPass):
             size = count + len(self._handles)
             found: list[Any] = [None] * (size + len(self._slices))
             if reached:
-                for position, gradient in enumerate(self._backward([*seeds, *residuals])):
+                flat, *others = self._backward([*seeds, *residuals])
+                small = self._packing.views(to_array(flat)) if self._packing.packed else ()
+                for position, gradient in enumerate(self._packing.merged(small, others)):
                     index = self._present[position]
                     found[index] = gradient if position in reached or index >= size else None
             for index, rows in zip(self._slices, found[size:], strict=True):
@@ -209,6 +222,11 @@ class TrainingGraph(TracedPass):
             return split(found[:size], count, self._handles)
 
         return self.treedef.unflatten(roots[: self._count]), pullback
+
+
+def _packed_shape(gradient: tf.Tensor) -> tuple[int, ...] | None:
+    is_plain = gradient.dtype == tf.float32 and gradient.shape.is_fully_defined()
+    return tuple(gradient.shape) if is_plain else None
 
 
 def _captured(graph: Any) -> dict[str, Any]:

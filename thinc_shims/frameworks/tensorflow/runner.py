@@ -13,12 +13,14 @@ from thinc_shims.arrays import FLOAT32, Array, aligned_copy, check_integers
 from thinc_shims.backend.builtin import BuiltinBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients
 from thinc_shims.backend.effects import is_state, undone
+from thinc_shims.backend.exchange import Exchange
 from thinc_shims.backend.trace_cache import BoundedCache, EagerWarning, cache_key
 from thinc_shims.errors import ShimError
 from thinc_shims.framework import passes_through
 from thinc_shims.row_gradient import RowGradient
 
 from . import _compat, executing, graphs, open_axes, tensors
+from .exchange import PackedVariables, can_pack
 
 # After this many graphs for one kind of input, further shapes run eagerly.
 MAX_TRACES = 8
@@ -33,6 +35,7 @@ class OnTensorFlow(BuiltinBackend):
     jit_compile = False
     chosen_device: str | None = None
     _sparse: frozenset[int] = frozenset()
+    _listed: tuple[Any, Hashable] = (None, ())  # The last list of variables, and its key.
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -62,14 +65,9 @@ class OnTensorFlow(BuiltinBackend):
         """Return the shapes that the model declares for these tensors, by their ids."""
         return {}
 
-    def is_tensor(self, obj: Any) -> bool:
-        return graphs.is_tensor(obj)
-
-    def to_tensor(self, array: Array) -> tf.Tensor:
-        return tensors.to_tensor(array)
-
-    def to_array(self, tensor: Any) -> Array:
-        return tensors.to_array(tensor)
+    is_tensor = staticmethod(graphs.is_tensor)
+    to_tensor = staticmethod(tensors.to_tensor)
+    to_array = staticmethod(tensors.to_array)
 
     def read(self, handle: Any) -> Array:
         variable = self.variable_of(handle)
@@ -98,6 +96,11 @@ class OnTensorFlow(BuiltinBackend):
             return super().write_all(handles, arrays)
         targets = [each.handle for each in variables]
         executing.assigner(len(handles))([*targets, *map(tensors.to_tensor, arrays)])
+
+    def exchange(self, handles: Sequence[Any]) -> Exchange:
+        if can_pack(list(map(self.variable_of, handles))):
+            return PackedVariables(self, handles)
+        return super().exchange(handles)
 
     def ask_for_rows(self, handles: Collection[Any]) -> None:
         self._sparse = frozenset(map(id, handles))
@@ -163,7 +166,7 @@ class OnTensorFlow(BuiltinBackend):
     def _run(self, inputs: ArgsKwargs, mode: Mode, records: bool) -> Any:
         self.check_inputs(inputs, mode)
         flat = [_plain(each) for each in pytree.leaves(inputs, self.is_tensor)]
-        graph = self._graph(inputs, flat, mode, records)
+        graph, self.is_checked = self._graph(inputs, flat, mode, records), False
         if isinstance(graph, graphs.InferenceGraph | graphs.TrainingGraph):
             for index, dtype in graph.casts:
                 check_integers(self.to_array(flat[index]), dtype, f"Input {index}")
@@ -180,8 +183,11 @@ class OnTensorFlow(BuiltinBackend):
         kind = cache_key(self, inputs, lambda tensor: (tensor.dtype, len(tensor.shape)))
         if kind is None:
             return "an input is neither an array nor a plain value."
-        variables = tuple([(id(handle), role) for _, handle, role in self.variables()])
-        key = (records, mode, kind, variables, self.settings(), self.jit_compile, self._sparse)
+        listed, self.is_checked = self.variables(), True
+        if listed is not self._listed[0]:
+            self._listed = (listed, tuple([(id(handle), role) for _, handle, role in listed]))
+        state = (self._listed[1], self.settings(), self.jit_compile, self._sparse)
+        key, self.is_checked = (records, mode, kind, state), False
         shapes = tuple([tuple(tensor.shape) for tensor in flat])
         known, by_shape = self._graphs.get(key) or self._graphs.put(key, ([], BoundedCache(1024)))
         return by_shape.get(shapes) or by_shape.put(

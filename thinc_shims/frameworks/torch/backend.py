@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import io
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from thinc.types import ArgsKwargs
 from thinc.util import get_torch_default_device
 from torch.nn.parameter import is_lazy
 
-from thinc_shims.arrays import is_float
+from thinc_shims.arrays import is_float, numpy_dtype
 from thinc_shims.backend import modes
 from thinc_shims.backend.builtin import Mode
 from thinc_shims.backend.contract import Variable
@@ -26,7 +25,7 @@ from . import _compat, masks
 from .contents import Contents
 from .loading import TorchHooks
 from .pickling import ParametrizedRules, needs_rules
-from .runner import Autocasting, torch_device
+from .runner import AS_IT_IS, Autocasting, torch_device
 
 
 class TorchBackend(Autocasting):
@@ -58,9 +57,10 @@ class TorchBackend(Autocasting):
 
     @property
     def contents(self) -> Contents:
-        if self._contents is None or not self._contents.describes(self.module):
-            self._contents = Contents(self.module)
-        return self._contents
+        contents = self._contents
+        if contents is None or not (self.is_checked or contents.describes(self.module)):
+            contents = self._contents = Contents(self.module)
+        return contents
 
     @property
     def device(self) -> torch.device:
@@ -76,19 +76,14 @@ class TorchBackend(Autocasting):
     def variables(self) -> Sequence[Variable]:
         return self.contents.variables
 
-    # A handle is its tensor here, which saves the step several calls for each weight.
-    span = Autocasting.gradient_span  # type: ignore[assignment]
-    held_tensor = staticmethod(operator.attrgetter("grad"))  # type: ignore[assignment]
-
-    def drop_held_gradients(self, handles: Sequence[Any]) -> None:
-        for tensor in handles:
-            tensor.grad = None
+    def tensors_of(self, handles: Sequence[Any]) -> Sequence[torch.Tensor]:
+        return handles
 
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
         first = self.contents.first_float
-        if not is_float(dtype) or first is None or first.dtype is torch.float32:
+        if first is None or first.dtype is torch.float32 or not is_float(dtype):
             return super().input_dtype(dtype)
-        return numpy.dtype(str(first.dtype).removeprefix("torch."))
+        return numpy_dtype(str(first.dtype).removeprefix("torch."))
 
     def in_mode(self, training: bool) -> contextlib.AbstractContextManager[None]:
         if training and self.module.training:
@@ -107,17 +102,11 @@ class TorchBackend(Autocasting):
         return modes.evaluating(self.contents.layers)
 
     def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, None]:
-        with self.in_mode(mode.training):
-            if not self.mixed_precision:
-                return self._invoke(inputs, mode), None
-            with self.autocast():
-                return self._invoke(inputs, mode), None
-
-    def _invoke(self, inputs: ArgsKwargs, mode: Mode) -> Any:
-        with interruptible():
+        switch, self.is_checked = self.in_mode(mode.training), False
+        with switch, self.autocast() if self.mixed_precision else AS_IT_IS, interruptible():
             if mode.masked:
-                return masks.call(self.module, *inputs.args)
-            return self.module(*inputs.args, **inputs.kwargs)
+                return masks.call(self.module, *inputs.args), None
+            return self.module(*inputs.args, **inputs.kwargs), None
 
     def set_dropout(self, rate: float) -> None:
         for layer, attribute in self.contents.dropouts:
@@ -180,9 +169,11 @@ class TorchBackend(Autocasting):
 class _TorchModes(modes.ModeSwitch):
     is_recursive = True
 
+    def overrides_method(self, cls: Any) -> bool:
+        return cls.train is not torch.nn.Module.train or cls.eval is not torch.nn.Module.eval
+
     def has_own_method(self, layer: Any) -> bool:
-        cls, plain = type(layer), torch.nn.Module
-        if cls.train is not plain.train or cls.eval is not plain.eval:
+        if self.overrides_method(type(layer)):
             return True
         # An exported program is given a `train` that only raises an error.
         return "train" in vars(layer) and not _compat.is_program_module(layer)

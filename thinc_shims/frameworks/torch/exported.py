@@ -87,7 +87,7 @@ class ExportedBackend(Autocasting):
         return self._plain.input_dtype(dtype)
 
     def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, None]:
-        module = self.unlifted().module
+        module, self.is_checked = self.unlifted().module, False
         if mode.masked:
             inputs = masks.for_program(module, self._declared, inputs)
         self._check(module, tuple(inputs.args), inputs.kwargs)

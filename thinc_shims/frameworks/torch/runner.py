@@ -1,6 +1,8 @@
 """The part of a backend that runs on torch, whether the model is torch's or Keras's."""
 
 import contextlib
+import math
+import operator
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,7 +12,7 @@ from thinc.types import ArgsKwargs
 from torch.overrides import TorchFunctionMode
 
 from thinc_shims import devices, pytree
-from thinc_shims.arrays import Array, Span
+from thinc_shims.arrays import Array, Location
 from thinc_shims.backend.builtin import EagerBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients
 from thinc_shims.errors import ShimError
@@ -19,9 +21,12 @@ from thinc_shims.row_gradient import RowGradient
 from . import _compat, tensors
 
 # A subclass, such as a sharded or quantized tensor, may keep its values elsewhere.
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
 
-_AS_IT_IS = contextlib.nullcontext()
+_grad_of, _shape_of = operator.attrgetter("grad"), operator.attrgetter("shape")
+_form_of = operator.attrgetter("dtype", "layout", "device")
+
+AS_IT_IS = contextlib.nullcontext()
 _NOT_A_LEAF = "you can only change requires_grad flags of leaf variables"
 
 
@@ -31,9 +36,15 @@ class _KeepRequiringGrad(TorchFunctionMode):
     torch refuses that for ours, which requires a gradient already and is no leaf.
     """
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         is_setter = function == torch.Tensor.requires_grad.__set__
-        return None if is_setter and args[0].requires_grad and args[1] else function(*args, **(kwargs or {}))
+        return (
+            None
+            if is_setter and args[0].requires_grad and args[1]
+            else function(*args, **(kwargs or {}))
+        )
 
 
 class OnTorch(EagerBackend):
@@ -57,6 +68,9 @@ class OnTorch(EagerBackend):
     def tensor_of(self, handle: Any) -> torch.Tensor:
         """Return the tensor that holds a variable's value."""
         return handle
+
+    def tensors_of(self, handles: Sequence[Any]) -> Sequence[torch.Tensor]:
+        return list(map(self.tensor_of, handles))
 
     def is_tensor(self, obj: Any) -> bool:
         return isinstance(obj, torch.Tensor)
@@ -91,8 +105,12 @@ class OnTorch(EagerBackend):
         tensor = self.tensor_of(handle)
         tensor.grad = None if array is None else tensors.to_tensor(array, tensor.device)
 
-    def held_tensor(self, handle: Any) -> torch.Tensor | None:
-        return self.tensor_of(handle).grad
+    def held_tensors(self, handles: Sequence[Any]) -> list[torch.Tensor | None]:
+        return list(map(_grad_of, self.tensors_of(handles)))
+
+    def drop_held_gradients(self, handles: Sequence[Any]) -> None:
+        for tensor in self.tensors_of(handles):
+            tensor.grad = None
 
     def held_rows(self, handle: Any) -> RowGradient | None:
         gradient = self.tensor_of(handle).grad
@@ -128,24 +146,25 @@ class OnTorch(EagerBackend):
                 gradient.mul_(factor)
 
     def scale_held_gradients(self, factor: float) -> None:
-        held = (self.held_tensor(x) for _, x, kind in self.variables() if kind == "trainable")
+        held = self.held_tensors([x for _, x, kind in self.variables() if kind == "trainable"])
         if gradients := list({id(x): x for x in held if x is not None}.values()):
             _compat.multiply_all(gradients, factor)
 
-    def span(self, handle: Any) -> Span | None:
-        return self.gradient_span(self.tensor_of(handle))
+    def locate(self, handles: Sequence[Any]) -> Location | None:
+        return self.locate_gradients(self.tensors_of(handles))
 
-    def gradient_span(self, gradient: torch.Tensor) -> Span | None:
-        is_dense = gradient.dtype is torch.float32 and gradient.layout is torch.strided
-        if type(gradient) not in _PLAIN or not is_dense or not gradient.is_contiguous():
+    def locate_gradients(self, gradients: Sequence[torch.Tensor]) -> Location | None:
+        if not _PLAIN.issuperset(map(type, gradients)):
             return None
-        if gradient.is_cpu:
-            return gradient.data_ptr(), gradient.shape, None
-        return (
-            (gradient.data_ptr(), gradient.shape, gradient.get_device())
-            if gradient.is_cuda
-            else None
-        )
+        (dtype, layout, device), *others = set(map(_form_of, gradients))
+        if others or dtype is not torch.float32 or layout is not torch.strided:
+            return None
+        shapes = list(map(_shape_of, gradients))
+        is_dense = all(map(torch.Tensor.is_contiguous, gradients)) and all(map(math.prod, shapes))
+        if not is_dense or device.type not in ("cpu", "cuda"):
+            return None
+        gpu_id = device.index if device.type == "cuda" else None
+        return Location(list(map(torch.Tensor.data_ptr, gradients)), shapes, gpu_id)
 
     @property
     def gpu_id(self) -> devices.Device:  # type: ignore[override]
@@ -160,7 +179,7 @@ class OnTorch(EagerBackend):
             devices.synchronize(gpu_id)
 
     def infer(self, inputs: ArgsKwargs, mode: Mode) -> Any:
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             return self.call(self.cloned(inputs), mode)[0]
 
     def adapts_to(self, error: BaseException) -> bool:
@@ -174,10 +193,10 @@ class OnTorch(EagerBackend):
         for tensor in watched:
             if tensor.grad_fn is not None:
                 tensor.retain_grad()
-        with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+        with AS_IT_IS if torch.is_grad_enabled() else torch.enable_grad():
             if torch.is_inference_mode_enabled():
                 raise ShimError("Can't train inside torch.inference_mode(). Use predict there.")
-            with _KeepRequiringGrad() if self._sets_requires_grad else _AS_IT_IS:
+            with _KeepRequiringGrad() if self._sets_requires_grad else AS_IT_IS:
                 outputs, loss = self.call(self.cloned(inputs), mode)
 
         def pullback(

@@ -7,14 +7,14 @@ import torch
 from thinc.util import get_torch_default_device
 
 from thinc_shims import devices
-from thinc_shims.arrays import BFLOAT16, Array, aligned_copy, module_of, on
+from thinc_shims.arrays import Array, aligned_copy, is_bfloat16, module_of, numpy_dtype, on
 
 _CPU = torch.device("cpu")
 
 
 def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
     """Make a tensor on `device`, which shares the array's memory if that is there already."""
-    if array.dtype == BFLOAT16:
+    if array.dtype.kind == "V" and is_bfloat16(array.dtype):
         return to_tensor(array.view("int16"), device).view(torch.bfloat16)
     # from_numpy refuses negative strides, on which DLPack would abort the process.
     is_numpy = isinstance(array, numpy.ndarray)
@@ -27,7 +27,7 @@ def to_array(tensor: torch.Tensor) -> Array:
     if tensor.layout is not torch.strided:
         tensor = tensor.detach().to_dense()
     if tensor.dtype is torch.bfloat16:
-        return to_array(tensor.detach().view(torch.int16)).view(BFLOAT16)
+        return to_array(tensor.detach().view(torch.int16)).view(numpy_dtype("bfloat16"))
     if tensor.is_cuda:
         with devices.selected(tensor.get_device()):
             return devices.cupy().from_dlpack(tensor.detach().resolve_conj())
@@ -39,7 +39,7 @@ def source_of(array: Array) -> torch.Tensor | None:
 
     A new one would own the array, and each round trip would add a link to a chain of owners.
     """
-    if array.dtype == BFLOAT16 and isinstance(array.base, numpy.ndarray):
+    if is_bfloat16(array.dtype) and isinstance(array.base, numpy.ndarray):
         found = source_of(array.base) if array.strides == array.base.strides else None
         if found is None or array.shape != found.shape or found.dtype is not torch.int16:
             return None
