@@ -5,6 +5,7 @@ a backward pass that starts and ends there, and for Keras the reading and assign
 It checks nothing, and does no arithmetic for the optimizer.
 """
 
+import functools
 from typing import Any
 
 import numpy
@@ -89,12 +90,12 @@ def keras(model: Any, X: numpy.ndarray, jit_compile: bool = False) -> Step:
         for variable, part in zip(variables, tf.split(weights, sizes), strict=True):
             variable.assign(tf.reshape(part, variable.shape))
 
-    spec = tf.TensorSpec(X.shape)
-    forward = tf.function(forward, jit_compile=jit_compile).get_concrete_function(spec)
-    backward = tf.function(backward, jit_compile=jit_compile)
+    spec, traced = tf.TensorSpec(X.shape), functools.partial(tf.function, autograph=False)
+    forward = traced(forward, jit_compile=jit_compile).get_concrete_function(spec)
+    backward = traced(backward, jit_compile=jit_compile)
     backward = backward.get_concrete_function(spec, [spec] * (len(layers) + 1))
-    read = tf.function(lambda: flat(variables)).get_concrete_function()
-    assign = tf.function(assign).get_concrete_function(tf.TensorSpec([sum(sizes)]))
+    read = traced(lambda: flat(variables)).get_concrete_function()
+    assign = traced(assign).get_concrete_function(tf.TensorSpec([sum(sizes)]))
 
     def step() -> None:
         outputs = forward(tf.constant(X))

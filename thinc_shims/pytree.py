@@ -21,6 +21,24 @@ _UNCHECKED = 16
 _ANY = "An input, output or gradient"
 
 
+Form = tuple[tuple[int, ...], Any]  # The shape and the type of a tensor.
+
+
+class FlatInputs(ArgsKwargs):
+    """The arguments that the default converters make, which nothing need walk again.
+
+    Their `tensors` are new copies that nobody else has, and so will be the gradients of the pass.
+    """
+
+    def __init__(
+        self, args: tuple, kwargs: dict, tensors: list[Any], forms: tuple[Form, ...]
+    ) -> None:
+        self.args, self.kwargs, self.tensors, self.forms = args, kwargs, tensors, forms
+
+
+_ARGUMENTS = (ArgsKwargs, FlatInputs)
+
+
 def is_leaf_type(kind: type) -> bool:
     if kind not in _leaf_types:
         if issubclass(kind, (tuple, list, Mapping)) or dataclasses.is_dataclass(kind):
@@ -34,7 +52,7 @@ def children(obj: Any) -> Mapping[Any, Any] | None:
     kind = type(obj)
     if is_leaf_type(kind):
         return None
-    if kind is ArgsKwargs:
+    if kind in _ARGUMENTS:
         return {**dict(enumerate(obj.args)), **obj.kwargs}
     if isinstance(obj, tuple | list):
         return dict(enumerate(obj))
@@ -46,7 +64,7 @@ def children(obj: Any) -> Mapping[Any, Any] | None:
 def with_children(obj: Any, items: dict[Any, Any]) -> Any:
     """Make a container like `obj` that holds `items`."""
     kind = type(obj)
-    if kind is ArgsKwargs:
+    if kind in _ARGUMENTS:
         count = len(obj.args)
         return ArgsKwargs(tuple(items.values())[:count], dict(list(items.items())[count:]))
     if isinstance(obj, tuple):
@@ -79,13 +97,13 @@ def _values(obj: Any) -> list[Any] | None:
 
 def map_leaves(convert: Callable[[Any], Any], obj: Any, seen: list | None = None) -> Any:
     kind = type(obj)
-    if kind is not ArgsKwargs and is_leaf_type(kind):
+    if kind not in _ARGUMENTS and is_leaf_type(kind):
         return convert(obj)
     seen = [] if seen is None else seen
     seen += (obj,)
     if len(seen) == _UNCHECKED:
         check(seen[0])
-    if kind is ArgsKwargs:
+    if kind in _ARGUMENTS:
         args = tuple([map_leaves(convert, value, seen) for value in obj.args])
         return ArgsKwargs(args, {k: map_leaves(convert, x, seen) for k, x in obj.kwargs.items()})
     items: Any = children(obj)
@@ -93,7 +111,7 @@ def map_leaves(convert: Callable[[Any], Any], obj: Any, seen: list | None = None
 
 
 def leaves(obj: Any, wanted: Callable[[Any], bool], seen: list | None = None) -> list[Any]:
-    if type(obj) is ArgsKwargs:
+    if type(obj) in _ARGUMENTS:
         values: Iterable[Any] = (*obj.args, *obj.kwargs.values())
     elif (items := children(obj)) is not None:
         values = items.values()
@@ -110,6 +128,11 @@ def leaves(obj: Any, wanted: Callable[[Any], bool], seen: list | None = None) ->
         elif wanted(value):
             found.append(value)
     return found
+
+
+def input_leaves(inputs: ArgsKwargs, is_tensor: Callable[[Any], bool]) -> list[Any]:
+    """List the tensors among a pass's arguments."""
+    return inputs.tensors if type(inputs) is FlatInputs else leaves(inputs, is_tensor)
 
 
 def named_leaves(obj: Any, name: str, seen: list | None = None) -> Iterator[tuple[str, Any]]:
@@ -141,7 +164,8 @@ def fingerprint(obj: Any, of_leaf: Callable[[Any], Hashable], seen: list | None 
     seen += (obj,)
     if len(seen) == _UNCHECKED:
         check(seen[0])
-    return type(obj), *[(key, fingerprint(x, of_leaf, seen)) for key, x in items.items()]
+    kind: Any = ArgsKwargs if type(obj) is FlatInputs else type(obj)
+    return kind, *[(key, fingerprint(x, of_leaf, seen)) for key, x in items.items()]
 
 
 class Placeholder:

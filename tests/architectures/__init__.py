@@ -2,9 +2,9 @@
 
 Each module has `MODELS`, by their names in docs/architectures.md, and `reference`. An entry
 returns a new model and a batch for it. `reference(model, X)` runs the model in its framework
-alone. It returns the first output in inference mode, and a function from its gradient to the weights',
-by our paths, in a training pass. That function leaves the model's state, and the random state that
-its next pass will draw from, as it found them.
+alone. It returns the first output in inference mode, and a function from its gradient to the
+weights', by our paths, in a training pass. That function leaves the model's state, and the random
+state that its next pass will draw from, as it found them.
 """
 
 import importlib

@@ -1,5 +1,6 @@
 """The operators and types that real architectures need beyond the common layers."""
 
+import contextlib
 import math
 import re
 import time
@@ -81,9 +82,26 @@ def grouped():
     return keras.Sequential([keras.Input((None, 4)), norm, keras.layers.Conv1D(4, 1, groups=2)])
 
 
+def normalized_pixel():
+    layers = [keras.layers.Conv2D(4, 3, padding="same"), keras.layers.LayerNormalization()]
+    return keras.Sequential([keras.Input((1, 1, 4)), *layers, keras.layers.Dense(4)])
+
+
+def bucketed():
+    return keras.Sequential([keras.Input((4,)), keras.layers.Discretization([-1.0, 0.0, 0.5])])
+
+
+def attention_to_nothing(x):
+    mask = (x[..., :1] > 0) & (x[..., 1:2] > 0).mT
+    return F.scaled_dot_product_attention(x[:, None], x[:, None], x[:, None], mask[:, None])
+
+
 @pytest.mark.parametrize(
     ("make", "inputs", "format"),
     [
+        (normalized_pixel, lambda rows, _: random(rows, 1, 1, 4), "onnx"),
+        (bucketed, lambda rows, _: random(rows, 4).round(1), "onnx"),
+        (lambda: Function(attention_to_nothing), lambda rows, size: random(rows, size, 4), "onnx"),
         (lambda: Function(lambda x: tuple(bicubic(x))), images, "saved_model"),
         (lambda: Function(transforms), signals, "saved_model"),
         pytest.param(lambda: Function(spectrogram), signals, "saved_model", marks=slow),
@@ -158,6 +176,41 @@ def test_same_padding_keeps_its_dynamic_size_and_does_not_take_long(tmp_path):
     start, sizes = time.process_time(), [(2, size) for size in range(1, 200, 7)]
     assert_exports(model, lambda rows, n: random(rows, 2, n + 64), tmp_path, "onnx", sizes)
     assert time.process_time() - start < 120
+
+
+def shrinking(base):
+    class Shrinking(base):
+        def __init__(self):
+            super().__init__()
+            self.window = 3
+
+        def forward(self, x):
+            self.window = min(self.window, x.shape[1])
+            return x * self.window
+
+    return Shrinking()
+
+
+@pytest.mark.parametrize("base", [nn.Module, paddle.nn.Layer])
+def test_trial_runs_do_not_adjust_a_model_to_their_sizes(base, tmp_path):
+    module, X = shrinking(base), random(2, 5, 4)
+    with contextlib.suppress(ts.ShimError):  # Whether it exports is beside the point.
+        ts.export(ts.wrap(module), tmp_path / "m.onnx", X)
+    assert module.window == 3
+    close(ts.wrap(module).predict(X), 3 * X)
+
+
+def test_a_count_of_calls_that_changes_the_outputs_is_refused_and_put_back(tmp_path):
+    class Counting(nn.Module):
+        def forward(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    module = Counting()
+    module.calls = 0
+    with pytest.raises(ts.ShimError, match="differs from the live model"):
+        ts.export(ts.wrap(module), tmp_path / "m.onnx", random(2, 4))
+    assert module.calls == 0
 
 
 def test_a_long_export_says_what_it_is_doing(tmp_path, monkeypatch, capsys):

@@ -15,6 +15,7 @@ from .jax_kit import COMPILES, SURVIVES_FORK, sigmoid, take, tanh, total, where 
 
 MARKERS = ("core",)
 REST_IS_SLOW = True
+LACKS = {"assigning attributes": "an Equinox module is immutable"}
 
 
 def _key():

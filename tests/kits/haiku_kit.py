@@ -17,6 +17,7 @@ from .jax_kit import COMPILES, SURVIVES_FORK, sigmoid, take, tanh, total, where 
 MARKERS = ("core",)
 REST_IS_SLOW = True
 LACKS = {
+    "assigning attributes": "a transformed function has no layers that outlive a call",
     "dropout rate": "hk.dropout keeps no rate that could be set",
     "stopping statistics": "the mode of a BatchNorm is an argument in the model's code",
 }

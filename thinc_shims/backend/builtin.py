@@ -14,10 +14,11 @@ from thinc.types import ArgsKwargs
 from thinc.util import is_xp_array
 
 from thinc_shims import pytree
-from thinc_shims.arrays import FLOAT32, Array, Location, aligned_copy
+from thinc_shims.arrays import FLOAT32, Array, Location, aligned_copy, for_thinc
 from thinc_shims.devices import device_of, moved
 from thinc_shims.framework import Framework, get_framework
 from thinc_shims.optimizers.step import locate_arrays
+from thinc_shims.pytree import FlatInputs
 from thinc_shims.row_gradient import RowGradient
 from thinc_shims.strings import DeclaredShape
 
@@ -45,9 +46,11 @@ class Mode(NamedTuple):
 
 def with_mode(inputs: ArgsKwargs, training: bool) -> tuple[ArgsKwargs, Mode]:
     """Move the mark of a padded batch from the inputs into a `Mode`."""
-    if MASKED in inputs.kwargs:
-        return ArgsKwargs(inputs.args, {}), Mode(training, True)
-    return inputs, _TRAINING if training else _INFERENCE
+    if MASKED not in inputs.kwargs:
+        return inputs, _TRAINING if training else _INFERENCE
+    if type(inputs) is FlatInputs:
+        return FlatInputs(inputs.args, {}, inputs.tensors, inputs.forms), Mode(training, True)
+    return ArgsKwargs(inputs.args, {}), Mode(training, True)
 
 
 _TRAINING, _INFERENCE = Mode(True), Mode(False)
@@ -55,9 +58,6 @@ _TRAINING, _INFERENCE = Mode(True), Mode(False)
 
 class Internals(ABC):
     """The private half of the contract, with defaults that are written on the public half."""
-
-    copies_inputs: ClassVar[bool] = False
-    """Whether the passes work on copies of their inputs and gradients, and never on those given."""
 
     has_chosen_device: ClassVar[bool] = False
     """Whether the model is on its device already, and should not follow Thinc's."""
@@ -88,6 +88,14 @@ class Internals(ABC):
 
     def check_for_inputs(self) -> None:  # noqa: B027
         """Check the model ahead of a pass, if the types that it takes depend on its weights."""
+
+    def copy_in(self, array: numpy.ndarray) -> Any:
+        """Make a tensor of a copy of a C-contiguous array of float32."""
+        return self.backend.to_tensor(aligned_copy(array, FLOAT32))
+
+    def copy_out(self, tensor: Any) -> numpy.ndarray:
+        """Copy a tensor to a NumPy array that Thinc's layers can take."""
+        return for_thinc(self.backend.to_array(tensor), numpy)
 
     @abstractmethod
     def vjp(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, VjpFunction]:
@@ -315,7 +323,6 @@ class EagerBackend(BuiltinBackend):
     """The base for frameworks whose tensors change in place and have a `clone` method."""
 
     in_place = True
-    copies_inputs = True
 
     def check_for_inputs(self) -> None:
         self.is_checked = False

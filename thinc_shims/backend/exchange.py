@@ -49,7 +49,7 @@ class NewArrays(Exchange):
     def allocate(self, weights: Location) -> list[int]:
         packing = self._packing
         flat = aligned_empty((packing.size,), FLOAT32)
-        others = [aligned_empty(weights.shapes[index], FLOAT32) for index in packing.others]
+        others = [aligned_empty(tuple(weights.shapes[i]), FLOAT32) for i in packing.others]
         self._results = (flat, *others)
         return self.addresses(self._results)
 

@@ -35,8 +35,8 @@ class ModeSwitch(ABC):
         return self.overrides_method(type(layer))
 
     def plain_attributes(self, layers: Sequence[Any]) -> list[dict[str, Any]] | None:
-        """Return the attributes of each layer, if a flag among them is all of every layer's mode."""
-        found = list(map(vars, layers))
+        """Return the attributes of each layer, if a flag there is all of every layer's mode."""
+        found: list[Any] = list(map(vars, layers))
         is_plain = (
             all(map(dict.__contains__, found, repeat("training")))
             and not any(map(dict.__contains__, found, repeat("train")))

@@ -29,15 +29,7 @@ MAX_EXAMPLE_AXES = 32
 MAX_EXAMPLE_TENSORS = 10_000
 
 
-def to_tensor(backend: Backend, array: Array, dtype: numpy.dtype | None, borrow: bool) -> Any:
-    """Make a tensor of a copy of the array, or with `borrow` of the array itself if it fits."""
-    fits = borrow and type(array) is numpy.ndarray and array.flags.carray
-    if fits and array.dtype is dtype and array.size:
-        return backend.to_tensor(array)
-    return backend.to_tensor(aligned_copy(array, dtype))
-
-
-def input_tensor(backend: Backend, array: Array, name: str, borrow: bool = False) -> Any:
+def input_tensor(backend: Backend, array: Array, name: str) -> Any:
     """Check one input array, and make a tensor of it in the type that the model takes."""
     if isinstance(array, numpy.ma.MaskedArray):
         raise ShimError(f"{name} is a masked array. Pass its data and its mask as two inputs.")
@@ -47,7 +39,7 @@ def input_tensor(backend: Backend, array: Array, name: str, borrow: bool = False
     dtype = backend.input_dtype(given if given.isnative else in_native_order(given))
     if dtype is not given:
         check_integers(array, dtype, name)
-    return to_tensor(backend, array, dtype, borrow)
+    return backend.to_tensor(aligned_copy(array, dtype))
 
 
 def _string_tensor(backend: Backend, array: Array, name: str) -> Any:
@@ -61,19 +53,19 @@ def _string_tensor(backend: Backend, array: Array, name: str) -> Any:
     )
 
 
-def input_tensors(
-    backend: Backend, arrays: Any, is_train: bool = False, borrow: bool = False
-) -> Any:
+def input_tensors(backend: Backend, arrays: Any, is_train: bool = False) -> Any:
     """Replace each array in a structure with an input tensor, which in training is watched."""
-    if type(arrays) is numpy.ndarray:
-        tensor = input_tensor(backend, arrays, "X", borrow)
-        return backend.watch(tensor) if is_train else tensor
-    tensors = [
-        input_tensor(backend, leaf, name, borrow)
-        for name, leaf in pytree.named_leaves(arrays, "X")
-        if is_xp_array(leaf)
-    ]
+    found = [(name, x) for name, x in pytree.named_leaves(arrays, "X") if is_xp_array(x)]
+    tensors = [input_tensor(backend, array, name) for name, array in found]
     return pytree.replace(arrays, is_xp_array, map(backend.watch, tensors) if is_train else tensors)
+
+
+def forms_of(backend: Backend, inputs: ArgsKwargs) -> tuple[pytree.Form, ...]:
+    """Return what tells the shape and the type of each input tensor."""
+    if type(inputs) is pytree.FlatInputs:
+        return inputs.forms
+    # As text, so that no framework's type is compared with one of NumPy's.
+    return tuple([(tuple(x.shape), str(x.dtype)) for x in pytree.leaves(inputs, backend.is_tensor)])
 
 
 def copied_tensors(backend: Backend, obj: Any) -> Any:

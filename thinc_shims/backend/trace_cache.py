@@ -3,7 +3,7 @@
 import enum
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
 import numpy
@@ -18,21 +18,19 @@ Value = TypeVar("Value")
 _CONSTANTS = (type(None), bool, int, float, str, bytes, enum.Enum, numpy.generic)
 
 
-def cache_key(
-    backend: Backend, inputs: ArgsKwargs, of_tensor: Callable[[Any], Hashable]
-) -> Hashable | None:
-    """Make a key that is equal for inputs that one program serves.
+def structure_key(backend: Backend, inputs: ArgsKwargs) -> Hashable | None:
+    """Make a key that is equal for inputs that differ only in their tensors.
 
     The result is None if they hold an object that may change.
     """
     if not inputs.kwargs and all(map(backend.is_tensor, inputs.args)):
-        return tuple(map(of_tensor, inputs.args))
+        return len(inputs.args)
     is_constant = True
 
     def of_leaf(leaf: Any) -> Any:
         nonlocal is_constant
         if backend.is_tensor(leaf):
-            return of_tensor(leaf)
+            return None
         is_constant = is_constant and isinstance(leaf, _CONSTANTS)
         return type(leaf), leaf
 

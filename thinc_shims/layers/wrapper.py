@@ -28,7 +28,7 @@ from thinc_shims.shims.shim import (
 
 from . import converters
 
-_OURS = "thinc_shims."
+_PACKAGE = "thinc_shims."
 
 
 def wrap(
@@ -132,23 +132,33 @@ def layer(
 
 
 def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
-    shim, attrs = shim_of(model), model.attrs
-    weights, convert_inputs = held_weights(shim), attrs["convert_inputs"]
+    shim, attrs, xp = shim_of(model), model.attrs, model.ops.xp
+    weights = held_weights(shim)
     is_fixed = weights.settings.stop_gradient
     is_train = (is_train or EVALUATING.get()) and not is_fixed
+    # Where only our code runs around the model, nothing is checked or copied twice.
+    is_ours = (
+        attrs["convert_inputs"] is converters.convert_inputs
+        and attrs["convert_outputs"] is converters.convert_outputs
+        and type(shim).__module__.startswith(_PACKAGE)
+    )
     try:
-        # Any other converter, or a subclass of the shim, may change the model before it runs.
-        if convert_inputs is converters.convert_inputs and type(shim).__module__.startswith(_OURS):
+        if is_ours:
             weights.internals.check_for_inputs()
-        inputs, get_dX = convert_inputs(model, X, is_train)
+            inputs, get_dX = converters.inputs_of(weights, X, is_train)
+        else:
+            inputs, get_dX = attrs["convert_inputs"](model, X, is_train)
         if not is_train:
             outputs, shim_backprop = shim.predict(inputs), None
         else:
             if (rate := attrs.get("dropout_rate")) is not None:
                 shim.set_dropout(_rate(rate), inputs)
             outputs, shim_backprop = shim.begin_update(inputs)
-        given = (X, outputs) if weights.backend.outputs_with_inputs else outputs
-        Y, get_dY = attrs["convert_outputs"](model, given, is_train)
+        if is_ours:
+            Y, get_dY = converters.arrays_of(weights, xp, outputs), None
+        else:
+            given = (X, outputs) if weights.backend.outputs_with_inputs else outputs
+            Y, get_dY = attrs["convert_outputs"](model, given, is_train)
     except BaseException as error:
         weights.internals.is_checked = False
         blame(shim, error)
@@ -158,7 +168,10 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
 
     def backprop(dY: Any, *share: float) -> Any:
         try:
-            return get_dX(shim_backprop(get_dY(dY), *share))
+            if get_dY is not None:
+                return get_dX(shim_backprop(get_dY(dY), *share))
+            dX = shim_backprop(converters.gradients_of(weights, dY), *share)
+            return converters.arrays_of(weights, xp, get_dX(dX))
         except ShimError as error:
             blame(shim, error)
             raise

@@ -71,6 +71,7 @@ class FusedStep:
             return self._on_cpu
         from . import cuda
 
+        assert self.tensors.device is not None
         return cuda.Passes(self._table, self.tensors.device)
 
     def _step(self, optimizer: Optimizer, passes: Any, rate_scale: float) -> list[Key]:
@@ -86,8 +87,8 @@ class FusedStep:
         if not math.isfinite(sum(squares)):
             return [key for key, x in zip(keys, squares, strict=True) if not math.isfinite(x)]
 
-        moments = (optimizer.mom1, optimizer.mom2) if has_moments else (None, None)
-        states = self._states.of(*moments, optimizer.averages)
+        mom1, mom2 = (optimizer.mom1, optimizer.mom2) if has_moments else (None, None)
+        states = self._states.of(mom1, mom2, optimizer.averages)
         counts = [count + 1 for count in map(optimizer.nr_update.__getitem__, keys)]
         if self._groups is None and len(set(counts)) == 1:
             settings[...] = _settings(optimizer, counts[0], DEFAULT_GROUP, rate_scale)

@@ -1,6 +1,8 @@
 """The callback that a training pass returns."""
 
-import contextlib
+import functools
+import operator
+from itertools import repeat
 from typing import Any
 
 from thinc.types import ArgsKwargs
@@ -14,8 +16,6 @@ from thinc_shims.errors import ShimError
 from .loss_scale import LossScale
 from .slots import Tape
 from .weights import Weights
-
-_AS_IT_IS = contextlib.nullcontext()
 
 
 class Backprop:
@@ -58,36 +58,32 @@ class Backprop:
                 d_outputs, retain_graph
             )
         outputs, gradients = _checked(backend, outputs, d_outputs)
-        inputs = pytree.leaves(self.inputs, backend.is_tensor)
+        given, weights = self.inputs, self.weights
+        inputs = pytree.input_leaves(given, backend.is_tensor)
         d_inputs: Any = [None] * len(inputs)
-        if self.pullback is not None and any(gradient is not None for gradient in gradients):
-            if self.weights.needs_fence:
+        if self.pullback is not None and any(map(operator.is_not, gradients, repeat(None))):
+            if weights.needs_fence:
                 backend.fence()
-            with self.tape.rewound(backend) if self.tape.replaced else _AS_IT_IS:
-                if self.scale is None:
-                    d_inputs, d_weights = self.pullback(outputs, gradients, share, retain_graph)
-                else:
-                    d_inputs, d_weights = self.scale.pull(
-                        self.weights.internals,
-                        self.pullback,
-                        outputs,
-                        gradients,
-                        share,
-                        retain_graph,
-                    )
+            pull = self.pullback
+            if self.scale is not None:
+                pull = functools.partial(self.scale.pull, weights.internals, pull)
+            if self.tape.replaced:
+                with self.tape.rewound(backend):
+                    d_inputs, d_weights = pull(outputs, gradients, share, retain_graph)
+            else:
+                d_inputs, d_weights = pull(outputs, gradients, share, retain_graph)
             if d_weights:
-                self.weights.accumulate(d_weights)
-            if self.weights.needs_fence:
+                weights.accumulate(d_weights)
+            if weights.needs_fence:
                 backend.fence()
-        filled = [
-            full(backend, tensor.shape, 0) if gradient is None else gradient
-            for tensor, gradient in zip(inputs, d_inputs, strict=True)
-        ]
-        given = self.inputs
-        if len(given.args) == len(inputs) == 1 and given.args[0] is inputs[0] and not given.kwargs:
-            result = ArgsKwargs((filled[0],), {})
+        if any(map(operator.is_, d_inputs, repeat(None))):
+            pairs = zip(inputs, d_inputs, strict=True)
+            d_inputs = [full(backend, x.shape, 0) if dx is None else dx for x, dx in pairs]
+        is_flat = len(given.args) == len(inputs) == len(d_inputs) and not given.kwargs
+        if is_flat and all(map(operator.is_, given.args, inputs)):
+            result = ArgsKwargs(tuple(d_inputs), {})
         else:
-            result = pytree.replace(given, backend.is_tensor, filled)
+            result = pytree.replace(given, backend.is_tensor, d_inputs)
         if not retain_graph:
             self.tape.close()
             self.tape = self.pullback = self.inputs = self.outputs = None  # type: ignore[assignment]

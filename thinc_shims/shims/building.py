@@ -1,6 +1,8 @@
 """Trial runs that build a lazy model, or find its outputs for a batch of zero rows."""
 
 import copy
+import itertools
+import operator
 from typing import Any
 
 from thinc.types import ArgsKwargs
@@ -11,6 +13,8 @@ from thinc_shims.backend.effects import undone
 from thinc_shims.backend.tensors import full
 from thinc_shims.framework import passes_through
 from thinc_shims.interrupts import uninterrupted
+
+_shape_of = operator.itemgetter(0)
 
 
 def try_copy(backend: Backend) -> Backend | None:
@@ -36,8 +40,8 @@ def is_empty(tensor: Any) -> bool:
 
 
 def has_empty(backend: Backend, inputs: ArgsKwargs) -> bool:
-    if len(inputs.args) == 1 and not inputs.kwargs and backend.is_tensor(inputs.args[0]):
-        return 0 in inputs.args[0].shape
+    if type(inputs) is pytree.FlatInputs:
+        return 0 in itertools.chain.from_iterable(map(_shape_of, inputs.forms))
     return any(map(is_empty, pytree.leaves(inputs, backend.is_tensor)))
 
 

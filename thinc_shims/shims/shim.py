@@ -279,7 +279,10 @@ class FrameworkShim(Shim):
             weights.flush()
         if weights.needs_fence:
             backend.fence()
-        needs_spec = self.input_spec is None and (self._initializing or backend.needs_example())
+        needs_spec = False
+        if self.input_spec is None and (self._initializing or weights.may_need_example):
+            weights.may_need_example = backend.needs_example()
+            needs_spec = self._initializing or weights.may_need_example
         if (is_empty := has_empty(backend, inputs)) or is_lazy:
             weights.internals.is_checked = False
             if is_empty:
@@ -320,8 +323,12 @@ class FrameworkShim(Shim):
         if self._weights is None or self._settings.stop_gradient:
             return
         weights = self._checked_weights()
-        with uninterrupted(), ErrorContext(self), Turn(weights):
-            refused = step_weights(weights.refresh(), optimizer)
+        with uninterrupted(), Turn(weights):
+            try:
+                refused = step_weights(weights.refresh(), optimizer)
+            except ShimError as error:
+                blame(self, error)
+                raise
             if (scale := self._loss_scale and active_loss_scale(self)) is not None:
                 is_overflow = scale.may_overflow  # Overflowing is how a scale finds its size.
                 scale.update(bool(refused))

@@ -50,6 +50,7 @@ class Weights:
         self.trainable: list[Slot] = []
         self.trainable_handles: list[Any] = []
         self.step_plan: Any = None
+        self.may_need_example = True  # Once its backend needs none, it isn't asked again.
         # A backend from outside may have streams to order even where there is no CuPy.
         self.needs_fence = devices.HAS_CUPY or self.internals is not backend
         self.stepped: list[Slot] | None = None  # The last `trainable` that was marked as changed.

@@ -27,6 +27,7 @@ def TokenEncoder(
     jit_compile: bool = False,
     lr_scale: float | None = None,
     stop_gradient: bool = False,
+    vmap: bool = True,
 ) -> Model:
     """Make the `encode` layer of `spacy.Tok2Vec.v2`, with `width` features for each token."""
     layer = Wrapper(
@@ -44,6 +45,7 @@ def TokenEncoder(
         jit_compile=jit_compile,
         lr_scale=lr_scale,
         stop_gradient=stop_gradient,
+        vmap=vmap,
     )
     return with_windows(layer, max_length, context, may_pool=False)
 
@@ -67,6 +69,7 @@ def TextClassifier(
     jit_compile: bool = False,
     lr_scale: float | None = None,
     stop_gradient: bool = False,
+    vmap: bool = True,
 ) -> Model:
     """Make a model for `textcat` and `textcat_multilabel` that classifies averaged features."""
     layer = Wrapper(
@@ -84,6 +87,7 @@ def TextClassifier(
         jit_compile=jit_compile,
         lr_scale=lr_scale,
         stop_gradient=stop_gradient,
+        vmap=vmap,
     )
     features: Model = chain(tok2vec, with_windows(layer, max_length, context, may_pool=True))
     # The mean alone of spaCy's reductions takes an empty document.

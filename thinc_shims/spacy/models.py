@@ -36,6 +36,7 @@ def Wrapper(
     jit_compile: bool = False,
     lr_scale: float | None = None,
     stop_gradient: bool = False,
+    vmap: bool = True,
 ) -> Model:
     """Put `wrap`, or `wrap_sequences`, around a model or the one that is registered as `model`."""
     of_wrap = {"convert_inputs": convert_inputs, "convert_outputs": convert_outputs}
@@ -56,6 +57,7 @@ def Wrapper(
         jit_compile=jit_compile,
         lr_scale=lr_scale,
         stop_gradient=stop_gradient,
+        vmap=vmap,
         **own,
     )
 

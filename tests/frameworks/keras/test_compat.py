@@ -163,6 +163,13 @@ def load_statistics():
     model.from_bytes(model.to_bytes())
 
 
+def load_a_vocabulary(saved):
+    def wrapped(tokens):
+        return ts.wrap(layers.StringLookup(vocabulary=tokens))
+
+    return lambda: wrapped(["b"]).from_bytes(wrapped(saved).to_bytes())
+
+
 def rebuild_for_keras2(name):
     return lambda: from_config(
         {"class_name": name, "registered_name": f"thinc_shims>{name}", "config": {"name": "a"}}
@@ -225,6 +232,8 @@ REFUSED = table(
     (open_file("attention.keras"), "_WEIGHTS_STORE _LOAD_STATE _OPERATIONS"),
     (open_assets, "_ASSETS_STORE"),
     (load_statistics, "_FINALIZE"),
+    (load_a_vocabulary(None), "_EMPTY_TABLE"),
+    (load_a_vocabulary(["a"]), "_GIVEN_TOKENS"),
     (mask_through_a_nested_model, "_GET_MASK"),
     (rebuild_for_keras2("Add"), "_MERGE"),
     (rebuild_for_keras2("MultiHeadAttention"), "_ATTEND _SOFTMAX"),

@@ -6,7 +6,7 @@ import inspect
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -177,7 +177,10 @@ class FunctionBackend(JaxModel):
         if handle is self.stream:
             handle.value = value
         else:
-            self.module.tree.write(handle, value)
+            self.module.tree.write([handle], [value])
+
+    def set_values(self, handles: Sequence[LeafVariable], values: Sequence[jax.Array]) -> None:
+        self.module.tree.write(handles, values)
 
     def settings(self) -> Hashable:
         return IdentityKey(self.module.apply), self.module.tree.fingerprint, self.dropout_rate

@@ -1,21 +1,21 @@
 """The part of a backend that runs on JAX: compiled where it can be, else eagerly."""
 
 import functools
-import operator
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy
 from thinc.types import ArgsKwargs
 
 from thinc_shims import devices, pytree
-from thinc_shims.arrays import Array
+from thinc_shims.arrays import FLOAT32, Array, aligned_copy
 from thinc_shims.backend.builtin import BuiltinBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients
 from thinc_shims.backend.exchange import Exchange
-from thinc_shims.backend.trace_cache import EagerWarning, cache_key
+from thinc_shims.backend.tensors import forms_of
+from thinc_shims.backend.trace_cache import EagerWarning, structure_key
 from thinc_shims.framework import passes_through
 from thinc_shims.interrupts import guarded, interruptible
 from thinc_shims.pytree import TreeDef
@@ -27,9 +27,6 @@ from .programs import Program, ProgramCache, make_room
 
 # The value of each variable by the id of its handle, since handles may compare as arrays do.
 Values = dict[int, jax.Array]
-
-
-_type_of = operator.attrgetter("shape", "dtype")
 
 
 class _Listed:
@@ -45,7 +42,7 @@ class _Listed:
 class OnJax(BuiltinBackend):
     """The base of the backends whose models compute with JAX."""
 
-    options = ("jit_compile",)
+    options: ClassVar[tuple[str, ...]] = ("jit_compile",)
     compiles_shapes = True
     jit_compile = True
 
@@ -60,6 +57,10 @@ class OnJax(BuiltinBackend):
 
     @abstractmethod
     def set_value(self, handle: Any, value: jax.Array) -> None: ...
+
+    def set_values(self, handles: Sequence[Any], values: Sequence[jax.Array]) -> None:
+        for handle, value in zip(handles, values, strict=True):
+            self.set_value(handle, value)
 
     @abstractmethod
     def apply(
@@ -84,7 +85,13 @@ class OnJax(BuiltinBackend):
         return tensors.placed(array, None if tensors.only_cpu() else self._device())
 
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
-        return jax.dtypes.canonicalize_dtype(super().input_dtype(dtype))
+        dtype = super().input_dtype(dtype)
+        return dtype if dtype is FLOAT32 else jax.dtypes.canonicalize_dtype(dtype)
+
+    def copy_in(self, array: numpy.ndarray) -> jax.Array:
+        if tensors.only_cpu() is None:
+            return super().copy_in(array)
+        return tensors.on_cpu(aligned_copy(array, FLOAT32), False)
 
     def read(self, handle: Any) -> Array:
         return tensors.to_array(self.value_of(handle))
@@ -121,11 +128,11 @@ class OnJax(BuiltinBackend):
         if listed is not self._listed.source:
             self._listed = _Listed(listed)
         settings, self.is_checked = self.settings(), False
-        flat, variables = pytree.leaves(inputs, self.is_tensor), self._listed.handles
+        flat, variables = pytree.input_leaves(inputs, self.is_tensor), self._listed.handles
         count, arguments = len(flat), [*flat, *map(self.value_of, variables)]
         make_room()
-        structure = cache_key(self, inputs, _type_of)
-        key = (records, mode, structure, self._listed.roles, settings, jax.config.jax_disable_jit)
+        structure, state = structure_key(self, inputs), (self._listed.roles, settings)
+        key = (records, mode, structure, forms_of(self, inputs), state, jax.config.jax_disable_jit)
         if (program := self._programs.get(key)) is None:
             program = self._program(inputs, mode, records, structure, arguments)
             if program.is_compiled or (structure is not None and program.failure):
@@ -135,7 +142,8 @@ class OnJax(BuiltinBackend):
             linearization, (outputs, updates, own_residuals) = program.run(*arguments)
         for index, size in linearization.table_sizes:
             ids.check(self.to_array(flat[index]), size, f"Input {index}")
-        _finish(outputs)
+        if devices.HAS_CUPY:
+            _finish(outputs)
         if program.failure:
             self._notice.give(self.module, program.failure)
         for index, value in updates.items():
@@ -152,7 +160,8 @@ class OnJax(BuiltinBackend):
             found = linearization.pull(
                 used, program.is_compiled, own_residuals, borrowed, seeds, *scale
             )
-            _finish(found)
+            if devices.HAS_CUPY:
+                _finish(found)
             d_weights = [(variables[i - count], x) for i, x in found.items() if i >= count]
             return list(map(found.get, range(count))), d_weights
 
@@ -161,7 +170,7 @@ class OnJax(BuiltinBackend):
     def _program(
         self, inputs: ArgsKwargs, mode: Mode, records: bool, structure: Any, arguments: Tensors
     ) -> Program:
-        """Plan a pass for one kind of input. If a variable changes its shape, `jit` traces again."""
+        """Plan a pass for one kind of input. If a variable changes shape, `jit` traces again."""
         count = len(arguments) - len(self._listed.handles)
         _, treedef = pytree.flatten(inputs, self.is_tensor)
         handles = dict(enumerate(self._listed.handles, count))
@@ -201,5 +210,5 @@ class OnJax(BuiltinBackend):
 
 def _finish(results: Any) -> None:
     """Wait for results on a GPU, because CuPy may reuse the memory of an argument at once."""
-    if devices.HAS_CUPY and not tensors.only_cpu():
+    if not tensors.only_cpu():
         jax.block_until_ready(results)

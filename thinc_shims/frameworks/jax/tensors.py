@@ -1,7 +1,6 @@
 """Arrays to JAX arrays and back."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -60,21 +59,24 @@ def placed(array: Array, device: Any = None, committed: bool = False) -> jax.Arr
     """
     if type(array) is numpy.ndarray:
         if array.dtype is FLOAT32 and only_cpu() is not None:
-            return on_cpu([array], [committed])[0]
+            return on_cpu(array, committed)
     elif array.size and gpu_id_of(device) == array.device.id:
         with devices.selected(array.device.id):
             return jax.dlpack.from_dlpack(array)
     return jax.device_put(on(numpy, array), device)
 
 
-def on_cpu(arrays: Sequence[numpy.ndarray], committed: Sequence[bool]) -> list[jax.Array]:
-    """Do as `placed` for arrays of float32, where JAX has `only_cpu`."""
+def on_cpu(array: numpy.ndarray, committed: bool) -> jax.Array:
+    """Do as `placed` for an array of float32, where JAX has `only_cpu`."""
     cpu, put = only_cpu(), _compat.BATCHED_DEVICE_PUT.value
-    pairs = zip(arrays, committed, strict=True)
     if put is None or _compat.SHAPED_ARRAY.value is None:
-        return [_compat.checked_device_put(x, cpu if commits else None) for x, commits in pairs]
-    type_of, targets = _compat.float32_type, list(cpu.device_set)
-    return [put(type_of(x.shape), cpu, [x], targets, commits) for x, commits in pairs]
+        return _compat.checked_device_put(array, cpu if committed else None)
+    return put(_compat.float32_type(array.shape), cpu, [array], _local_devices(), committed)
+
+
+@functools.cache
+def _local_devices() -> list[Any]:
+    return jax.local_devices()
 
 
 def to_tensor(array: Array, like: jax.Array | None = None) -> jax.Array:

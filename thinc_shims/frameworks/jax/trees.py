@@ -1,6 +1,6 @@
 """A pytree of immutable arrays as variables that can be assigned."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -44,10 +44,11 @@ class ParamTree:
         if self._shown:
             self._take(self._shown[0])
 
-    def write(self, leaf: LeafVariable, value: jax.Array) -> None:
+    def write(self, leaves: Sequence[LeafVariable], values: Sequence[jax.Array]) -> None:
         if self._shown:
             self.assign(self._shown[0])
-        leaf.value = value
+        for leaf, value in zip(leaves, values, strict=True):
+            leaf.value = value
 
     def filled(self, values: Mapping[int, jax.Array]) -> Any:
         """Return the tree with other values, by the ids of the leaves."""
@@ -79,7 +80,8 @@ class ParamTree:
 
 
 def _key(leaf: Any) -> Hashable:
-    return type(leaf), leaf if isinstance(leaf, Hashable) else IdentityKey(leaf)
+    kind: Any = type(leaf)
+    return kind, leaf if isinstance(leaf, Hashable) else IdentityKey(leaf)
 
 
 def by_path(tree: Any) -> dict[str, Any]:

@@ -11,14 +11,13 @@ import keras
 import numpy
 from thinc.types import ArgsKwargs
 
-from thinc_shims import pytree
 from thinc_shims.arrays import check_integers, is_float
 from thinc_shims.backend import modes
 from thinc_shims.backend.builtin import BuiltinBackend, Mode
 from thinc_shims.backend.contract import Variable
 from thinc_shims.backend.hooks import Undo
 from thinc_shims.backend.pickling import Picklable
-from thinc_shims.backend.tensors import copied_tensors
+from thinc_shims.backend.tensors import copied_tensors, forms_of
 from thinc_shims.errors import ShimError
 from thinc_shims.framework import passes_through
 from thinc_shims.interrupts import interruptible
@@ -32,12 +31,11 @@ from .loading import KerasHooks
 from .pickling import KerasRules
 from .to_config import to_config, undescribed_layer
 
-_dtype_of, _constraint_of = operator.attrgetter("dtype"), operator.attrgetter("constraint")
+_dtype_of, _constraint_of = operator.itemgetter(1), operator.attrgetter("constraint")
 
 
 @functools.cache
 def _is_float(dtype: Any) -> bool:
-    """Tell it for a type of any of the frameworks under Keras."""
     return "float" in str(dtype)
 
 
@@ -81,8 +79,7 @@ class KerasModel(BuiltinBackend):
 
     def check_inputs(self, inputs: ArgsKwargs, mode: Mode) -> None:
         """Refuse values that an `Input` would corrupt, or fail to convert to its own type."""
-        given = pytree.leaves(inputs, self.is_tensor)
-        if all(map(_is_float, map(_dtype_of, given))):
+        if all(map(_is_float, map(_dtype_of, forms_of(self, inputs)))):
             return
         for tensor, slot in calling.declared_for(self.module, inputs, mode):
             if not self.is_tensor(tensor):

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import keras
 from keras import layers as stock
@@ -26,7 +27,8 @@ class Contents(Uncopied):
         self._listed: tuple[list[bool], tuple[Variable, ...]] = ([], ())
         trainable = _compat.trainable_attribute([*self.layers, *self._switches])
         self._trains = operator.attrgetter(trainable)
-        self._mode = operator.attrgetter(trainable, "dtype_policy.name")
+        self._mode = operator.attrgetter(trainable, "dtype_policy")
+        self._modes: tuple[list[Any], Hashable] = ([], ())
         self.is_current = self._change_test(module)
 
     def _change_test(self, module: keras.Layer) -> Callable[[], bool]:
@@ -57,7 +59,9 @@ class Contents(Uncopied):
     def settings(self) -> Hashable:
         """Return the Python state that a compiled graph of the model has built in."""
         rates = [getattr(layer, attribute) for layer, attribute in self.dropouts]
-        return (*rates, *map(self._mode, self.layers), preprocessing.constants(self._adapted))
+        if (modes := list(map(self._mode, self.layers))) != self._modes[0]:
+            self._modes = (modes, tuple([(trains, policy.name) for trains, policy in modes]))
+        return (*rates, self._modes[1], preprocessing.constants(self._adapted))
 
 
 def _dropouts(layers: list[keras.Layer]) -> list[tuple[keras.Layer, str]]:

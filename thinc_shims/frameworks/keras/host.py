@@ -177,7 +177,7 @@ class ThincLayer(Host, keras.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "ThincLayer":
-        layer = keras.saving.get_registered_object(config["name"])
+        layer: Any = keras.saving.get_registered_object(config["name"])
         if not isinstance(layer, ThincLayer):
             if "model" not in config:
                 raise ShimError(

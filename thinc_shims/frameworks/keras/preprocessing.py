@@ -20,12 +20,8 @@ _ADAPTED, _VOCABULARY, _IDF = "adapted", "vocabulary", "idf_weights"
 
 def constants(layers: Iterable[keras.Layer]) -> Hashable:
     """Return a key that changes when a layer is adapted or loaded, which outdates a graph."""
-    return tuple(
-        IdentityKey(vars(layer).get(name))
-        for layer in layers
-        if hasattr(type(layer), "adapt")
-        for name in _compat.ADAPTED_CONSTANTS
-    )
+    names = _compat.ADAPTED_CONSTANTS
+    return tuple([IdentityKey(vars(layer).get(name)) for layer in layers for name in names])
 
 
 def _by_path(layers: Iterable[keras.Layer]) -> dict[str, Any]:
@@ -64,7 +60,7 @@ def set_state(layers: Iterable[keras.Layer], saved: Mapping[str, Sequence[Any]])
             continue
         paths = [path, *filter(None, [idf_paths.get(id(layer))])]
         own = [_values(each, layer) for each in paths]
-        new = [saved.get(each, old) for each, old in zip(paths, own, strict=True)]
+        new: list[Any] = [saved.get(each, old) for each, old in zip(paths, own, strict=True)]
         if new == own:
             continue
         if isinstance(layer, Discretization):

@@ -28,7 +28,6 @@ class OnnxBackend(BuiltinBackend):
 
     name = "onnx"
     passes_masks = True
-    copies_inputs = True  # It never writes to them.
     is_trainable = False
     takes_strings = True
 
@@ -51,6 +50,9 @@ class OnnxBackend(BuiltinBackend):
 
     def to_array(self, tensor: Any) -> Array:
         return tensor
+
+    def copy_in(self, array: numpy.ndarray) -> numpy.ndarray:
+        return array  # onnxruntime never writes to it.
 
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
         return dtype  # Each input has a type of its own.

@@ -68,13 +68,13 @@ _FROM_TENSOR = PrivateName(
 )
 
 
-def adopt(array: numpy.ndarray) -> paddle.Tensor:
-    """Make a tensor of a C-contiguous array, on the array's own memory if that can be done."""
+def adopt(array: numpy.ndarray, copy: bool = False) -> paddle.Tensor:
+    """Make a tensor of a C-contiguous array, on the array's own memory unless `copy` is set."""
     if (construct := _CONSTRUCT.value or _CONSTRUCT.get()) is None:
         return paddle.to_tensor(array, place=CPU)
     # The public constructor passes keywords on, which leaks a list in each call.
     tensor = paddle.Tensor.__new__(paddle.Tensor)
-    construct(tensor, array, CPU, False, True)  # It is not persistable, and has zero_copy.
+    construct(tensor, array, CPU, False, not copy)  # These are persistable and zero_copy.
     return tensor
 
 

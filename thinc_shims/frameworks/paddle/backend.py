@@ -1,7 +1,9 @@
 """The backend for `paddle.nn.Layer`."""
 
 import contextlib
+import operator
 from collections.abc import Collection, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy
@@ -18,8 +20,9 @@ from thinc_shims.backend.pickling import Picklable
 from thinc_shims.backend.runtime import refuse_fork
 from thinc_shims.errors import ShimError
 from thinc_shims.interrupts import interruptible
+from thinc_shims.pytree import FlatInputs
 
-from . import tensors
+from . import _compat, tensors
 from .calling import AS_IT_IS, MODES, PassLock, checked_inputs, in_float32
 from .contents import Contents
 from .loading import PaddleHooks
@@ -28,6 +31,8 @@ from .pickling import PaddleRules
 from .static import ProgramCaches
 from .tensors import to_array, to_tensor
 from .variables import NamedTensor, replace
+
+_grad_of = operator.attrgetter("grad")
 
 
 class PaddleBackend(EagerBackend):
@@ -57,8 +62,15 @@ class PaddleBackend(EagerBackend):
 
     # Tensors and variables
 
-    def is_tensor(self, obj: Any) -> bool:
-        return isinstance(obj, paddle.Tensor)
+    is_tensor = staticmethod(paddle.Tensor.__instancecheck__)
+
+    def copy_in(self, array: numpy.ndarray) -> paddle.Tensor:
+        return super().copy_in(array) if tensors.HAS_CUDA else _compat.adopt(array, copy=True)
+
+    def copy_out(self, tensor: paddle.Tensor) -> numpy.ndarray:
+        if tensor.dtype == paddle.float32 and tensor.is_dense():
+            return numpy.asarray(tensor.numpy(), order="C")
+        return super().copy_out(tensor)
 
     def to_tensor(self, array: Array) -> paddle.Tensor:
         return tensors.to_tensor(devices.moved(array, self.gpu_id))
@@ -115,15 +127,15 @@ class PaddleBackend(EagerBackend):
 
     def infer(self, inputs: ArgsKwargs, mode: Mode) -> Any:
         with paddle.no_grad():
-            return self._call(inputs, mode)
+            return self._call(inputs if type(inputs) is FlatInputs else self.cloned(inputs), mode)
 
     def record(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, VjpFunction]:
-        watched = pytree.leaves(inputs, self.is_tensor)
-        for tensor in watched:
+        watched, is_own = pytree.input_leaves(inputs, self.is_tensor), type(inputs) is FlatInputs
+        for tensor in () if is_own else watched:
             if not tensor.is_leaf:
                 tensor.retain_grads()
         with AS_IT_IS if paddle.is_grad_enabled() else paddle.enable_grad():
-            outputs = self._call(inputs, mode)
+            outputs = self._call(self.cloned(inputs), mode)
         contents, is_used = self.contents, False
 
         def pullback(
@@ -136,6 +148,8 @@ class PaddleBackend(EagerBackend):
                     "retain_graph=True. Sum the gradients and call it once, or use an eager layer."
                 )
             is_used = True
+            if not is_own:  # Paddle sums into the gradient that it is given.
+                gradients = [None if x is None else x.detach().clone() for x in gradients]
             with PassLock.lock, in_float32(contents.named):
                 d_inputs, d_weights = backward(
                     roots, gradients, watched, contents.weights, retain_graph, self._sparse
@@ -148,7 +162,6 @@ class PaddleBackend(EagerBackend):
     def _call(self, inputs: ArgsKwargs, mode: Mode) -> Any:
         if not paddle.in_dynamic_mode():
             raise ShimError("Paddle is in static graph mode. Call paddle.disable_static() first.")
-        inputs = self.cloned(inputs)
         with PassLock.lock, contextlib.ExitStack() as stack:
             self._prepare(stack, mode.training)
             with interruptible():
@@ -241,21 +254,25 @@ def backward(
     seeds: dict[int, tuple[paddle.Tensor, paddle.Tensor]] = {}
     for root, gradient in zip(roots, gradients, strict=True):
         if gradient is not None and not root.stop_gradient:
-            seed = _like(root, gradient.detach())
-            # Paddle refuses a root that comes twice, and sums into the gradient that it is given.
-            seeds[id(root)] = root, seeds[id(root)][1] + seed if id(root) in seeds else seed.clone()
+            seed = _like(root, gradient)
+            # Paddle refuses a root that comes twice.
+            seeds[id(root)] = root, seeds[id(root)][1] + seed if id(root) in seeds else seed
     pairs = list(seeds.values())
     sources = [*inputs, *weights]
-    before = _take(sources)
+    has_gradients = any(map(operator.is_not, map(_grad_of, sources), repeat(None)))
+    before = _take(sources) if has_gradients else []
     try:
         if pairs:
             paddle.autograd.backward(*map(list, zip(*pairs, strict=True)), retain_graph)
     finally:
-        found = _take(sources, sparse)
-        for source, gradient in zip(sources, before, strict=True):
+        d_inputs = [None if (dx := x.grad) is None else dx.clone() for x in inputs]
+        found = _take(weights, sparse)
+        for tensor in inputs:
+            tensor.clear_gradient(False)
+        for source, gradient in zip(sources, before, strict=False):
             if gradient is not None:
                 source.grad = to_tensor(gradient)
-    return [x if x is None else to_tensor(x) for x in found[: len(inputs)]], found[len(inputs) :]
+    return d_inputs, found
 
 
 def _like(root: paddle.Tensor, gradient: paddle.Tensor) -> paddle.Tensor:
@@ -273,6 +290,8 @@ def _take(sources: Sequence[paddle.Tensor], sparse: Collection[int] = ()) -> lis
         gradient = source.grad
         if gradient is not None and id(source) in sparse and gradient.is_selected_rows():
             gradient = tensors.rows_of(gradient)
+        elif gradient is not None and tensors.is_small(gradient):
+            gradient = gradient.numpy()
         elif gradient is not None:
             address, gradient = gradient.is_dense() and gradient.data_ptr(), to_array(gradient)
             gradient = gradient.copy() if address and address in addresses else gradient

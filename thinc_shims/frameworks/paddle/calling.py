@@ -21,7 +21,7 @@ from .variables import NamedTensor, batch_norms
 AS_IT_IS = contextlib.nullcontext()
 
 _HALVES = {paddle.float16, paddle.bfloat16}
-_dtype_of = operator.attrgetter("tensor.dtype")
+_tensor_of, _size_of = operator.attrgetter("tensor"), paddle.Tensor.element_size
 
 
 class PassLock:
@@ -62,7 +62,7 @@ def in_float32(named: Sequence[NamedTensor]) -> contextlib.AbstractContextManage
 
     Paddle has no CPU kernels for 16-bit floats, not even for addition.
     """
-    if _HALVES.isdisjoint(map(_dtype_of, named)):
+    if 2 not in map(_size_of, map(_tensor_of, named)):
         return AS_IT_IS
     return _in_float32({id(x.tensor): x for x in named if x.tensor.dtype in _HALVES}.values())
 

@@ -18,6 +18,7 @@ from thinc_shims.arrays import (
     numpy_dtype,
 )
 from thinc_shims.errors import ShimError
+from thinc_shims.packing import MAX_PACKED
 from thinc_shims.row_gradient import RowGradient
 
 from . import _compat
@@ -77,6 +78,12 @@ def locate(tensors: Sequence[paddle.Tensor]) -> Location | None:
     if others or not is_known or not all(map(math.prod, shapes)):
         return None
     return Location(list(map(paddle.Tensor.data_ptr, tensors)), shapes, device)
+
+
+def is_small(tensor: paddle.Tensor) -> bool:
+    """Tell whether `numpy()` copies a tensor of float32 faster than a view of it is made."""
+    is_plain = not HAS_CUDA and tensor.is_dense() and tensor.dtype == paddle.float32
+    return is_plain and 0 < math.prod(tensor.shape) <= MAX_PACKED
 
 
 def _is_plain(tensor: paddle.Tensor) -> bool:

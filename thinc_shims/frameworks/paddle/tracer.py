@@ -6,6 +6,7 @@ from typing import Any
 
 from thinc_shims import pytree
 from thinc_shims.backend.contract import Backend
+from thinc_shims.signatures.adjustments import adjustments_undone
 from thinc_shims.signatures.tracer import ModelTrace, Tracer, positional_names
 
 from . import _compat
@@ -17,6 +18,10 @@ class PaddleTracer(Tracer):
 
     def argument_names(self, backend: Backend) -> list[str]:
         return positional_names(backend.module.forward)
+
+    def prepare(self, backend: Any, stack: contextlib.ExitStack) -> None:
+        layers = backend.module.sublayers(include_self=True)
+        stack.enter_context(adjustments_undone(backend, layers))
 
     @contextlib.contextmanager
     def hooks(self, backend: Any, trace: ModelTrace) -> Iterator[None]:

@@ -54,6 +54,15 @@ def _floor_divide(g: NodeBuilder, node: Any, x: str, y: str) -> str:
     return onnx_rounding.floor_divide(g, x, y) if g.dtype.kind in "iu" else g.Floor(g.Div(x, y))
 
 
+def _bucketize(g: NodeBuilder, node: Any, x: str) -> str:
+    """Count the boundaries that each value isn't below, which puts a NaN in the last bucket."""
+    dtype = g.dtype if g.dtype == "float64" else numpy.dtype("float32")
+    boundaries = g.constant(numpy.array(node.get_attr_value("boundaries"), dtype))
+    values = g.Unsqueeze(g.Cast(x, to=helper.np_dtype_to_tensor_dtype(dtype)), [-1])
+    passed = g.Cast(g.Not(g.Less(values, boundaries)), to=onnx.TensorProto.INT32)
+    return g.ReduceSum(passed, [-1], keepdims=0)
+
+
 def _resize_nearest(g: NodeBuilder, node: Any, x: str, sizes: str) -> str:
     corners, half_pixel = map(node.get_attr_value, ("align_corners", "half_pixel_centers"))
     for index in (1, 2):
@@ -80,6 +89,7 @@ def _name_einsum(g: NodeBuilder, node: onnx.NodeProto, constants: Constants) -> 
 
 
 _HANDLERS = {
+    "Bucketize": _handler(_bucketize),
     "Einsum": (_einsum, []),
     "Erfc": _handler(lambda g, node, x: g.Sub(1.0, g.Erf(x))),  # Keras's GELU uses it.
     "FloorDiv": _handler(_floor_divide),

@@ -291,12 +291,14 @@ def seed_for(root: tf.Tensor, gradient: Any) -> tf.Tensor:
     if gradient is None:
         return tf.zeros_like(root)
     gradient = gradient if isinstance(gradient, tf.Tensor) else tf.convert_to_tensor(gradient)
-    return gradient if gradient.dtype == root.dtype else tf.cast(gradient, root.dtype)
+    return gradient if gradient.dtype is root.dtype else tf.cast(gradient, root.dtype)
 
 
 def split(gradients: list[Any], count: int, handles: list[Any]) -> Gradients:
     """Separate the gradients of the `count` inputs from those of the variables."""
     pairs = zip(handles, gradients[count:], strict=True)
+    if {numpy.ndarray}.issuperset(map(type, gradients[count:])):  # All were packed.
+        return gradients[:count], list(pairs)
     return gradients[:count], [
         (handle, _row_gradient(handle, x) if isinstance(x, tf.IndexedSlices) else x)
         for handle, x in pairs

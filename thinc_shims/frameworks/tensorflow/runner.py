@@ -1,5 +1,6 @@
 """The part of a backend that runs on TensorFlow: as graphs where it can, else eagerly."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
@@ -14,7 +15,8 @@ from thinc_shims.backend.builtin import BuiltinBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients
 from thinc_shims.backend.effects import is_state, undone
 from thinc_shims.backend.exchange import Exchange
-from thinc_shims.backend.trace_cache import BoundedCache, EagerWarning, cache_key
+from thinc_shims.backend.tensors import forms_of
+from thinc_shims.backend.trace_cache import BoundedCache, EagerWarning, structure_key
 from thinc_shims.errors import ShimError
 from thinc_shims.framework import passes_through
 from thinc_shims.row_gradient import RowGradient
@@ -68,6 +70,9 @@ class OnTensorFlow(BuiltinBackend):
     is_tensor = staticmethod(graphs.is_tensor)
     to_tensor = staticmethod(tensors.to_tensor)
     to_array = staticmethod(tensors.to_array)
+
+    def copy_in(self, array: numpy.ndarray) -> tf.Tensor:
+        return tensors.adopted(aligned_copy(array, FLOAT32)) if array.size else tf.constant(array)
 
     def read(self, handle: Any) -> Array:
         variable = self.variable_of(handle)
@@ -135,42 +140,44 @@ class OnTensorFlow(BuiltinBackend):
         device = None if first is None else self.variable_of(first[1]).device
         return tensors.gpu_id_of(self.chosen_device or device or "GPU:0")
 
-    def _on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Make `function` run on the device that the model was moved to.
+    def _on_device(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `function` on the device that the model was moved to.
 
         Otherwise TensorFlow computes on the first GPU, wherever the variables are.
         """
-        if self.chosen_device is None:
-            return function
-
-        def run(*arguments: Any) -> Any:
-            with tf.device(self.chosen_device):
-                return function(*arguments)
-
-        return run
+        with tf.device(self.chosen_device):
+            return function(*arguments)
 
     def forget_graphs(self) -> None:
-        # For each kind of input, this holds the outcome of each trace and which serves a shape.
-        self._graphs: BoundedCache[tuple[list[Any], BoundedCache[Any]]] = BoundedCache(16)
+        # For each state of the model and structure of the inputs, this holds the outcome of each
+        # trace by the types and ranks that it was for, and which of those serves a shape.
+        self._graphs: BoundedCache[tuple[dict[Any, list], BoundedCache]] = BoundedCache(16)
 
     def reseed(self, generator: numpy.random.Generator) -> None:
         self.forget_graphs()  # They have the seeds of TensorFlow's stateful operations built in.
 
     def infer(self, inputs: ArgsKwargs, mode: Mode) -> Any:
-        return self._on_device(self._run)(inputs, mode, False)
+        if self.chosen_device is None:
+            return self._run(inputs, mode, False)
+        return self._on_device(self._run, inputs, mode, False)
 
     def record(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, VjpFunction]:
-        outputs, pullback = self._on_device(self._run)(inputs, mode, True)
-        return outputs, self._on_device(pullback)
+        if self.chosen_device is None:
+            return self._run(inputs, mode, True)
+        outputs, pullback = self._on_device(self._run, inputs, mode, True)
+        return outputs, functools.partial(self._on_device, pullback)
 
     def _run(self, inputs: ArgsKwargs, mode: Mode, records: bool) -> Any:
         self.check_inputs(inputs, mode)
-        flat = [_plain(each) for each in pytree.leaves(inputs, self.is_tensor)]
+        if type(inputs) is pytree.FlatInputs:
+            flat = inputs.tensors
+        else:
+            flat = list(map(_plain, pytree.leaves(inputs, self.is_tensor)))
         graph, self.is_checked = self._graph(inputs, flat, mode, records), False
-        if isinstance(graph, graphs.InferenceGraph | graphs.TrainingGraph):
+        if isinstance(graph, graphs.TracedPass):
             for index, dtype in graph.casts:
                 check_integers(self.to_array(flat[index]), dtype, f"Input {index}")
-            return graph(flat)
+            return graph(flat)  # type: ignore[operator]
         # If this fails too, the fault is in the input, and this error is the one to show.
         result = self._record_eagerly(inputs, mode) if records else self.call(inputs, mode)[0]
         self._notice.give(self.module, graph)
@@ -180,19 +187,18 @@ class OnTensorFlow(BuiltinBackend):
         """Return a graph for these inputs, or the reason that there is none."""
         if tf.config.functions_run_eagerly():
             return ""
-        kind = cache_key(self, inputs, lambda tensor: (tensor.dtype, len(tensor.shape)))
-        if kind is None:
+        if (structure := structure_key(self, inputs)) is None:
             return "an input is neither an array nor a plain value."
         listed, self.is_checked = self.variables(), True
         if listed is not self._listed[0]:
             self._listed = (listed, tuple([(id(handle), role) for _, handle, role in listed]))
         state = (self._listed[1], self.settings(), self.jit_compile, self._sparse)
-        key, self.is_checked = (records, mode, kind, state), False
-        shapes = tuple([tuple(tensor.shape) for tensor in flat])
-        known, by_shape = self._graphs.get(key) or self._graphs.put(key, ([], BoundedCache(1024)))
-        return by_shape.get(shapes) or by_shape.put(
-            shapes, self._find(known, inputs, flat, mode, records)
-        )
+        key, self.is_checked = (records, mode, structure, state), False
+        traces, by_form = self._graphs.get(key) or self._graphs.put(key, ({}, BoundedCache(1024)))
+        if (graph := by_form.get(forms := forms_of(self, inputs))) is None:
+            known = traces.setdefault(tuple([(x.dtype, len(x.shape)) for x in flat]), [])
+            graph = by_form.put(forms, self._find(known, inputs, flat, mode, records))
+        return graph
 
     def _find(
         self, known: list[Any], inputs: ArgsKwargs, flat: list[tf.Tensor], mode: Mode, records: bool

@@ -35,8 +35,13 @@ def to_tensor(array: Array) -> tf.Tensor:
         array = array.get()
     # TensorFlow aborts the process on an unaligned DLPack buffer.
     if array.dtype == FLOAT32 and array.size and is_adoptable(array):
-        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+        return adopted(array)
     return tf.constant(array, tf.string if array.dtype == STRING else None)
+
+
+def adopted(array: numpy.ndarray) -> tf.Tensor:
+    """Make a tensor on the memory of an array that is known to be adoptable, and not empty."""
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
 def to_array(tensor: Any) -> Array:

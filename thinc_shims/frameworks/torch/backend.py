@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ from . import _compat, masks
 from .contents import Contents
 from .loading import TorchHooks
 from .pickling import ParametrizedRules, needs_rules
-from .runner import AS_IT_IS, Autocasting, torch_device
+from .runner import Autocasting, torch_device
 
 
 class TorchBackend(Autocasting):
@@ -103,10 +104,12 @@ class TorchBackend(Autocasting):
 
     def call(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, None]:
         switch, self.is_checked = self.in_mode(mode.training), False
-        with switch, self.autocast() if self.mixed_precision else AS_IT_IS, interruptible():
-            if mode.masked:
-                return masks.call(self.module, *inputs.args), None
-            return self.module(*inputs.args, **inputs.kwargs), None
+        run = functools.partial(masks.call, self.module) if mode.masked else self.module
+        with switch, interruptible():
+            if not self.mixed_precision:
+                return run(*inputs.args, **inputs.kwargs), None
+            with self.autocast():
+                return run(*inputs.args, **inputs.kwargs), None
 
     def set_dropout(self, rate: float) -> None:
         for layer, attribute in self.contents.dropouts:

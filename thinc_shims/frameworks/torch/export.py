@@ -27,6 +27,8 @@ from .exported import ExportedBackend
 # Each size below this is held against the conditions that a trace assumed.
 _SEARCHED = 130
 
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+
 
 class _Flat(torch.nn.Module):
     """A wrapped model's call, as a module from flat tensors to flat tensors."""
@@ -89,6 +91,7 @@ def _of_module(
     with as_operators(flat) as packing, _naming_the_layer(flat.inner):
         program = torch.export.export(flat, example, dynamic_shapes=(shapes,), strict=False)
     call.pads_further = packing.has_unpacked
+    _zero_hidden_rows(program.graph_module)
     _settle_strides(program.graph_module)
     _promote_subtractions(program.graph_module)
     # Optimizing would fold weights into one another, and they could no longer be trained.
@@ -119,6 +122,20 @@ def _naming_the_layer(module: torch.nn.Module) -> Iterator[None]:
         raise ShimError(f"In its layer {place}: {reason(error)}") from error
 
 
+def _zero_hidden_rows(module: torch.fx.GraphModule) -> None:
+    """Give zeros to a query that its mask lets attend to nothing, as torch's own attention does."""
+    graph, aten = module.graph, torch.ops.aten
+    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
+        mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
+        if mask is not None and mask.meta["val"].dtype == torch.bool:
+            with graph.inserting_before(node.next):
+                attends = graph.call_function(aten.any.dim, (mask, -1, True))
+                hidden = graph.call_function(aten.logical_not.default, (attends,))
+                zeroed = graph.call_function(aten.masked_fill.Scalar)
+            node.replace_all_uses_with(zeroed, propagate_meta=True)
+            zeroed.args = (node, hidden, 0.0)
+
+
 def _settle_strides(module: torch.fx.GraphModule) -> None:
     """Make attention's output contiguous, and let each view copy if it must.
 
@@ -126,8 +143,7 @@ def _settle_strides(module: torch.fx.GraphModule) -> None:
     in the trace, and was left out, would be missing later.
     """
     graph, aten = module.graph, torch.ops.aten
-    attention = aten.scaled_dot_product_attention.default
-    for node in graph.find_nodes(op="call_function", target=attention):
+    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
         with graph.inserting_after(node):
             copied = graph.call_function(aten.clone.default)
         node.replace_all_uses_with(copied, propagate_meta=True)

@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy
 import torch
 from thinc.types import ArgsKwargs
 from torch.overrides import TorchFunctionMode
@@ -15,7 +16,9 @@ from thinc_shims import devices, pytree
 from thinc_shims.arrays import Array, Location
 from thinc_shims.backend.builtin import EagerBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients
+from thinc_shims.backend.modes import UNCHANGED_MODES
 from thinc_shims.errors import ShimError
+from thinc_shims.pytree import FlatInputs
 from thinc_shims.row_gradient import RowGradient
 
 from . import _compat, tensors
@@ -26,7 +29,6 @@ _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _grad_of, _shape_of = operator.attrgetter("grad"), operator.attrgetter("shape")
 _form_of = operator.attrgetter("dtype", "layout", "device")
 
-AS_IT_IS = contextlib.nullcontext()
 _NOT_A_LEAF = "you can only change requires_grad flags of leaf variables"
 
 
@@ -63,7 +65,7 @@ class OnTorch(EagerBackend):
 
     def in_mode(self, training: bool) -> contextlib.AbstractContextManager[None]:
         """Switch the model's mode. The backward pass needs it too, for checkpointed layers."""
-        return contextlib.nullcontext()
+        return UNCHANGED_MODES
 
     def tensor_of(self, handle: Any) -> torch.Tensor:
         """Return the tensor that holds a variable's value."""
@@ -72,8 +74,15 @@ class OnTorch(EagerBackend):
     def tensors_of(self, handles: Sequence[Any]) -> Sequence[torch.Tensor]:
         return list(map(self.tensor_of, handles))
 
-    def is_tensor(self, obj: Any) -> bool:
-        return isinstance(obj, torch.Tensor)
+    is_tensor = staticmethod(torch.Tensor.__instancecheck__)
+
+    def copy_in(self, array: numpy.ndarray) -> torch.Tensor:
+        return torch.tensor(array, device=self.device)
+
+    def copy_out(self, tensor: torch.Tensor) -> numpy.ndarray:
+        if tensor.dtype is torch.float32 and tensor.layout is torch.strided and tensor.is_cpu:
+            return tensor.numpy(force=True).copy()
+        return super().copy_out(tensor)
 
     def to_tensor(self, array: Array) -> torch.Tensor:
         return tensors.to_tensor(array, self.device)
@@ -180,7 +189,7 @@ class OnTorch(EagerBackend):
 
     def infer(self, inputs: ArgsKwargs, mode: Mode) -> Any:
         with torch.set_grad_enabled(False):
-            return self.call(self.cloned(inputs), mode)[0]
+            return self.call(inputs if type(inputs) is FlatInputs else self.cloned(inputs), mode)[0]
 
     def adapts_to(self, error: BaseException) -> bool:
         if self._sets_requires_grad or _NOT_A_LEAF not in str(error):
@@ -189,35 +198,44 @@ class OnTorch(EagerBackend):
         return True
 
     def record(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, VjpFunction]:
-        watched = pytree.leaves(inputs, self.is_tensor)
-        for tensor in watched:
+        if not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self.record(inputs, mode)
+        if torch.is_inference_mode_enabled():
+            raise ShimError("Can't train inside torch.inference_mode(). Use predict there.")
+        watched, is_own = pytree.input_leaves(inputs, self.is_tensor), type(inputs) is FlatInputs
+        for tensor in () if is_own else watched:
             if tensor.grad_fn is not None:
                 tensor.retain_grad()
-        with AS_IT_IS if torch.is_grad_enabled() else torch.enable_grad():
-            if torch.is_inference_mode_enabled():
-                raise ShimError("Can't train inside torch.inference_mode(). Use predict there.")
-            with _KeepRequiringGrad() if self._sets_requires_grad else AS_IT_IS:
-                outputs, loss = self.call(self.cloned(inputs), mode)
+        run = self._call_keeping_flags if self._sets_requires_grad else self.call
+        outputs, loss = run(self.cloned(inputs), mode)
 
         def pullback(
             roots: Sequence[Any], gradients: Sequence[Any], loss_scale: float, retain_graph: bool
         ) -> Gradients:
-            pairs = [
-                (root, gradient.detach().to(root.device, root.dtype, copy=True))
-                for root, gradient in zip(roots, gradients, strict=True)
-                if gradient is not None and root.requires_grad
-            ]
+            used, seeds = [], []
+            for root, gradient in zip(roots, gradients, strict=True):
+                if gradient is not None and root.requires_grad:
+                    # A hook may change the gradient, and a weight may take it for its own.
+                    if not (is_own and gradient.dtype is root.dtype and root.is_cpu):
+                        gradient = gradient.detach().to(root.device, root.dtype, copy=True)
+                    used.append(root)
+                    seeds.append(gradient)
             if loss is not None and loss.requires_grad:
-                pairs.append((loss, torch.full_like(loss, loss_scale)))
+                used.append(loss)
+                seeds.append(torch.full_like(loss, loss_scale))
             for tensor in watched:
                 tensor.grad = None
-            if pairs:
-                roots, gradients = zip(*pairs, strict=True)
+            if used:
                 with self.in_mode(mode.training):
-                    torch.autograd.backward(roots, gradients, retain_graph=retain_graph)
-            return [tensor.grad for tensor in watched], ()
+                    torch.autograd.backward(used, seeds, retain_graph=retain_graph)
+            return list(map(_grad_of, watched)), ()
 
         return outputs, pullback
+
+    def _call_keeping_flags(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, Any]:
+        with _KeepRequiringGrad():
+            return self.call(inputs, mode)
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:

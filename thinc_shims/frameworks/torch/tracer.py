@@ -11,6 +11,7 @@ from thinc_shims.arrays import Array
 from thinc_shims.backend.builtin import Mode
 from thinc_shims.backend.contract import Backend
 from thinc_shims.errors import ShimError
+from thinc_shims.signatures.adjustments import adjustments_undone
 from thinc_shims.signatures.tracer import (
     ModelTrace,
     Tracer,
@@ -116,7 +117,9 @@ class TorchTracer(Tracer):
     def prepare(self, backend: Any, stack: contextlib.ExitStack) -> None:
         if backend.device.type == "cuda":
             stack.enter_context(BoundsChecks())
-        layers = backend.module.modules() if isinstance(backend.module, torch.nn.Module) else ()
+        module = backend.module
+        layers = list(module.modules()) if isinstance(module, torch.nn.Module) else []
+        stack.enter_context(adjustments_undone(backend, layers))
         # Each size would be compiled, and count towards the limit of the user's own module. Others
         # keep the compiler, which torch.cond needs for its gradient.
         if any(map(_compat.is_compiled, layers)):
