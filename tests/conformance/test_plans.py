@@ -23,8 +23,9 @@ def new_net(kit, seed):
 
 
 def put(layer, name, value):
-    if hasattr(layer, "_tracker"):  # Keras locks a layer when it is built.
+    if hasattr(layer, "_tracker"):  # Keras locks a built layer, and keeps what is replaced in it.
         layer._tracker.unlock()
+        layer._tracker.untrack(getattr(layer, name))
     setattr(layer, name, value)
 
 

@@ -143,6 +143,7 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
         and type(shim).__module__.startswith(_PACKAGE)
     )
     try:
+        weights.runtime.check_fork(weights.backend)  # Copying an input may already use threads.
         if is_ours:
             weights.internals.check_for_inputs()
             inputs, get_dX = converters.inputs_of(weights, X, is_train)
@@ -170,8 +171,10 @@ def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
         try:
             if get_dY is not None:
                 return get_dX(shim_backprop(get_dY(dY), *share))
-            dX = shim_backprop(converters.gradients_of(weights, dY), *share)
-            return converters.arrays_of(weights, xp, get_dX(dX))
+            # spaCy pickles a pending backprop, so it holds no more than the layer and its shim.
+            held = held_weights(shim)
+            dX = shim_backprop(converters.gradients_of(held, dY), *share)
+            return converters.arrays_of(held, model.ops.xp, get_dX(dX))
         except ShimError as error:
             blame(shim, error)
             raise

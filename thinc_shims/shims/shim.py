@@ -223,7 +223,7 @@ class FrameworkShim(Shim):
 
         def backprop(d_outputs: Any, share: float = 1.0) -> ArgsKwargs:
             try:
-                with uninterrupted(), Turn(self._weights or weights):
+                with uninterrupted(), Turn(self._weights or backward.weights):
                     return backward(d_outputs, self.retain_graph, share)
             except Exception as error:
                 blame(self, error, _backward_failed)

@@ -69,7 +69,7 @@ class PaddleBackend(EagerBackend):
 
     def copy_out(self, tensor: paddle.Tensor) -> numpy.ndarray:
         if tensor.dtype == paddle.float32 and tensor.is_dense():
-            return numpy.asarray(tensor.numpy(), order="C")
+            return tensor.numpy().copy()
         return super().copy_out(tensor)
 
     def to_tensor(self, array: Array) -> paddle.Tensor:
