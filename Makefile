@@ -5,9 +5,12 @@ VENV ?= .venv
 UD_EWT ?= ud_ewt
 BIN := $(VENV)/bin
 GPU_TESTS := tests/conformance tests/optimizers/test_fused.py tests/optimizers/test_stock.py \
-	tests/frameworks/torch/test_precision.py
+	tests/frameworks/torch/test_precision.py tests/spacy/test_gpu.py tests/distributed/test_gpu.py
+GPU_PYTEST := $(PYTHON) -m pytest --device gpu --frameworks installed --continue-on-collection-errors
+# These need no package that the frameworks don't bring.
+CORE_TESTS := tests/conformance tests/optimizers tests/registry tests/storage
 
-.PHONY: demo test test-slow test-install test-gpu lint bench
+.PHONY: demo test test-slow test-install test-gpu test-versions lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/thinc-shims demo
@@ -23,9 +26,37 @@ test-install: $(VENV)/.dev $(VENV)/peers
 
 # In the active environment, which must have CuPy, pytest and the GPU builds of your frameworks.
 test-gpu:
-	$(PYTHON) -m pytest --device gpu --frameworks installed $(GPU_TESTS)
-	$(PYTHON) -m benchmarks.training --device gpu
-	$(PYTHON) -m benchmarks.optimizer --device gpu
+	$(MAKE) --keep-going gpu-tests gpu-tf32 gpu-bench
+
+gpu-tests:
+	OMP_NUM_THREADS=1 timeout 300 $(GPU_PYTEST) -n 6 $(GPU_TESTS)
+
+gpu-tf32:
+	NVIDIA_TF32_OVERRIDE=1 timeout 60 $(GPU_PYTEST) tests/conformance/test_gpu_tools.py -k export
+
+gpu-bench:
+	timeout 110 $(PYTHON) -m benchmarks.gpu
+
+# The core suite in two throwaway environments, which download some 10 GB.
+test-versions:
+	$(MAKE) --keep-going versions-oldest versions-newest
+
+versions-oldest: RESOLVE = --python 3.10 --resolution lowest-direct
+versions-newest: RESOLVE = --python 3.13 --resolution highest
+versions-oldest versions-newest: versions-%: $(VENV)/.uv
+	$(BIN)/uv venv --quiet --clear $(wordlist 1, 2, $(RESOLVE)) $(VENV)/$*
+	@# TensorFlow comes first, or the newest h5py would hold it back.
+	$(BIN)/uv pip install --quiet --python $(VENV)/$* $(wordlist 3, 4, $(RESOLVE)) --only-binary :all: \
+		"tensorflow>=0" --editable ".[torch,tensorflow,jax,paddle]"
+	$(BIN)/uv pip install --quiet --python $(VENV)/$* pytest pytest-xdist hypothesis psutil safetensors
+	$(BIN)/uv pip list --python $(VENV)/$* | grep -E '^(torch|tensorflow|keras|jax|flax|paddlepaddle|thinc|numpy) '
+	OMP_NUM_THREADS=1 $(VENV)/$*/bin/pytest -n 2 --dist loadfile --frameworks installed $(CORE_TESTS) \
+		-W 'error::DeprecationWarning:thinc_shims' -W 'error::FutureWarning:thinc_shims'
+	rm -rf $(VENV)/$*
+
+$(VENV)/.uv: | $(BIN)/python
+	$(BIN)/pip install --quiet uv
+	touch $@
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

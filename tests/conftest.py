@@ -41,7 +41,8 @@ def pytest_configure(config):
     if device := config.getoption("device"):
         os.environ["THINC_SHIMS_TEST_DEVICE"] = device  # For child processes too.
     if device == "gpu":
-        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # The tolerances are those of float32.
+        # The tolerances are those of float32. `make test-gpu` runs the exports with TF32 too.
+        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
         os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 
 

@@ -123,7 +123,7 @@ def aligned_copy(array: Array, dtype: numpy.dtype | None = None) -> Array:
 def is_adoptable(array: Array) -> bool:
     """Tell whether any framework can take over the array's memory without a copy."""
     if not isinstance(array, numpy.ndarray):
-        return bool(array.flags.c_contiguous)
+        return array.flags.c_contiguous and array.data.ptr % ALIGNMENT == 0
     return array.flags.carray and address_of(array) % ALIGNMENT == 0
 
 
@@ -144,12 +144,44 @@ def exact_range(dtype: numpy.dtype) -> tuple[int, int]:
     return int(numpy.iinfo(dtype).min), int(numpy.iinfo(dtype).max)
 
 
+def value_range(array: Array) -> list[int]:
+    """Return the least and the greatest of some integers, with one wait for a GPU."""
+    return list(map(int, on_host([array.min(), array.max()])))
+
+
+def on_host(arrays: Sequence[Array]) -> list[numpy.ndarray]:
+    """Bring small arrays to the host, with one wait for each GPU."""
+    downloads = list(map(devices.Download, arrays))
+    return [each.read() for each in reversed(downloads)][::-1]
+
+
+def are_finite(arrays: Sequence[Array]) -> list[bool]:
+    """Tell for each array whether it holds no NaN and no infinity."""
+    answers = []
+    for array in arrays:
+        with devices.selected(devices.device_of(array)):
+            answers.append(module_of(array).isfinite(array).all())
+    return list(map(bool, on_host(answers)))
+
+
+def all_finite(arrays: Sequence[Array]) -> Array:
+    """Do as `are_finite` for small arrays together, and leave the answer on their device."""
+    floats = [x.ravel() for x in arrays if is_float(x.dtype) or x.dtype.kind == "c"]
+    if len(places := set(map(devices.device_of, floats))) != 1:
+        return numpy.bool_(all(are_finite(floats)))
+    with devices.selected(*places):
+        xp = module_of(floats[0])
+        wide = [x.astype(FLOAT32) if x.itemsize < FLOAT32.itemsize else x for x in floats]
+        return xp.isfinite(xp.concatenate(wide) if wide[1:] else wide[0]).all()
+
+
 def check_integers(array: Array, dtype: numpy.dtype, name: str) -> None:
     """Refuse integers that would change if they were converted to `dtype`."""
     if array.dtype.kind not in "iu" or array.dtype == dtype or dtype.kind == "b" or not array.size:
         return
-    low, high = exact_range(dtype)
-    least, most = int(array.min()), int(array.max())
+    (low, high), (least, most) = exact_range(dtype), exact_range(array.dtype)
+    if least < low or most > high:
+        least, most = value_range(array)
     if least < low or most > high:
         raise ShimError(
             f"{name} holds integers from {least} to {most}, but the model takes it as {dtype}, "

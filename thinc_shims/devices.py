@@ -1,8 +1,10 @@
 """CuPy's side of a GPU. A device is the number of a GPU, or None for the CPU."""
 
+import collections
 import contextlib
 import importlib.util
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy
 
@@ -10,6 +12,8 @@ from .errors import MissingFrameworkError
 from .private_api import PrivateName
 
 Device = int | None
+
+_ON_HOST = (numpy.ndarray, numpy.generic)
 
 HAS_CUPY = importlib.util.find_spec("cupy") is not None
 
@@ -25,7 +29,7 @@ def cupy() -> Any:
 
 
 def device_of(array: Any) -> Device:
-    return None if isinstance(array, numpy.ndarray) else array.device.id
+    return None if isinstance(array, _ON_HOST) else array.device.id
 
 
 def current_gpu() -> int:
@@ -57,6 +61,44 @@ def stream(device: int) -> Any:
 def synchronize(device: int) -> None:
     """Wait for the streams of every framework."""
     cupy().cuda.Device(device).synchronize()
+
+
+class Download:
+    """A small array on its way to the host, for which nothing waits until it is read."""
+
+    # These keep their pinned memory, which CuPy would hand out again while it is being written.
+    _running: ClassVar[collections.deque["Download"]] = collections.deque()
+
+    def __init__(self, array: Any) -> None:
+        self._array, self._event = array, None
+        if isinstance(array, (*_ON_HOST, bool)):
+            return
+        flat = array.ravel()
+        pinned = importlib.import_module("cupyx").empty_pinned(flat.shape, flat.dtype)
+        with selected(array.device.id):
+            flat.get(out=pinned, blocking=False)
+            self._array, self._event = pinned.reshape(array.shape), stream(array.device.id).record()
+        take_while(lambda each: each.is_done, self._running)
+        self._running.append(self)
+
+    @property
+    def is_done(self) -> bool:
+        return self._event is None or self._event.done
+
+    def read(self) -> Any:
+        if self._event is not None and not self._event.done:
+            self._event.synchronize()
+        return self._array
+
+
+def take_while(test: Callable[[Any], bool], queue: collections.deque) -> list[Any]:
+    """Remove the first items that pass a test from a queue, which threads may share."""
+    taken = []
+    with contextlib.suppress(IndexError):
+        while test(item := queue.popleft()):
+            taken.append(item)
+        queue.appendleft(item)
+    return taken
 
 
 _RANDOM_STATES = PrivateName(

@@ -83,6 +83,9 @@ class Framework:
     control_flow_errors: tuple[ClassName, ...] = ()
     """The exceptions that it raises to steer a program, and catches by their type."""
 
+    bad_input_texts: tuple[str, ...] = ()
+    """How it says, in one of those exceptions, that an operator has refused its input."""
+
     out_of_memory_texts: tuple[str, ...] = ()
     """How it says that memory has run out, in errors whose type doesn't tell."""
 
@@ -191,7 +194,9 @@ def passes_through(error: BaseException) -> bool:
     """
     bases = set(class_names(type(error)))
     return is_out_of_memory(error) or any(
-        bases.intersection(framework.control_flow_errors) for framework in imported_frameworks()
+        bases.intersection(each.control_flow_errors)
+        and not any(text in str(error) for text in each.bad_input_texts)
+        for each in imported_frameworks()
     )
 
 

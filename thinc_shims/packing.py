@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 MAX_PACKED = 2**14
@@ -35,3 +35,22 @@ class Packing:
     def merged(self, packed: Sequence[Any], others: Sequence[Any]) -> list[Any]:
         """List something for each array in order, from the packed ones' and the others'."""
         return list(map([*packed, *others].__getitem__, self._order))
+
+
+def read_together(
+    tensors: Sequence[Any], kind_of: Callable[[Any], Hashable], read: Callable[[list[Any]], Any]
+) -> list[Any]:
+    """Copy some tensors to arrays, in one hand-over for those of each kind.
+
+    `read` joins tensors of one kind, and returns their elements as one flat array.
+    """
+    kinds: dict[Hashable, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        kinds.setdefault(kind_of(tensor), []).append(index)
+    arrays: list[Any] = [None] * len(tensors)
+    for indices in kinds.values():
+        flat, start = read([tensors[index] for index in indices]), 0
+        for index in indices:
+            size = math.prod(shape := tuple(tensors[index].shape))
+            arrays[index], start = flat[start : start + size].reshape(shape), start + size
+    return arrays

@@ -33,7 +33,7 @@ class RowGradient:
         if len(rows) < len(self.rows):
             is_repeat = xp.ones(len(self.rows), bool)
             is_repeat[firsts] = False
-            _add_rows(values, places[is_repeat], self.values[is_repeat])
+            add_rows(values, places[is_repeat], self.values[is_repeat])
         return RowGradient(rows, values, self.shape, True)
 
     def dense(self) -> Array:
@@ -64,7 +64,8 @@ def as_rows(array: Array, shape: Sequence[int]) -> Array:
     return array.reshape(-1, math.prod(shape[1:]))
 
 
-def _add_rows(total: Array, rows: Array, values: Array) -> None:
+def add_rows(total: Array, rows: Array, values: Array) -> None:
+    """Add values to some rows of a C-contiguous array. A row may be listed several times."""
     # `add.at` is many times as quick on one axis as on two.
     xp, width = module_of(total), math.prod(total.shape[1:])
     places = (rows[:, None] * width + xp.arange(width)).ravel()

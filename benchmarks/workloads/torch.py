@@ -42,7 +42,7 @@ def native_step(module: nn.Module, X: Any) -> Step:
     optimizer = torch.optim.AdamW(weights, RATE, weight_decay=DECAY, fused=True)
 
     def step() -> None:
-        Y = module(feed().requires_grad_())
+        Y = module(feed().requires_grad_(X.dtype.kind == "f"))
         Y.backward(Y.detach() - 1)
         nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
         optimizer.step()

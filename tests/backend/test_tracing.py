@@ -81,6 +81,14 @@ def test_no_memory_and_control_flow_are_no_reasons_to_run_eagerly(name, error):
     fail_each_call_in_turn(name, fail, type(error))
 
 
+def test_a_shape_that_onednn_refuses_is_bad_input():
+    def convolve(x):
+        raise tf.errors.AbortedError(None, None, "Operation received an exception:Status: 2")
+
+    with pytest.raises(ts.ShimError, match="Check that it takes these shapes"):
+        MODELS["tf.Module"](convolve).predict(X)
+
+
 @pytest.mark.parametrize("name", ["tf.Module", "keras"])
 def test_a_dropped_model_and_its_copy_free_their_graphs(name):
     graphs = weakref.WeakSet()

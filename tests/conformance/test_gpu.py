@@ -136,3 +136,42 @@ def test_a_nan_skips_the_step(kit, cupy):
     with pytest.warns(RuntimeWarning, match="NaN"):
         model.finish_update(optimizer)
     assert same(parameters(model), {"W": W}) and not gradients(model)["W"].any()
+
+
+def test_a_copy_and_a_filled_slot_are_where_they_were_put(kit, cupy):
+    model, slot = on_cpu(kit.Net()), on_cpu(None)
+    for each in (model.copy(), copy.deepcopy(model), slot.from_bytes(model.to_bytes())):
+        assert each.shims[0].backend.gpu_id is None
+    slot = on_cpu(None)
+    slot.to_gpu(0)
+    with use_ops("numpy"):
+        assert slot.from_bytes(model.to_bytes()).shims[0].backend.gpu_id == 0
+
+
+def test_a_native_layer_skips_a_nan_and_warns_later(cupy):
+    model, optimizer = Linear(3, 4).initialize(), thinc_shims.Adam(0.1)
+    before = parameters(model)
+    with pytest.warns(RuntimeWarning, match="NaN"):
+        model.begin_update(cupy.asarray(X))[1](cupy.asarray(DY) * numpy.nan)
+        model.finish_update(optimizer)
+        assert same(parameters(model), before)
+        train(model, optimizer, 1, cupy.asarray(X))
+    assert all(numpy.isfinite(each).all() for each in parameters(model).values())
+
+
+def test_an_lstm_keeps_its_weights_in_one_buffer(cupy):
+    torch = pytest.importorskip("torch")
+    model, optimizer = wrap(lstm := torch.nn.LSTM(4, 3)), Adam(0.1)
+    lstm.flatten_parameters()
+
+    def buffers():
+        return len({each.untyped_storage().data_ptr() for each in lstm.parameters()})
+
+    backprops = [model.begin_update(cupy.asarray(X))[1] for _ in range(2)]
+    for backprop in backprops:  # The first step comes while the second backprop is pending.
+        backprop((cupy.asarray(DY), None))
+        model.finish_update(optimizer)
+        assert buffers() == 1
+    with model.use_params(optimizer.averages):
+        assert buffers() == 1
+    assert buffers() == 1 and model.from_bytes(model.to_bytes()) and buffers() == 1

@@ -92,7 +92,39 @@ def test_a_pylayer_runs_on_cupy(cupy):
 
 def test_a_model_on_the_gpu_exports(cupy, tmp_path):
     runtime, torch = pytest.importorskip("onnxruntime"), pytest.importorskip("torch")
+    pytest.importorskip("onnxscript")
     model = thinc.chain(ts.wrap(torch.nn.Linear(4, 5)), thinc.Softmax(3))
     ts.export(model.initialize(cupy.asarray(X)), tmp_path / "model.onnx", cupy.asarray(X))
     (Y,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"input": random(7, 4)})
     close(Y, model.predict(cupy.asarray(random(7, 4))).get())
+
+
+def test_an_export_is_checked_without_tf32_and_inside_its_tables(cupy, tmp_path):
+    torch, _ = pytest.importorskip("torch"), pytest.importorskip("onnxscript")
+
+    class Positioned(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.positions, self.conv = torch.nn.Embedding(32, 64), torch.nn.Conv1d(64, 64, 3)
+
+        def forward(self, x):
+            positions = self.positions(torch.arange(x.shape[1], device=x.device))
+            return self.conv((x + positions).mT)
+
+    model, batch = ts.wrap(Positioned()), cupy.asarray(random(2, 16, 64))
+    ts.export(model, tmp_path / "model.onnx", batch)
+    assert torch.backends.cudnn.allow_tf32 and model.predict(batch).shape == (2, 64, 14)
+
+
+def test_a_hosted_model_is_not_autocast_and_has_its_ops_in_the_backward_pass(cupy):
+    torch, seen = pytest.importorskip("torch"), []
+
+    def forward(model, X, is_train):
+        seen.append(torch.is_autocast_enabled("cuda"))
+        return X, lambda dY: seen.append(thinc.get_current_ops().name) or dY
+
+    hosted = ts.as_torch(thinc.Model("probe", forward))
+    with torch.autocast("cuda"):
+        y = hosted(torch.ones(2, 4, device="cuda", requires_grad=True))
+    y.sum().backward()
+    assert seen == [False, "cupy"]

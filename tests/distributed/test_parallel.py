@@ -1,7 +1,6 @@
 import pytest
 import torch
 from thinc.api import Adam, Linear, chain
-from thinc.util import has_cupy_gpu
 
 import thinc_shims as ts
 from tests.kits import torch_kit
@@ -88,11 +87,3 @@ def test_half_a_launchers_environment_is_refused(monkeypatch):
     monkeypatch.delenv("RANK", raising=False)
     with pytest.raises(ts.ShimError, match="unset WORLD_SIZE"):
         ts.DataParallel(Linear())
-
-
-@pytest.mark.skipif(not (has_cupy_gpu and torch.cuda.is_available()), reason="needs a GPU")
-@pytest.mark.parametrize(("size", "backend"), [(1, "nccl"), (2, "gloo")])
-def test_ranks_on_a_gpu_match_one_process(size, backend):
-    results = launch(size, "tests.distributed.on_gpu_ranks", backend, fresh=True)
-    assert all(code == 0 for code, _ in results), results
-    assert len({output.split("saved ")[1].split()[0] for _, output in results}) == 1

@@ -73,8 +73,8 @@ def spectrogram(x):
 def rearranged(x):
     y = paddle.roll(paddle.repeat_interleave(x, 2, axis=-1), [1, -3], [2, 3])
     y = paddle.nn.functional.channel_shuffle(y, 2)
-    y = paddle.repeat_interleave(y, paddle.to_tensor([2, 0, 1, 1]), axis=1)
-    return paddle.nn.functional.pixel_shuffle(y, 2)
+    uneven = paddle.repeat_interleave(y, paddle.to_tensor([2, 0, 1, 1]), axis=1)
+    return paddle.nn.functional.pixel_shuffle(y, 2), uneven
 
 
 def grouped():

@@ -72,4 +72,4 @@ def test_in_onnxruntime():
     run = Runner(model_of(helper.make_graph([node], "zeros", [shape], [zeros])).SerializeToString())
     beyond_any_address = numpy.array([2**58])
     with pytest.raises(MemoryError):
-        compare(run, [[beyond_any_address]], [[floats(1, 1)]], 1e-4)
+        compare(run, [[beyond_any_address]], [[floats(1, 1)]], 1e-4, [])

@@ -68,6 +68,9 @@ class Internals(ABC):
     takes_strings: ClassVar[bool] = False
     """Whether the framework has tensors of strings."""
 
+    is_exact_on_trial: ClassVar[bool] = False
+    """Whether `on_trial` keeps a GPU from rounding float32 operands to TF32."""
+
     @property
     @abstractmethod
     def backend(self) -> Backend:
@@ -101,6 +104,14 @@ class Internals(ABC):
     def vjp(self, inputs: ArgsKwargs, training: bool) -> tuple[Any, VjpFunction]:
         """Run the model, and return its outputs and the function that backpropagates to it."""
 
+    def hand_over(self) -> None:
+        """Make it safe for the framework and CuPy to use each other's memory within a step."""
+        self.backend.fence()
+
+    def on_trial(self) -> contextlib.AbstractContextManager[Any]:
+        """Prepare a GPU for runs on inputs of our own making, whose results may be compared."""
+        return UNCHANGED_MODES
+
     def adapts_to(self, error: BaseException) -> bool:
         """Take note of why `vjp` failed, and tell whether it may now succeed."""
         return False
@@ -127,6 +138,12 @@ class Internals(ABC):
 
     def read_all(self, handles: Sequence[Any]) -> list[Array]:
         return list(map(self.backend.read, handles))
+
+    def copy_all(self, handles: Sequence[Any]) -> list[Array]:
+        return [array.copy() for array in self.read_all(handles)]
+
+    def compact(self) -> None:  # noqa: B027
+        """Lay out weights that were given other memory as the framework's kernels want them."""
 
     def write_all(self, handles: Sequence[Any], arrays: Sequence[Array]) -> None:
         write = self.backend.write

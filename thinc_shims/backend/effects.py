@@ -1,11 +1,10 @@
 """Running a model, and undoing what the run did to its variables."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from thinc_shims.arrays import FLOAT32, Array, aligned_copy, is_float, module_of, on
-from thinc_shims.devices import device_of
+from thinc_shims.arrays import Array, aligned_copy, is_float, module_of, on
 
 from .contract import Backend, Kind, Variable
 
@@ -68,18 +67,6 @@ def undone(backend: Backend, select: Selector = is_statistic) -> Iterator[list[s
         yield changed
     finally:
         changed += restore(backend, saved)
-
-
-def are_finite(arrays: Sequence[Array]) -> bool:
-    """Check all arrays at once, since on a GPU the host waits for each answer.
-
-    The answer is False for arrays on several devices.
-    """
-    floats = [x.ravel().astype(FLOAT32, copy=False) for x in arrays if is_float(x.dtype)]
-    if len(set(map(device_of, floats))) != 1:
-        return not floats
-    xp = module_of(floats[0])
-    return bool(xp.isfinite(xp.concatenate(floats)).all())
 
 
 def _became_non_finite(now: Array, before: Array) -> bool:

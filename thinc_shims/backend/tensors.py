@@ -8,7 +8,7 @@ import numpy
 from thinc.types import ArgsKwargs
 from thinc.util import is_xp_array
 
-from thinc_shims import pytree, strings, values
+from thinc_shims import devices, pytree, strings, values
 from thinc_shims.arrays import (
     FLOAT32,
     Array,
@@ -75,6 +75,9 @@ def copied_tensors(backend: Backend, obj: Any) -> Any:
 
 
 def full(backend: Backend, shape: Any, value: int, dtype: numpy.dtype = FLOAT32) -> Any:
+    if devices.HAS_CUPY and dtype != strings.STRING and (gpu_id := backend.gpu_id) is not None:
+        with devices.selected(gpu_id):
+            return backend.to_tensor(devices.cupy().full(tuple(shape), value, dtype))
     return backend.to_tensor(aligned_copy(strings.filled(shape, value, dtype)))
 
 

@@ -13,19 +13,17 @@ import numpy
 import xxhash
 from thinc.model import Model
 
-from thinc_shims.arrays import FLOAT32, Array, is_float, module_of, on
+from thinc_shims.arrays import FLOAT32, Array, are_finite, module_of, on, on_host
 from thinc_shims.errors import ShimError
 from thinc_shims.optimizers.step import squared_norm
 from thinc_shims.shims.weights import SAVED
 from thinc_shims.tree import Weight, hidden_weights, named_weights
 
-from .buckets import GradientBuckets, as_bytes, broadcast
+from .buckets import GradientBuckets, broadcast
+from .buffers import UNCHANGED, AgreedBuffers
 
 _ACTIONS = ("starting, or initializing the model", "finishing an update", "clipping gradients")
 _START, _STEP, _CLIP = range(3)
-
-# How good a rank's value of a buffer is. The first rank with the best one gives it to all.
-_NON_FINITE, _UNCHANGED, _CHANGED = range(3)
 
 _CHECK_EVERY = 100
 _SAMPLES = 16
@@ -40,7 +38,7 @@ class Replicas:
         self._layout: list[tuple[Any, ...]] = []
         self._digest = 0
         self._buckets: GradientBuckets | None = None
-        self._agreed: dict[str, Array] = {}
+        self._agreed = AgreedBuffers([])
         self._steps = 0
         self._was_early = False
 
@@ -61,7 +59,8 @@ class Replicas:
         trainable = [x for x in tensors if x.kind == "trainable" and x.value.dtype.kind != "c"]
         buffers = [x for x in tensors if x.kind == "buffer"]
         gradients = [tensor.gradient() for tensor in trainable]
-        own = numpy.array([x is not None for x in gradients] + self._grades(buffers), "uint8")
+        own_grades = self._agreed.grades([buffer.value for buffer in buffers])
+        own = numpy.array([x is not None for x in gradients] + own_grades, "uint8")
         digests, news = self._meet(_CLIP if is_early else _STEP, _digest(own.tobytes()), is_new)
         was_early, self._was_early = self._was_early, is_early
         flags = own[None] if len(set(digests)) == 1 else self.group.gather(own)
@@ -98,7 +97,7 @@ class Replicas:
         ]
         if layout == self._layout:
             return tensors, False
-        self._layout, self._buckets, self._agreed = layout, None, {}
+        self._layout, self._buckets, self._agreed = layout, None, AgreedBuffers([])
         self._digest = _digest(repr(self._described()).encode())
         return tensors, True
 
@@ -133,34 +132,21 @@ class Replicas:
         self._steps = 0
 
     def _remember(self, buffers: Sequence[Weight]) -> None:
-        for buffer in buffers:
-            self._agreed[buffer.path] = as_bytes(buffer.read()).copy()
-
-    def _grades(self, buffers: Sequence[Weight]) -> list[int]:
-        def grade(value: Array, agreed: Array | None) -> int:
-            xp = module_of(value)
-            if agreed is None or xp.array_equal(as_bytes(value), agreed):
-                return _UNCHANGED
-            return (
-                _NON_FINITE if is_float(value.dtype) and not xp.isfinite(value).all() else _CHANGED
-            )
-
-        return [grade(buffer.value, self._agreed.get(buffer.path)) for buffer in buffers]
+        self._agreed = AgreedBuffers([buffer.read() for buffer in buffers])
 
     def _share_buffers(self, buffers: Sequence[Weight], grades: numpy.ndarray) -> None:
-        sources = numpy.where((grades != _UNCHANGED).any(0), grades.argmax(0), -1).tolist()
+        sources = numpy.where((grades != UNCHANGED).any(0), grades.argmax(0), -1).tolist()
         for source in sorted(set(sources) - {-1}):
             chosen = [x for x, each in zip(buffers, sources, strict=True) if each == source]
             broadcast(self.group, chosen, source)
-            self._remember(chosen)
+        if set(sources) - {-1}:
+            self._remember(buffers)
 
     def _check_equal(self, weights: Sequence[Weight]) -> None:
         samples = numpy.zeros((len(weights) + 1, _SAMPLES), FLOAT32)
-        for row, tensor in zip(samples, weights, strict=False):
-            if tensor.value.size:
-                places = numpy.linspace(0, tensor.value.size - 1, _SAMPLES).astype(int)
-                xp = module_of(tensor.value)
-                row[:] = on(numpy, tensor.value.take(on(xp, places))).real
+        taken = {index: _sample(x.value) for index, x in enumerate(weights) if x.value.size}
+        for index, values in zip(taken, on_host(list(taken.values())), strict=True):
+            samples[index] = values.real
         rows = self.group.gather(samples)
         # They needn't be equal, because unlike processors may round the step differently.
         apart = ~numpy.isclose(rows, rows[0], rtol=1e-4, atol=1e-5, equal_nan=True).all(2)
@@ -182,6 +168,11 @@ def _all_weights(models: Mapping[str, Model]) -> list[Weight]:
     return list(found.values())
 
 
+def _sample(array: Array) -> Array:
+    places = numpy.linspace(0, array.size - 1, _SAMPLES).astype(int)
+    return array.take(on(module_of(array), places))
+
+
 def _digest(data: bytes) -> int:
     return xxhash.xxh3_64_intdigest(data) >> 1
 
@@ -192,8 +183,7 @@ def _skip_if_non_finite(natives: Sequence[Weight]) -> bool:
     Our shims refuse such a step themselves. Thinc's layers and shims would take one rank's NaN to
     all.
     """
-    gradients: list[Array] = [tensor.gradient() for tensor in natives]
-    finite = [module_of(gradient).isfinite(gradient).all() for gradient in gradients]
+    finite = are_finite([tensor.gradient() for tensor in natives])
     if all(finite):
         return False
     for tensor in natives:

@@ -58,6 +58,8 @@ def _float_types(call: ModelCall, outputs: Any) -> set[numpy.dtype]:
     """Find the types that a model computes in, from its outputs and its weights."""
     backend, weights = call.shim.backend, call.shim.weights
     found = {backend.to_array(each).dtype for each in pytree.leaves(outputs, backend.is_tensor)}
+    if backend.gpu_id is not None and not weights.internals.is_exact_on_trial:
+        found.add(numpy.dtype("float16"))  # TF32 has as many digits.
     if not exporter_of(call).widens_weights:
         found.update(weights.read(slot).dtype for slot in weights.of_kind(*PARAMETERS))
     return found

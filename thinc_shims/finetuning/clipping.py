@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from thinc.model import Model
 
 from thinc_shims import tree
-from thinc_shims.arrays import Array, module_of
+from thinc_shims.arrays import Array, are_finite
 from thinc_shims.distributed.parallel import average_gradients
 from thinc_shims.errors import UNCHANGED, ShimError
 from thinc_shims.hosting.ownership import refuse_hosted
@@ -53,7 +53,8 @@ def _skip_update(gradients: dict[Weight, Array]) -> None:
 
     These refuse their step themselves, and lower their loss scale if they have one.
     """
-    bad = [x for x, values in gradients.items() if not module_of(values).isfinite(values).all()]
+    finite = are_finite(list(gradients.values()))
+    bad = [x for x, is_finite in zip(gradients, finite, strict=True) if not is_finite]
     refusing = {weight.group for weight in bad if weight.refuses_non_finite}
     for weight in gradients:
         if weight.group not in refusing:

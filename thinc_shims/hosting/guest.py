@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy
+from thinc.backends import use_ops
 from thinc.model import Model
 from thinc.types import ArgsKwargs, Padded, Ragged
 from thinc.util import is_xp_array
@@ -193,6 +194,13 @@ class Guest:
         finally:
             EVALUATING.reset(token)
 
+    def with_ops(self) -> contextlib.AbstractContextManager[Any]:
+        """Make a GPU model's ops the current ones, which a host's own threads don't inherit.
+
+        Under `set_gpu_allocator("pytorch")`, CuPy would otherwise be given the host's memory.
+        """
+        return use_ops("cupy") if self.model.ops.name == "cupy" else _AS_IT_IS
+
     def forward(
         self,
         call: HostCall,
@@ -207,7 +215,7 @@ class Guest:
         pass_id: From a host that may recompute this pass.
         """
         ownership, evaluating = self.ownership, wanted is not None and not call.training
-        with guarded():
+        with guarded(), self.with_ops():
             if ownership is not None and ownership.holds and (call.training or evaluating):
                 ownership.hold_modes()
             with self.running(evaluating):
@@ -232,9 +240,10 @@ class Guest:
         return self.shapes.of(inputs, functools.partial(self._try, call))
 
     def _try(self, call: HostCall, arrays: list[Array]) -> tuple[list[Array], TreeDef]:
-        with self.running(False), contextlib.ExitStack() as stack:
+        with self.with_ops(), self.running(False), contextlib.ExitStack() as stack:
             for shim in self.shims:
                 stack.enter_context(undone(shim.weights.backend))
+                stack.enter_context(shim.weights.internals.on_trial())
             try:
                 Y = self.model.predict(call.unflatten(arrays, self.model.ops.xp))
             except Exception as error:
@@ -344,7 +353,8 @@ class GuestPass:
     def zeros(self, index: int) -> Array:
         """Make a gradient of zeros, for a host that must have one for an array that has none."""
         shape, dtype = self._given[index] or ((), FLOAT32)
-        return numpy.zeros(shape, dtype)
+        with self.guest.with_ops():
+            return self.guest.model.ops.xp.zeros(shape, dtype)
 
     def take_promised(self, promised: OutputSpecs) -> list[Array]:
         """Take the outputs, which must be those that the host's graph was built for."""
@@ -355,6 +365,10 @@ class GuestPass:
 
         again: The host may call this once more.
         """
+        with self.guest.with_ops():
+            return self._backward(gradients, again)
+
+    def _backward(self, gradients: Sequence[Array | None], again: bool) -> list[Any]:
         guest, size = self.guest, self.call.size
         assert self.backprop is not None
         with guarded():

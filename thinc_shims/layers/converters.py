@@ -41,7 +41,7 @@ def arrays_of(weights: Weights, xp: Any, obj: Any) -> Any:
         return pytree.map_leaves(lambda x: convert(x) if backend.is_tensor(x) else x, obj)
     array = weights.internals.copy_out(obj) if xp is numpy else for_thinc(backend.to_array(obj), xp)
     if weights.needs_fence:
-        backend.fence()
+        weights.internals.hand_over()
     return array
 
 

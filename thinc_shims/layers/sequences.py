@@ -21,10 +21,10 @@ from . import wrapper
 from .length_groups import costs, length_groups
 from .padding import (
     MIN_LENGTH,
+    Batch,
     Padding,
     check_items,
     check_length,
-    in_form_of,
     items_of,
     padded_length,
 )
@@ -93,7 +93,7 @@ def _check_padding(model: Model, item: Array) -> None:
         return
     # The second item is just long enough to fall into another bucket.
     steps = min(MIN_LENGTH + 1, model.attrs["max_length"].obj or MIN_LENGTH + 1)
-    short, long = item[:3], item[model.ops.xp.arange(steps) % len(item)]
+    short, long = item[:3], item[module_of(item).arange(steps) % len(item)]
     try:
         with shim.initializing():
             alone, padded = model.predict([short])[0], model.predict([short, long])[0]
@@ -104,7 +104,7 @@ def _check_padding(model: Model, item: Array) -> None:
             f"{shim.label}: the output's width follows the length. For one number at each step, "
             "return (batch, steps, 1)."
         )
-    if abs(alone - padded).max(initial=0) > 0.02 * abs(alone).max(initial=0):
+    if alone.size and abs(alone - padded).max() > 0.02 * abs(alone).max():
         warnings.warn(
             f"{shim.label}: an item's output changes with the other items in its batch. Pass the "
             "mask to each layer that mixes steps, and zero the padding before a convolution.",
@@ -113,13 +113,12 @@ def _check_padding(model: Model, item: Array) -> None:
 
 
 def forward(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
-    if getattr(model.attrs.get("group_by_length"), "obj", False):
-        with ErrorContext(wrapper.shim_of(model)):
-            items = items_of(X, "X")
-            groups = _groups(model, items, is_train)
-        if len(groups) > 1:
-            return _forward_groups(model, X, items, groups, is_train)
-    return _forward_padded(model, X, is_train)
+    with ErrorContext(wrapper.shim_of(model)):
+        batch, is_grouped = Batch(X, "X"), getattr(model.attrs.get("group_by_length"), "obj", False)
+        groups = _groups(model, batch.items, is_train) if is_grouped else []
+    if len(groups) > 1:
+        return _forward_groups(model, batch, groups, is_train)
+    return _forward_padded(model, batch, is_train)
 
 
 def _groups(model: Model, items: list[Array], is_train: bool) -> list[list[int]]:
@@ -142,12 +141,14 @@ def _groups(model: Model, items: list[Array], is_train: bool) -> list[list[int]]
 
 
 def _forward_groups(
-    model: Model, X: Any, items: list[Array], groups: list[list[int]], is_train: bool
+    model: Model, batch: Batch, groups: list[list[int]], is_train: bool
 ) -> tuple[Any, Callable]:
+    X, items = batch.given, batch.items
     shim, lengths = wrapper.shim_of(model), [len(item) for item in items]
     with ErrorContext(shim):
         check_items(items, lengths, "X", items[groups[0][0]].shape[1:])
-    results = [_forward_padded(model, [items[i] for i in group], is_train) for group in groups]
+    parts = [Batch([items[index] for index in group], "X") for group in groups]
+    results = [_forward_padded(model, part, is_train) for part in parts]
     backprops, is_pooled = [backprop for _, backprop in results], is_xp_array(results[0][0])
 
     def ordered(parts: Iterable[Any]) -> list[Array]:
@@ -166,16 +167,16 @@ def _forward_groups(
             if is_pooled:
                 _check_pooled(dY, (len(items), *features))
             else:
-                check_items(dY := items_of(dY, "dY"), lengths, "dY", features)
+                check_items(dY := Batch(dY, "dY", batch).items, lengths, "dY", features)
         # The model's own losses, such as Keras's regularizers, count once for the whole batch.
         counts = [sum(lengths[index] > 0 for index in group) for group in groups]
         dXs = [
             each(dY[group] if is_pooled else [dY[i] for i in group], count / sum(counts))
             for each, group, count in zip(backprops, groups, counts, strict=True)
         ]
-        return in_form_of(X, ordered(dXs))
+        return batch.of_items(ordered(dXs))
 
-    return module_of(Ys[0]).stack(Ys) if is_pooled else in_form_of(X, Ys), backprop
+    return module_of(Ys[0]).stack(Ys) if is_pooled else batch.of_items(Ys), backprop
 
 
 def _check_pooled(dY: Any, shape: tuple[int, ...]) -> None:
@@ -183,13 +184,12 @@ def _check_pooled(dY: Any, shape: tuple[int, ...]) -> None:
         raise ShimError(f"dY must be an array of shape {shape}, not {found}.")
 
 
-def _forward_padded(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable]:
+def _forward_padded(model: Model, batch: Batch, is_train: bool) -> tuple[Any, Callable]:
     """Run the model once. The backprop also takes this call's share of the whole batch."""
-    shim = wrapper.shim_of(model)
+    shim, X, items = wrapper.shim_of(model), batch.given, batch.items
     backend, is_fixed = shim.backend, settings_of(shim).stop_gradient
     is_train = is_train and not is_fixed
     with ErrorContext(shim):
-        items = items_of(X, "X")
         if not items:
             return _forward_nothing(model, X)
         if not any(map(len, items)) and model.has_dim("nI"):
@@ -199,7 +199,7 @@ def _forward_padded(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable
         bucket_rows = bucket_steps and not (
             is_train and (backend.is_lazy() or shim.weights.statistics)
         )
-        padding = Padding(X, items, bucket_rows, bucket_steps, model.attrs["max_length"].obj)
+        padding = Padding(batch, bucket_rows, bucket_steps, model.attrs["max_length"].obj)
         marker = {MASKED: True} if backend.passes_masks else {}
         inputs = ArgsKwargs((padding.pad(items, "X"), padding.mask), marker)
         # Without any steps, the model runs only to show the shape of its output.
@@ -217,7 +217,7 @@ def _forward_padded(model: Model, X: Any, is_train: bool) -> tuple[Any, Callable
             return padding.unpad(model.ops.alloc(padded_shape))
         with ErrorContext(shim):
             if not is_pooled:
-                gradient = padding.pad(items_of(dY, "dY"), "dY", shape[2:])
+                gradient = padding.pad(Batch(dY, "dY", batch).items, "dY", shape[2:])
             else:
                 _check_pooled(dY, (len(padding.lengths), shape[1]))
                 gradient = padding.to_rows(dY)

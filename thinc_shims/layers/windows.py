@@ -1,14 +1,18 @@
 """Running a sequence layer over documents of any length, in bounded memory."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy
 from thinc.model import Model
 from thinc.types import Unserializable
 from thinc.util import is_xp_array
 
-from thinc_shims.arrays import Array
+from thinc_shims.arrays import Array, on
 from thinc_shims.errors import ShimError
+from thinc_shims.row_gradient import add_rows
+
+from .padding import split_rows
 
 # Inference runs on about this many padded tokens at once. More gains nothing on a CPU.
 BUDGET = 4096
@@ -85,37 +89,63 @@ def _groups(windows: list[Window]) -> Iterator[list[Window]]:
         windows = windows[count:]
 
 
+def kept_rows(windows: Sequence[Window], margins: tuple[int, int] = (0, 0)) -> numpy.ndarray:
+    """Find the rows that are kept, among those of all these windows in a row.
+
+    `margins` are the numbers of further rows before and after each window.
+    """
+    sizes = numpy.array([w.stop - w.start + sum(margins) for w in windows])
+    shifts = sizes.cumsum() - sizes + margins[0] - [w.start for w in windows]
+    return _ranges([w.first for w in windows] + shifts, [w.last - w.first for w in windows])
+
+
+def _ranges(starts: Any, sizes: Any) -> numpy.ndarray:
+    """Join the ranges that have these starts and sizes."""
+    ends = numpy.cumsum(sizes)
+    return numpy.arange(ends[-1]) + numpy.repeat(starts - (ends - sizes), sizes)
+
+
 def forward(model: Model, Xs: list[Array], is_train: bool) -> tuple[list[Array], Callable]:
+    """Run on all windows. Rows move in whole batches, since on a GPU each move is a launch."""
     ops, layer, width = model.ops, model.layers[0], model.get_dim("nO")
-    size, context, _ = model.attrs["settings"].obj
-    windows = list(cut_windows(map(len, Xs), size, 2 * context))
-    Ys = [ops.alloc2f(len(X), width) for X in Xs]
+    size, context, may_pool = model.attrs["settings"].obj
+    lengths, shapes = list(map(len, Xs)), [X.shape for X in Xs]
+    windows, offsets = list(cut_windows(lengths, size, 2 * context)), numpy.cumsum([0, *lengths])
+    rows = ops.alloc2f(sum(lengths), width)
     backprop_windows, is_pooled = None, False
     # Training is one call, because statistics and regularizers count once for each.
     for group in filter(None, [windows] if is_train else _groups(windows)):
         outputs, backprop_windows = layer([Xs[w.doc][w.start : w.stop] for w in group], is_train)
-        is_pooled = is_xp_array(outputs)
-        if is_pooled and not model.attrs["settings"].obj.may_pool:
+        is_pooled, counts = is_xp_array(outputs), [w.last - w.first for w in group]
+        if is_pooled and not may_pool:
             raise ShimError(
                 f"Layer {layer.name!r} returned one row for each document. A token encoder must "
                 "return (batch, steps, width)."
             )
-        for w, Y in zip(group, outputs, strict=True):
-            Ys[w.doc][w.first : w.last] = (
-                Y if is_pooled else Y[w.first - w.start : w.last - w.start]
-            )
-    shapes = [X.shape for X in Xs]
+        sources = numpy.arange(len(group)).repeat(counts) if is_pooled else kept_rows(group)
+        targets = _ranges([offsets[w.doc] + w.first for w in group], counts)
+        joined = outputs if is_pooled else ops.xp.concatenate(outputs)
+        rows[on(ops.xp, targets)] = joined[on(ops.xp, sources)]
 
     def backprop(dYs: list[Array]) -> list[Array]:
-        dXs = [ops.alloc(shape) for shape in shapes]
         if backprop_windows is None:
-            return dXs
-        padded = [ops.alloc2f(w.stop - w.start, width) for w in windows]
-        for w, dY in zip(windows, padded, strict=True):
-            dY[w.first - w.start : w.last - w.start] = dYs[w.doc][w.first : w.last]
-        given = ops.xp.stack([dY.sum(axis=0) for dY in padded]) if is_pooled else padded
-        for w, dX in zip(windows, backprop_windows(given), strict=True):
-            dXs[w.doc][w.start : w.stop] += dX
-        return dXs
+            return [model.ops.alloc(shape) for shape in shapes]
+        xp, sizes = model.ops.xp, [w.stop - w.start for w in windows]
+        if [len(dY) for dY in dYs] != lengths:
+            raise ShimError(f"The gradient must have one row of {width} for each token.")
+        d_rows = xp.concatenate([dY for dY in dYs if len(dY)])
+        if is_pooled:
+            counts = xp.asarray([w.last - w.first for w in windows], "int32")
+            given: Any = model.ops.reduce_sum(model.ops.as_contig(d_rows, "float32"), counts)
+        else:
+            d_outputs = model.ops.alloc2f(sum(sizes), width)
+            d_outputs[on(xp, kept_rows(windows))] = d_rows
+            given = split_rows(d_outputs, sizes)
+        d_inputs = xp.concatenate(backprop_windows(given))
+        if len(d_inputs) > sum(lengths):  # Where windows overlap, their gradients add.
+            places = on(xp, _ranges([offsets[w.doc] + w.start for w in windows], sizes))
+            terms, d_inputs = d_inputs, model.ops.alloc((sum(lengths), *d_inputs.shape[1:]))
+            add_rows(d_inputs, places, terms)
+        return split_rows(d_inputs, lengths)
 
-    return Ys, backprop
+    return split_rows(rows, lengths), backprop

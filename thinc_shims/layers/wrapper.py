@@ -6,11 +6,12 @@ import numbers
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from thinc.backends import get_current_ops
 from thinc.model import Model
 from thinc.types import Padded, Ragged
 from thinc.util import is_xp_array
 
-from thinc_shims import _moved, pytree
+from thinc_shims import _moved, devices, pytree
 from thinc_shims.arrays import FLOAT32, is_float, module_of
 from thinc_shims.backend.lookup import framework_of, internals_of
 from thinc_shims.errors import ShimError
@@ -78,6 +79,8 @@ def wrap(
     shim = shim_for(model, mixed_precision, grad_scaler, jit_compile=jit_compile, vmap=vmap)
     if model is not None and not internals_of(shim.backend).is_trainable:
         _refuse(training_options, f"in {shim.backend.name}", "Remove it.")
+    if model is None and get_current_ops().name == "cupy":  # The layer is on the GPU from now on.
+        shim.to_device("gpu", devices.current_gpu())
     shim.retain_graph, shim.strict = retain_graph, strict
     settings_of(shim).stop_gradient = bool(stop_gradient)
     if group:

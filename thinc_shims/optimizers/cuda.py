@@ -1,6 +1,7 @@
 """The two passes of the fused step on a GPU, on CuPy's current stream.
 
-The host waits once between them, to learn whether the gradients are finite.
+For a wrapped model the host waits once between them, to learn whether the gradients are finite.
+Thinc's own layers are stepped tensor by tensor, and there the second pass finds that out itself.
 """
 
 import functools
@@ -15,6 +16,8 @@ from .table import Shared
 
 # These must be as in kernels.cu.
 _BLOCK, _THREADS = 4096, 256
+
+_NULL = numpy.uint64(0)
 
 
 @functools.cache
@@ -32,14 +35,30 @@ class Passes:
 
     def squares(self, penalties: numpy.ndarray) -> list[float]:
         """Return the squared norm of each gradient, with its multiple of the weights added."""
+        return numpy.add.reduceat(self._sums(penalties).get(), self._firsts[:-1]).tolist()
+
+    def _sums(self, penalties: numpy.ndarray) -> Any:
         sums = cupy.empty(self._blocks, numpy.float64)
         # Most steps have no penalty, and a null pointer saves them an upload.
-        given = cupy.asarray(penalties) if penalties.any() else numpy.uint64(0)
-        self._launch("squares", given, sums)
-        return numpy.add.reduceat(sums.get(), self._firsts[:-1]).tolist()
+        self._launch("squares", cupy.asarray(penalties) if penalties.any() else _NULL, sums)
+        return sums
 
-    def update(self, states: numpy.ndarray, settings: numpy.ndarray, shared: Shared) -> None:
-        self._launch("update", *_uploaded(states, settings), *map(numpy.float32, shared))
+    def square(self, penalties: numpy.ndarray) -> Any:
+        """Do as `squares` for the one tensor of a table, and leave the answer on the GPU."""
+        sums = self._sums(penalties)
+        return sums if len(sums) == 1 else sums.sum(keepdims=True)
+
+    def update(
+        self,
+        states: numpy.ndarray,
+        settings: numpy.ndarray,
+        shared: Shared,
+        square: Any = _NULL,
+        clip: float = 0.0,
+    ) -> None:
+        """Step the tensors. Given its `square`, the GPU clips one, or skips it if not finite."""
+        numbers = (*map(numpy.float32, shared), square, numpy.float64(clip))
+        self._launch("update", *_uploaded(states, settings), *numbers)
 
     def _launch(self, name: str, *arguments: Any) -> None:
         _kernel(name, self._device)((self._blocks,), (_THREADS,), (*self._tensors, *arguments))

@@ -9,6 +9,7 @@ from thinc.optimizers import Optimizer
 
 from thinc_shims import devices
 from thinc_shims.arrays import FLOAT32
+from thinc_shims.devices import Download
 from thinc_shims.errors import ShimError
 
 from . import cpu, threads
@@ -23,6 +24,7 @@ from .table import (
     WEIGHTS,
     Addresses,
     Key,
+    Shared,
     Tensors,
     average_decay,
 )
@@ -74,34 +76,58 @@ class FusedStep:
         assert self.tensors.device is not None
         return cuda.Passes(self._table, self.tensors.device)
 
+    def launch(self, optimizer: Optimizer, addresses: Addresses, rate_scale: float) -> Download:
+        """Step one tensor on a GPU without waiting. Return its gradient's squared norm.
+
+        If that isn't finite, the tensor and its moments stay as they are, but the step counts.
+        """
+        with devices.selected(self.tensors.device):
+            passes = self._passes(addresses, threads.POOL)
+            square = passes.square(self._penalties(optimizer))
+            states, counts = self._prepare(optimizer, rate_scale)
+            clip = float(optimizer.grad_clip or 0)
+            passes.update(states, self._settings, _shared(optimizer), square, clip)
+            optimizer.nr_update.update(zip(self.tensors.keys, counts, strict=True))
+            return Download(square)
+
     def _step(self, optimizer: Optimizer, passes: Any, rate_scale: float) -> list[Key]:
-        has_moments = optimizer.use_radam or optimizer.b2 > 0
-        if not optimizer.use_radam and optimizer.b2 > 0 and optimizer.b1 <= 0:
-            raise ShimError("Thinc has no rule for beta1 = 0 with beta2 > 0. Use a beta1 above 0.")
         keys, settings = self.tensors.keys, self._settings
-        groups = self._groups or [DEFAULT_GROUP] * len(keys)
-        penalties = self._no_penalties
-        if not optimizer.L2_is_weight_decay:
-            penalties = numpy.array([optimizer.L2 if x.L2 is None else x.L2 for x in groups], "f")
-        squares = passes.squares(penalties)
+        squares = passes.squares(self._penalties(optimizer))
         if not math.isfinite(sum(squares)):
             return [key for key, x in zip(keys, squares, strict=True) if not math.isfinite(x)]
-
-        mom1, mom2 = (optimizer.mom1, optimizer.mom2) if has_moments else (None, None)
-        states = self._states.of(mom1, mom2, optimizer.averages)
-        counts = [count + 1 for count in map(optimizer.nr_update.__getitem__, keys)]
-        if self._groups is None and len(set(counts)) == 1:
-            settings[...] = _settings(optimizer, counts[0], DEFAULT_GROUP, rate_scale)
-        else:
-            cases = list(zip(counts, groups, strict=True))
-            rules = {case: _settings(optimizer, *case, rate_scale) for case in set(cases)}
-            settings[...] = list(map(rules.__getitem__, cases))
+        states, counts = self._prepare(optimizer, rate_scale)
         if (clip := optimizer.grad_clip) and math.sqrt(max(squares)) >= clip:
             settings[:, SCALE] = [clip / max(norm, clip) for norm in map(math.sqrt, squares)]
-        shared = float(optimizer.b1), float(optimizer.b2), float(optimizer.eps)
-        passes.update(states, settings, shared)
+        passes.update(states, settings, _shared(optimizer))
         optimizer.nr_update.update(zip(keys, counts, strict=True))
         return []
+
+    def _penalties(self, optimizer: Optimizer) -> numpy.ndarray:
+        """Return the multiple of each tensor that is added to its gradient."""
+        if optimizer.L2_is_weight_decay:
+            return self._no_penalties
+        groups = self._groups or [DEFAULT_GROUP] * len(self._settings)
+        return numpy.array([optimizer.L2 if x.L2 is None else x.L2 for x in groups], FLOAT32)
+
+    def _prepare(self, optimizer: Optimizer, rate_scale: float) -> tuple[numpy.ndarray, list[int]]:
+        """Fill in the settings. Return the table of states, and each tensor's count of updates."""
+        if not optimizer.use_radam and optimizer.b2 > 0 and optimizer.b1 <= 0:
+            raise ShimError("Thinc has no rule for beta1 = 0 with beta2 > 0. Use a beta1 above 0.")
+        has_moments = optimizer.use_radam or optimizer.b2 > 0
+        mom1, mom2 = (optimizer.mom1, optimizer.mom2) if has_moments else (None, None)
+        states = self._states.of(mom1, mom2, optimizer.averages)
+        counts = [count + 1 for count in map(optimizer.nr_update.__getitem__, self.tensors.keys)]
+        if self._groups is None and len(set(counts)) == 1:
+            self._settings[...] = _settings(optimizer, counts[0], DEFAULT_GROUP, rate_scale)
+        else:
+            cases = list(zip(counts, self._groups or [DEFAULT_GROUP] * len(counts), strict=True))
+            rules = {case: _settings(optimizer, *case, rate_scale) for case in set(cases)}
+            self._settings[...] = list(map(rules.__getitem__, cases))
+        return states, counts
+
+
+def _shared(optimizer: Optimizer) -> Shared:
+    return float(optimizer.b1), float(optimizer.b2), float(optimizer.eps)
 
 
 def _settings(

@@ -44,19 +44,27 @@ extern "C" __global__ void squares(
     if (threadIdx.x == 0) sums[blockIdx.x] = partial[0];
 }
 
+// With `square`, which is that of one tensor's norm, the kernel itself clips that tensor, and leaves
+// it as it is if its gradient is not finite. Otherwise the host has seen to both.
 extern "C" __global__ void update(
     const Tensor* table, const long long* firsts, int count,
     const State* states, const Setting* settings,
-    float beta1, float beta2, float eps
+    float beta1, float beta2, float eps, const double* square, double clip
 ) {
     const int index = find(firsts, count);
     const Tensor tensor = table[index];
     const State state = states[index];
-    const Setting setting = settings[index];
+    Setting setting = settings[index];
+    const bool skips = square && !isfinite(*square);
+    if (square && clip > 0 && sqrt(*square) > clip) setting.scale = clip / sqrt(*square);
     const long long start = (blockIdx.x - firsts[index]) * BLOCK;
     const long long end = min(start + BLOCK, tensor.size);
     for (long long i = start + threadIdx.x; i < end; i += THREADS) {
         const float weight = tensor.weights[i];
+        if (skips) {
+            if (state.average) state.average[i] -= setting.share * (state.average[i] - weight);
+            continue;
+        }
         float direction = setting.scale * (tensor.gradient[i] + setting.penalty * weight);
         if (setting.rule != PLAIN) {
             const float first = beta1 * state.mom1[i] + (1 - beta1) * direction;

@@ -18,8 +18,8 @@ from thinc_shims.arrays import (
     Location,
     address_of,
     aligned_copy,
+    are_finite,
     is_plain,
-    module_of,
 )
 from thinc_shims.errors import UNCHANGED, ShimError
 from thinc_shims.row_gradient import RowGradient
@@ -139,22 +139,13 @@ def _step(optimizer: Any, updates: Sequence[Update], pool: threads.Pool) -> list
         found: Any = list(map(locate_arrays, (weights, gradients, results)))
         fused = plan_step(Tensors(keys, *found[0][1:]), groups)
         return fused.run(optimizer, [each.addresses for each in found], pool)
-    finite = _are_finite([update.gradient for update in updates])
+    finite = are_finite([update.gradient for update in updates])
     if not all(finite):
         return [update.key for update, good in zip(updates, finite, strict=True) if not good]
     for update in updates:
         with devices.selected(devices.device_of(update.weights)), in_group(optimizer, update.group):
             _call(optimizer, update.key, update.weights, update.gradient, update.result)
     return []
-
-
-def _are_finite(arrays: Sequence[Array]) -> list[bool]:
-    """Check each array, launching all checks before waiting for the first answer."""
-    answers = []
-    for array in arrays:
-        with devices.selected(devices.device_of(array)):
-            answers.append(module_of(array).isfinite(array).all())
-    return list(map(bool, answers))
 
 
 def _call(optimizer: Any, key: Key, weights: Array, gradient: Array, result: Array) -> None:

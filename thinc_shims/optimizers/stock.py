@@ -1,5 +1,6 @@
 """Thinc's optimizers, with the fused step for Thinc's own layers too."""
 
+import collections
 import functools
 import threading
 import warnings
@@ -9,10 +10,13 @@ import numpy
 from thinc.optimizers import FloatOrSeq, Optimizer
 
 from thinc_shims.arrays import Array, address_of, aligned_copy, check_numeric, is_plain
-from thinc_shims.devices import Device, device_of
+from thinc_shims.devices import Device, Download, device_of, take_while
 from thinc_shims.errors import ShimError
 
 from .table import Key, Tensors
+
+# The steps on a GPU of which the host has yet to learn whether they were skipped.
+_unchecked: collections.deque[tuple[Key, Download]] = collections.deque()
 
 
 class FusedOptimizer(Optimizer):
@@ -25,7 +29,13 @@ class FusedOptimizer(Optimizer):
             return self._unfused(key, weights, gradient, lr_scale)
         fused = _plan(threading.get_ident(), key, weights.shape, device_of(weights))
         place = [address_of(weights)]
-        if fused.run(self, (place, [address_of(gradient)], place), rate_scale=lr_scale):
+        addresses = (place, [address_of(gradient)], place)
+        if not isinstance(weights, numpy.ndarray):
+            for earlier, square in take_while(lambda each: each[1].is_done, _unchecked):
+                if not numpy.isfinite(square.read()).all():
+                    warn_of_skipped_step(earlier)
+            _unchecked.append((key, fused.launch(self, addresses, lr_scale)))
+        elif fused.run(self, addresses, rate_scale=lr_scale):
             warn_of_skipped_step(key)
         gradient.fill(0)
         return weights, gradient

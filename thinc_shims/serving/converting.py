@@ -17,7 +17,7 @@ from thinc_shims.exporting.archive import onnx_bytes
 from thinc_shims.exporting.quantizing import quantize, relative_error
 from thinc_shims.framework import get_framework
 from thinc_shims.layers import sequences
-from thinc_shims.layers.padding import Padding, items_of
+from thinc_shims.layers.padding import Batch, Padding, items_of
 from thinc_shims.layers.wrapper import shim_of, wrap
 from thinc_shims.shims.shim import fill, settings_of
 from thinc_shims.tree import wrapped_models
@@ -191,6 +191,5 @@ def _shortened(X: Any) -> list[numpy.ndarray]:
 
 
 def _padded(X: Any) -> list[numpy.ndarray]:
-    items = items_of(X, "X")
-    padding = Padding(items, items, False, False, None)
-    return [padding.pad(items, "X"), padding.mask]
+    padding = Padding(batch := Batch(X, "X"))
+    return [padding.pad(batch.items, "X"), padding.mask]

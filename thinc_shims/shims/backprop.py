@@ -63,7 +63,7 @@ class Backprop:
         d_inputs: Any = [None] * len(inputs)
         if self.pullback is not None and any(map(operator.is_not, gradients, repeat(None))):
             if weights.needs_fence:
-                backend.fence()
+                weights.internals.hand_over()
             pull = self.pullback
             if self.scale is not None:
                 pull = functools.partial(self.scale.pull, weights.internals, pull)
@@ -75,7 +75,7 @@ class Backprop:
             if d_weights:
                 weights.accumulate(d_weights)
             if weights.needs_fence:
-                backend.fence()
+                weights.internals.hand_over()
         if any(map(operator.is_, d_inputs, repeat(None))):
             pairs = zip(inputs, d_inputs, strict=True)
             d_inputs = [full(backend, x.shape, 0) if dx is None else dx for x, dx in pairs]

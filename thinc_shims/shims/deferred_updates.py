@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from thinc_shims.arrays import Array, module_of
+from thinc_shims.arrays import Array, module_of, on_host
 from thinc_shims.optimizers.table import Key
 
 
@@ -32,8 +32,10 @@ class DeferredUpdates(dict[Key, tuple[Array, Array, weakref.ref]]):
 
     def changes(self) -> Iterator[tuple[Key, Array]]:
         """Yield the arrays that have changed, and stop watching those and any that were let go."""
-        for key, (array, seen, view) in list(self.items()):
-            is_changed = not module_of(array).array_equal(array, seen, equal_nan=True)
+        entries = list(self.items())
+        answers = [module_of(x).array_equal(x, seen, equal_nan=True) for _, (x, seen, _) in entries]
+        for (key, (array, _, view)), is_same in zip(entries, on_host(answers), strict=True):
+            is_changed = not is_same
             if is_changed or view() is None:
                 del self[key]
             if is_changed:

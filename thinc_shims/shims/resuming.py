@@ -71,7 +71,8 @@ def get_progress(shim: FrameworkShim) -> dict[str, Any]:
     scale = shim._loss_scale
     return {
         "random": get_rng_state(shim),
-        "loss_scale": scale and {k: x for k, x in vars(scale).items() if k in _SCALE_STATE},
+        "loss_scale": scale
+        and {k: x for k, x in vars(scale.settled()).items() if k in _SCALE_STATE},
         "clean_statistics": shim._clean_statistics,
         "evaluating": shim.weights.internals.evaluating_layers(),
     }
@@ -82,7 +83,7 @@ def set_progress(shim: FrameworkShim, progress: dict[str, Any], dropout: float |
     rng.set_model_state(shim.weights.internals, progress["random"], dropout)
     shim._clean_statistics = progress["clean_statistics"]
     if (scale := shim._loss_scale) and progress["loss_scale"]:
-        vars(scale).update(progress["loss_scale"])
+        vars(scale).update(progress["loss_scale"], _checks=())
 
 
 def get_rng_state(shim: FrameworkShim) -> rng.State:

@@ -14,9 +14,9 @@ from thinc.shims import Shim
 from thinc.types import ArgsKwargs
 
 from thinc_shims import _thinc, devices
-from thinc_shims.arrays import Array
+from thinc_shims.arrays import Array, all_finite
 from thinc_shims.backend.contract import Backend
-from thinc_shims.backend.effects import Snapshot, are_finite, restore, undone
+from thinc_shims.backend.effects import Snapshot, restore, undone
 from thinc_shims.backend.lookup import backend_for, backend_in_place, framework_of, internals_of
 from thinc_shims.backend.tensors import describe_tensors, input_spec
 from thinc_shims.errors import LoadError, ShimError
@@ -37,7 +37,7 @@ from .settings import Settings
 from .slots import KeyId, Slot
 from .step import step_weights
 from .turns import Turn
-from .weights import PARAMETERS, Weights, follow_thinc, move
+from .weights import PARAMETERS, Weights, follow_thinc, move, move_or_warn
 
 EVALUATING = ContextVar("evaluating", default=False)
 """Whether a host is in inference mode and needs gradients. The host sets it.
@@ -56,6 +56,10 @@ WHEN_FILLED: "WeakKeyDictionary[FrameworkShim, Callable[[], None]]" = WeakKeyDic
 
 def _backward_failed() -> str:
     return "the backward pass failed."
+
+
+def _check_statistics(weights: Weights) -> devices.Download:
+    return devices.Download(all_finite(list(weights.copy_statistics().values())))
 
 
 class FrameworkShim(Shim):
@@ -83,6 +87,7 @@ class FrameworkShim(Shim):
     _initializing = False
     _weights: Weights | None = None
     _clean_statistics: Snapshot | None = None
+    _destination: tuple[devices.Device] | None = None  # Where an empty slot was moved to.
 
     def __init__(self, model: Any, config: Any = None, optimizer: Any = None) -> None:
         super().__init__(None, config, optimizer)
@@ -113,8 +118,10 @@ class FrameworkShim(Shim):
 
     def _hold(self, weights: Weights | None) -> None:
         self._weights = weights
-        if weights is not None and self in WHEN_FILLED:
-            WHEN_FILLED.pop(self)()
+        if weights is not None:
+            self._destination = None
+            if self in WHEN_FILLED:
+                WHEN_FILLED.pop(self)()
 
     def _new_backend(self, module: Any) -> Backend:
         return backend_for(module)(module)
@@ -125,7 +132,10 @@ class FrameworkShim(Shim):
         weights = Weights(backend, self.id, self._settings)
         weights.runtime.check_fork(backend)
         options.apply_options(backend, self._options)
-        follow_thinc(backend)
+        if self._destination is None:
+            follow_thinc(backend)
+        else:
+            move_or_warn(backend, *self._destination)
         for slot in weights.refresh().of_kind(*PARAMETERS):
             if slot.key[0] is self.id:
                 weights.set_gradient(slot, None)  # Training outside Thinc may have left one.
@@ -246,7 +256,7 @@ class FrameworkShim(Shim):
         if outputs is None:
             statistics = weights.copy_statistics() if weights.statistics else {}
             if weights.needs_fence:
-                backend.fence()
+                internals.hand_over()
             while pullback is None:
                 try:
                     outputs, pullback = internals.vjp(inputs, not EVALUATING.get())
@@ -278,7 +288,7 @@ class FrameworkShim(Shim):
         if weights.follow_host is not None or weights.deferred:
             weights.flush()
         if weights.needs_fence:
-            backend.fence()
+            weights.internals.hand_over()
         needs_spec = False
         if self.input_spec is None and (self._initializing or weights.may_need_example):
             weights.may_need_example = backend.needs_example()
@@ -291,14 +301,14 @@ class FrameworkShim(Shim):
         return needs_spec, None
 
     def _end(self, inputs: ArgsKwargs, needs_spec: bool) -> None:
-        self.backend.fence()
+        held_weights(self).internals.hand_over()
         if needs_spec:
             self.input_spec = input_spec(self.backend, inputs)
 
     @contextlib.contextmanager
     def initializing(self) -> Iterator[None]:
         """Record the input of the passes inside, and undo what they do to a model's state."""
-        with guarded(), undone(self.weights.backend):
+        with guarded(), undone(self.weights.backend), self.weights.internals.on_trial():
             self._initializing = True
             try:
                 yield
@@ -324,8 +334,12 @@ class FrameworkShim(Shim):
             return
         weights = self._checked_weights()
         with uninterrupted(), Turn(weights):
+            statistics, non_finite = self._clean_statistics, []
             try:
-                refused = step_weights(weights.refresh(), optimizer)
+                weights.refresh()
+                # On a GPU this answer arrives with that of the step, and needs no wait of its own.
+                is_sound = _check_statistics(weights) if statistics else None
+                refused = step_weights(weights, optimizer)
             except ShimError as error:
                 blame(self, error)
                 raise
@@ -333,8 +347,8 @@ class FrameworkShim(Shim):
                 is_overflow = scale.may_overflow  # Overflowing is how a scale finds its size.
                 scale.update(bool(refused))
                 refused = [] if is_overflow else refused
-            statistics, self._clean_statistics, non_finite = self._clean_statistics, None, []
-            if statistics and not are_finite([weights.read(slot) for slot in weights.statistics]):
+            self._clean_statistics = None
+            if statistics and is_sound and not is_sound.read():
                 non_finite = restore(weights.backend, statistics, only_non_finite=True)
         if refused or non_finite:
             what = (
@@ -377,14 +391,15 @@ class FrameworkShim(Shim):
         with uninterrupted(), ErrorContext(self), self._turn():
             if device_type not in ("cpu", "gpu"):
                 raise ShimError(f"There is no device type {device_type!r}. Use 'cpu' or 'gpu'.")
+            model = _thinc.moving_model(self) if device_type == "gpu" else None
+            gpu_id = None if device_type == "cpu" else max(device_id, 0)
+            if model is not None:  # Model.to_gpu(n) passes 0 whatever n is, but makes n current.
+                gpu_id = devices.current_gpu()
             if self._weights is None:
+                self._destination = (gpu_id,)
                 return
-            if device_type == "cpu":
-                return move(self.weights, None)
-            model = _thinc.moving_model(self)
             try:
-                # Model.to_gpu(n) passes 0 whatever n is, but makes n the current GPU.
-                move(self.weights, max(device_id, 0) if model is None else devices.current_gpu())
+                move(self.weights, gpu_id)
             except ShimError:
                 if model is not None:  # Otherwise its first layers would be left on the GPU.
                     model.to_cpu()
@@ -412,6 +427,7 @@ class FrameworkShim(Shim):
         state = {**vars(self), "_seeds": None, "_clean_statistics": None}
         if self._weights is not None:
             state["_weights"] = (self.backend, self.weights.training_state())
+            state["_destination"] = (self.backend.gpu_id,)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -420,6 +436,10 @@ class FrameworkShim(Shim):
         if state.get("_weights") is not None:
             backend, progress = state["_weights"]
             options.apply_options(backend, self._options)
+            destination, self._destination = self._destination, None
+            # Most frameworks put a copy on their default device, wherever the original is.
+            if destination not in (None, (backend.gpu_id,)):
+                move_or_warn(backend, *destination)
             self._weights = Weights(backend, self.id, self._settings)
             self.weights.resume(progress)
 
@@ -474,6 +494,7 @@ class FrameworkShim(Shim):
             self.cfg, self.input_spec, self._clean_statistics = saved.config, saved.inputs, None
             if loaded.weights is not None:
                 loaded.weights.flush()  # A host takes the new values over.
+                loaded.weights.compact()
         for note in loaded.notes:
             warnings.warn(f"{self.label}: {note}", stacklevel=3)
 

@@ -51,7 +51,7 @@ def step_weights(weights: Weights, optimizer: Callable[..., Any]) -> list[str]:
     with weights.internals.updating():
         if not devices.HAS_CUPY:
             return _step(weights, optimizer, groups)
-        weights.backend.fence()
+        weights.internals.hand_over()
         with devices.selected(weights.backend.gpu_id):
             return _step(weights, optimizer, groups)
 
@@ -124,6 +124,7 @@ def _step_arrays(
         )
         for slot, update in tables.items():
             store_rows(weights, optimizer, slot, update)
+        weights.compact()
     return refused
 
 

@@ -126,7 +126,8 @@ class Weights:
 
     def copy_statistics(self) -> Snapshot:
         """Take the snapshot that `is_statistic` selects, without listing the variables again."""
-        return {self.slots[slot]: self.read(slot).copy() for slot in self.statistics}
+        copies = self.internals.copy_all([slot.handle for slot in self.statistics])
+        return dict(zip(map(self.slots.__getitem__, self.statistics), copies, strict=True))
 
     def forget_memory(self) -> None:
         """Take note that the model's own code may have given its variables other memory."""
@@ -187,6 +188,11 @@ class Weights:
         """Hand these arrays to their variables. Pending backprops keep the old memory."""
         self.keep_for_tapes(values.keys())
         self.internals.write_all([slot.handle for slot in values], list(values.values()))
+
+    def compact(self) -> None:
+        """Let the framework lay the weights out anew, unless they lie in a host's memory."""
+        if self.needs_fence and self.follow_host is None:
+            self.internals.compact()
 
     def keep_for_tapes(self, slots: Collection[Slot]) -> None:
         """Give the pending backprops the memory of these variables, which are to get other."""
@@ -356,6 +362,7 @@ class Weights:
                 self.swaps += 1
                 self.replace(other)
                 self.backend.changed([slot.handle for slot in other])
+                self.compact()
 
     def swap_back(self, own: dict[Slot, Array]) -> None:
         """Undo `swap_in`, and empty `own`."""
@@ -415,9 +422,16 @@ def move(weights: Weights, gpu_id: devices.Device) -> None:
 
 def follow_thinc(backend: Backend) -> None:
     """Move a newly wrapped model to the GPU after `require_gpu`, where Thinc's own layers go."""
-    if get_current_ops().name != "cupy" or internals_of(backend).has_chosen_device:
-        return
+    if get_current_ops().name == "cupy" and not internals_of(backend).has_chosen_device:
+        move_or_warn(backend, devices.current_gpu())
+
+
+def move_or_warn(backend: Backend, gpu_id: devices.Device) -> None:
+    """Move a model that has no gradients yet, or else say why it stays where it is."""
     try:
-        backend.to_device(devices.current_gpu())
+        backend.to_device(gpu_id)
     except ShimError as error:
-        warnings.warn(f"{type(backend.module).__name__} won't use the GPU. {error}", stacklevel=1)
+        place = "CPU" if gpu_id is None else "GPU"
+        warnings.warn(
+            f"{type(backend.module).__name__} won't use the {place}. {error}", stacklevel=1
+        )

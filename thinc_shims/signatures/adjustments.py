@@ -35,7 +35,11 @@ def adjustments_undone(backend: Any, layers: Iterable[Any]) -> Iterator[None]:
     A number that every prediction changes, such as a count of calls, is state. It goes on
     changing until the block ends, so that the checks of an export can see its effect.
     """
-    saved = [_Attributes(layer) for layer in layers]
+    saved: list[_Attributes] = []
+
+    def save() -> None:
+        if not saved and not backend.is_lazy():  # What a lazy layer changes must stay.
+            saved.extend(map(_Attributes, layers))
 
     def restore() -> None:
         for each in saved:
@@ -45,6 +49,7 @@ def adjustments_undone(backend: Any, layers: Iterable[Any]) -> Iterator[None]:
         return [each.numbers() for each in saved]
 
     def infer(method: Callable[..., Any], inputs: Any, mode: Any) -> Any:
+        save()
         is_state, before, spare = False, numbers(), backend.cloned(inputs)
         try:
             outputs = method(inputs, mode)
@@ -57,11 +62,13 @@ def adjustments_undone(backend: Any, layers: Iterable[Any]) -> Iterator[None]:
                 restore()
 
     def record(method: Callable[..., Any], inputs: Any, mode: Any) -> Any:
+        save()
         try:
             return method(inputs, mode)
         finally:
             restore()
 
+    save()
     try:
         with intercepted(backend, "infer", infer), intercepted(backend, "record", record):
             yield

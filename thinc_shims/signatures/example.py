@@ -14,7 +14,7 @@ from thinc_shims.arrays import FLOAT32, Array, is_float, module_of, on
 from thinc_shims.backend.lookup import internals_of
 from thinc_shims.errors import ShimError
 from thinc_shims.layers import converters, sequences, wrapper
-from thinc_shims.strings import STRING, checked_strings, decoded, holds_strings, with_string_batches
+from thinc_shims.strings import checked_strings, decoded, holds_strings, with_string_batches
 from thinc_shims.tree import nodes, wrapped_models
 
 from . import nesting
@@ -107,11 +107,13 @@ def _as_arrays(model: Model, X: Any) -> Any:
     A bare model's example often comes as its framework's tensors.
     """
     backends = [shim.backend for _, _, shim in wrapped_models(model)]
+    is_on_gpu = model.ops.xp is not numpy
 
     def convert(leaf: Any) -> Any:
         owners = [] if is_xp_array(leaf) else [x for x in backends if x.is_tensor(leaf)]
         array = owners[0].to_array(leaf) if owners else leaf
-        return on(model.ops.xp, array) if owners and array.dtype != STRING else array
+        is_numeric = is_xp_array(array) and (array.dtype.kind in "biuc" or is_float(array.dtype))
+        return on(model.ops.xp, array) if is_numeric and (owners or is_on_gpu) else array
 
     declared = [shape for backend in backends for shape in internals_of(backend).string_inputs()]
     return pytree.map_leaves(convert, with_string_batches(X, declared))

@@ -16,7 +16,7 @@ from thinc.util import is_xp_array
 from thinc_shims import pytree, values
 from thinc_shims.arrays import Array, module_of, on
 from thinc_shims.errors import ShimError
-from thinc_shims.layers.padding import Padding, items_of
+from thinc_shims.layers.padding import Batch, Padding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,11 +205,12 @@ def is_batch(obj: Any) -> bool:
 
 
 def pad(batch: Any) -> tuple[Array, Array]:
-    items = items_of(batch, "X")
-    if not items:
+    found = Batch(batch, "X")
+    if not found.items:
         raise ShimError("The batch of sequences has no items. Pass at least one.")
-    padding = Padding(batch, items, False, False, None)
-    return padding.to_items(padding.pad(items, "X")), padding.to_items(padding.real)
+    padding = Padding(found)
+    mask = on(padding.xp, padding.real)
+    return padding.to_items(padding.pad(found.items, "X")), padding.to_items(mask)
 
 
 def _unpad(form: str, data: Array, mask: Array) -> Any:

@@ -55,6 +55,7 @@ class Tracer:
 
     def prepare(self, backend: Any, stack: contextlib.ExitStack) -> None:
         """Make a model safe for trial runs, until `stack` closes."""
+        stack.enter_context(internals_of(backend).on_trial())
 
     def hooks(self, backend: Any, trace: ModelTrace) -> contextlib.AbstractContextManager[Any]:
         """Record in `trace` what the model does inside the block."""

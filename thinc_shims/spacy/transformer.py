@@ -15,7 +15,7 @@ from thinc_shims.errors import ShimError
 from thinc_shims.framework import get_framework
 from thinc_shims.layers.padding import split_rows
 from thinc_shims.layers.sequences import wrap_sequences
-from thinc_shims.layers.windows import Window, cut_windows
+from thinc_shims.layers.windows import Window, cut_windows, kept_rows
 from thinc_shims.layers.wrapper import shim_of
 from thinc_shims.shims.shim import fill, is_filled, settings_of
 
@@ -156,11 +156,12 @@ def forward(model: Model, docs: Any, is_train: bool) -> tuple[list[Array], Calla
     pooling = Pooling(ops, settings.pooling, pieces.tokens, (sum(sizes), width))
     windows, backprop_to_pieces = _windows(pieces, window, window - stride), None
     for part in filter(None, [windows] if is_train else _parts(windows)):
-        inputs = [ops.xp.asarray(encode.framed(pieces.ids[w.start : w.stop])) for w in part]
+        framed = [encode.framed(pieces.ids[w.start : w.stop]) for w in part]
+        lengths = list(map(len, framed))
+        inputs = split_rows(ops.xp.asarray(numpy.concatenate(framed)), lengths)
         outputs, backprop_encoder = model.layers[0](inputs, is_train)
-        kept = [slice(w.first - w.start, w.last - w.start) for w in part]
-        skip = len(encode.before)
-        rows = ops.xp.concatenate([Y[skip:][each] for Y, each in zip(outputs, kept, strict=True)])
+        kept = ops.xp.asarray(kept_rows(part, (len(encode.before), len(encode.after))))
+        rows = ops.xp.concatenate(outputs)[kept]
         positions = numpy.concatenate([numpy.arange(w.first, w.last) for w in part])
         pooling.add(positions, rows)
         if is_train:
@@ -170,12 +171,9 @@ def forward(model: Model, docs: Any, is_train: bool) -> tuple[list[Array], Calla
         if [dY.shape for dY in dYs] != [(size, width) for size in sizes]:
             raise ShimError(f"The gradient must have one row of {width} for each token.")
         if backprop_to_pieces is not None:
-            d_rows = backprop_to_pieces(ops.xp.concatenate(dYs))
-            d_outputs = [ops.alloc2f(len(ids), width) for ids in inputs]
-            d_kept = split_rows(d_rows, [each.stop - each.start for each in kept])
-            for d_output, each, gradient in zip(d_outputs, kept, d_kept, strict=True):
-                d_output[skip:][each] = gradient
-            backprop_encoder(d_outputs)
+            d_outputs = ops.alloc2f(sum(lengths), width)
+            d_outputs[kept] = backprop_to_pieces(ops.xp.concatenate(dYs))
+            backprop_encoder(split_rows(d_outputs, lengths))
         return []
 
     return split_rows(pooling.vectors, sizes), backprop

@@ -12,6 +12,7 @@ import srsly
 from keras import layers as L
 
 from tests.data import SHARED_DATA, needs_shared_data
+from thinc_shims import wrap
 from thinc_shims.errors import LoadError
 from thinc_shims.frameworks.keras.files import h5_weights, load_h5, load_keras
 from thinc_shims.frameworks.keras.from_config import from_config
@@ -145,7 +146,7 @@ def test_an_adapted_vocabulary_comes_from_the_archive(tmp_path):
     keras.Model(x, lookup(x)).save(tmp_path / "model.keras")
     model = load_keras(tmp_path / "model.keras")
     assert run(model, ids).tolist() == [[1, 1, 2]]
-    assert to_config(model) is None
+    assert wrap(None).from_bytes(wrap(model).to_bytes()).predict(ids).tolist() == [[1, 1, 2]]
 
 
 def test_custom_objects_are_asked_for_and_used():

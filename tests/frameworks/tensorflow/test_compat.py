@@ -31,6 +31,12 @@ def training(_):
     check_ordinary_model(kit)
 
 
+def reading(_):
+    backend = wrap(kit.dense(PAIRS)).shims[0].backend
+    found = backend.read_all([handle for _, handle, _ in backend.variables()])
+    close(sorted(x.sum() for x in found), sorted(x.sum() for x in PAIRS[0]))
+
+
 def loaded_model(_):
     close(wrap(saved_model_kit.dense(PAIRS)).predict(X), EXPECTED)
 
@@ -107,7 +113,7 @@ FEATURES = {
     "_EXECUTE": warns(training),
     "_CALL_OPTIONS": warns(training),
     "_AS_ATTRIBUTES": warns(training),
-    "_READ_VARIABLES": warns(training),
+    "_READ_VARIABLES": warns(reading),
     "NUMPY_VIEW": warns(training),
     "_TRACKABLE": warns(loaded_model),
     "_RESTORED": warns(loaded_model),

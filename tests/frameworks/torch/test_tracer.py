@@ -12,7 +12,7 @@ from torch.export.experimental import _export_forward_backward
 
 from tests.signatures.helpers import floats, gradient_paths, shapes
 from thinc_shims import ShimError, parameters, signature, wrap
-from thinc_shims.frameworks.torch.tracer import BoundsChecks
+from thinc_shims.frameworks.torch.trials import BoundsChecks
 
 OUTSIDE = torch.arange(4.0)
 

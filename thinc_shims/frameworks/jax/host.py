@@ -36,7 +36,7 @@ from thinc_shims.interrupts import uninterrupted
 
 from . import _compat
 from .programs import make_room
-from .tensors import adopted, to_array, to_tensor
+from .tensors import adopted, own_tensors, to_array
 
 _residuals = ResidualStore()
 
@@ -152,7 +152,7 @@ class _Operation:
             arrays = done.take_outputs()
             self.promised = OutputSpecs(done.treedef, [ArraySpec(x.shape, x.dtype) for x in arrays])
             arrays += [done.statistics[i] for i in self.buffers]
-            return [to_tensor(_canonical(x, "An output")) for x in arrays], _Kept(done)
+            return own_tensors([_canonical(x, "An output") for x in arrays]), _Kept(done)
         self.promised = promised = self._output_specs(specs[:size])
         if any(None in spec.shape for spec in promised.specs):
             raise ShimError(
@@ -205,7 +205,7 @@ class _Operation:
         if _is_traced(given):
             results = _callback(compute, given, [self.specs[i] for i in sources])
         else:
-            results = [to_tensor(x) for x in compute([to_array(x) for x in given])]
+            results = own_tensors(compute([to_array(x) for x in given]))
         by_index = dict(zip(sources, results, strict=True))
         return tuple([by_index.get(index) for index in range(len(self.specs))])
 
@@ -262,7 +262,9 @@ class ThincFunction(Host):
         self._joined().follow()
         held = self._guest.weights
         with jax.ensure_compile_time_eval():
-            return {p: adopted(on(numpy, held[i].read()), p) for p, i in self._slots.items()}
+            arrays = [_canonical(held[i].read(), path) for path, i in self._slots.items()]
+            tensors = own_tensors(list(map(aligned_copy, arrays)))
+        return dict(zip(self._slots, tensors, strict=True))
 
     @params.setter
     def params(self, params: Mapping[str, Any]) -> None:

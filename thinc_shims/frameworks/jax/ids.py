@@ -7,6 +7,7 @@ import jax
 import numpy
 from jax.extend.core import Jaxpr, Literal
 
+from thinc_shims.arrays import Array, value_range
 from thinc_shims.errors import ShimError
 
 # A value holds an input's "same" elements, marks the "negative" ones, or has them all "shifted".
@@ -24,12 +25,13 @@ def table_sizes(jaxpr: Jaxpr, count: int) -> set[tuple[int, int]]:
     return found
 
 
-def check(ids: numpy.ndarray, size: int, name: str) -> None:
+def check(ids: Array, size: int, name: str) -> None:
     """Refuse ids that lie outside a table of `size` rows."""
-    if ids.size and (ids.min() < -size or ids.max() >= size):
+    least, most = value_range(ids) if ids.size else (0, -1)
+    if least < -size or most >= size:
         raise ShimError(
-            f"{name} holds ids from {ids.min()} to {ids.max()}, but indexes a table of {size} "
-            f"rows. Map the ids into the range 0 to {size - 1}."
+            f"{name} holds ids from {least} to {most}, but indexes a table of {size} rows. "
+            f"Map the ids into the range 0 to {size - 1}."
         )
 
 

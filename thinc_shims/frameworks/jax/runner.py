@@ -1,5 +1,6 @@
 """The part of a backend that runs on JAX: compiled where it can be, else eagerly."""
 
+import contextlib
 import functools
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
@@ -24,6 +25,7 @@ from . import ids, passes, tensors
 from .exchange import AdoptedArrays
 from .passes import Linearization, PassResult, Tensors
 from .programs import Program, ProgramCache, make_room
+from .streams import SharedMemory
 
 # The value of each variable by the id of its handle, since handles may compare as arrays do.
 Values = dict[int, jax.Array]
@@ -45,12 +47,14 @@ class OnJax(BuiltinBackend):
     options: ClassVar[tuple[str, ...]] = ("jit_compile",)
     compiles_shapes = True
     jit_compile = True
+    is_exact_on_trial = True
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self._notice = EagerWarning()
         self._programs = ProgramCache()
         self._listed = _Listed(())
+        self._shared = SharedMemory()
 
     @abstractmethod
     def value_of(self, handle: Any) -> jax.Array: ...
@@ -79,7 +83,12 @@ class OnJax(BuiltinBackend):
         """Refuse values that the model would corrupt."""
 
     is_tensor = staticmethod(tensors.is_tensor)
-    to_array = staticmethod(tensors.to_array)
+
+    def to_array(self, tensor: jax.Array) -> Array:
+        array = tensors.to_array(tensor)
+        if type(array) is not numpy.ndarray:
+            self._shared.hold(array.device.id, [array])
+        return array
 
     def to_tensor(self, array: Array) -> jax.Array:
         return tensors.placed(array, None if tensors.only_cpu() else self._device())
@@ -116,6 +125,18 @@ class OnJax(BuiltinBackend):
             if (value := self.value_of(handle)).devices() != {device}:
                 self.set_value(handle, jax.device_put(value, device))
 
+    def hand_over(self) -> None:
+        """Do nothing, since what has crossed is held until the next `fence`."""
+
+    def fence(self) -> None:
+        if not self._shared.release():
+            super().fence()
+
+    def on_trial(self) -> contextlib.AbstractContextManager[Any]:
+        if self.gpu_id is None:
+            return super().on_trial()
+        return jax.default_matmul_precision("highest")
+
     def infer(self, inputs: ArgsKwargs, mode: Mode) -> Any:
         return self._run(inputs, mode, False)[0]
 
@@ -130,6 +151,8 @@ class OnJax(BuiltinBackend):
         settings, self.is_checked = self.settings(), False
         flat, variables = pytree.input_leaves(inputs, self.is_tensor), self._listed.handles
         count, arguments = len(flat), [*flat, *map(self.value_of, variables)]
+        if (gpu_id := self.gpu_id if devices.HAS_CUPY else None) is not None:
+            self._shared.begin_pass(gpu_id, arguments, not records)
         make_room()
         structure, state = structure_key(self, inputs), (self._listed.roles, settings)
         key = (records, mode, structure, forms_of(self, inputs), state, jax.config.jax_disable_jit)
@@ -142,8 +165,8 @@ class OnJax(BuiltinBackend):
             linearization, (outputs, updates, own_residuals) = program.run(*arguments)
         for index, size in linearization.table_sizes:
             ids.check(self.to_array(flat[index]), size, f"Input {index}")
-        if devices.HAS_CUPY:
-            _finish(outputs)
+        if gpu_id is not None:
+            self._shared.hold(gpu_id, outputs)
         if program.failure:
             self._notice.give(self.module, program.failure)
         for index, value in updates.items():
@@ -157,11 +180,13 @@ class OnJax(BuiltinBackend):
             scale = () if loss_scale == 1 else (loss_scale,)
             make_room()
             seeds = list(map(gradients.__getitem__, used))
+            if gpu_id is not None:
+                self._shared.begin_pass(gpu_id, [*seeds, *borrowed], True)
             found = linearization.pull(
                 used, program.is_compiled, own_residuals, borrowed, seeds, *scale
             )
-            if devices.HAS_CUPY:
-                _finish(found)
+            if gpu_id is not None:
+                self._shared.hold(gpu_id, found.values())
             d_weights = [(variables[i - count], x) for i, x in found.items() if i >= count]
             return list(map(found.get, range(count))), d_weights
 
@@ -206,9 +231,3 @@ class OnJax(BuiltinBackend):
             outputs, loss, after = self.apply(before, inputs, mode)
         updates = {index: after.get(id(each), arguments[index]) for index, each in handles.items()}
         return outputs, loss, {i: x for i, x in updates.items() if x is not arguments[i]}
-
-
-def _finish(results: Any) -> None:
-    """Wait for results on a GPU, because CuPy may reuse the memory of an argument at once."""
-    if not tensors.only_cpu():
-        jax.block_until_ready(results)

@@ -1,6 +1,7 @@
 """Arrays to JAX arrays and back."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -39,7 +40,10 @@ def is_differentiable(tensor: jax.Array) -> bool:
 def only_cpu() -> Any:
     """Return the sharding of every array if JAX has one CPU device and no other, or else None."""
     first, *others = jax.devices()
-    return None if others or first.platform != "cpu" else jax.sharding.SingleDeviceSharding(first)
+    if others or first.platform != "cpu":
+        return None
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(numpy.zeros((), FLOAT32), first).sharding
 
 
 def device_of(tensor: jax.Array) -> Any:
@@ -92,6 +96,17 @@ def to_tensor(array: Array, like: jax.Array | None = None) -> jax.Array:
     return tensor
 
 
+def own_tensors(arrays: Sequence[Array]) -> list[jax.Array]:
+    """Make arrays of JAX's that the caller may keep and free, on the devices of these.
+
+    CuPy would reuse its memory once JAX lets go of it, which may be before JAX has read it.
+    """
+    if all(isinstance(array, numpy.ndarray) for array in arrays):
+        return list(map(to_tensor, arrays))
+    views = [placed(array, _gpus().get(devices.device_of(array))) for array in arrays]
+    return jax.block_until_ready(list(map(jnp.copy, views)))
+
+
 def to_array(tensor: Any) -> Array:
     """Return a view, not to be written, of an array on the CPU or one GPU. Copy any other."""
     if tensor.dtype is not FLOAT32 and is_key(tensor):
@@ -114,16 +129,19 @@ def adopted(value: Any, name: str) -> jax.Array:
     return to_tensor(aligned_copy(array, dtype))
 
 
+def _gpus() -> dict[devices.Device, Any]:
+    return {gpu_id_of(each): each for each in jax.local_devices() if each.platform == "gpu"}
+
+
 def gpu_count() -> int:
-    return sum(each.platform == "gpu" for each in jax.local_devices())
+    return len(_gpus())
 
 
 def device(gpu_id: int | None) -> Any:
     """Return JAX's object for a device, or raise `ShimError` if there is no such GPU."""
     if gpu_id is None:
         return jax.local_devices(backend="cpu")[0]
-    gpus = {gpu_id_of(each): each for each in jax.local_devices() if each.platform == "gpu"}
-    if gpu_id not in gpus:
+    if gpu_id not in (gpus := _gpus()):
         raise ShimError(
             f"There is no GPU {gpu_id}: JAX finds {len(gpus)}. The model stays where it is."
         )

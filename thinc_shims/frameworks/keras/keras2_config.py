@@ -176,7 +176,7 @@ class _Converter:
 
     def lambda_config(self, saved: Config) -> Config:
         """Name a Lambda's function where the caller supplies one, and drop what else is code."""
-        config = {key: x for key, x in saved.items() if not key.endswith(("_type", "module"))}
+        config = {k: x for k, x in saved.items() if k.split("_")[-1] not in ("type", "module")}
         for key in ("function", "mask"):
             if saved.get(f"{key}_type") == "function":  # Keras 2 saved a name.
                 config[key] = {"class_name": "function", "config": saved[key]}

@@ -20,6 +20,7 @@ class PaddleTracer(Tracer):
         return positional_names(backend.module.forward)
 
     def prepare(self, backend: Any, stack: contextlib.ExitStack) -> None:
+        super().prepare(backend, stack)
         layers = backend.module.sublayers(include_self=True)
         stack.enter_context(adjustments_undone(backend, layers))
 

@@ -17,6 +17,8 @@ FRAMEWORK = Framework(
         ("tensorflow", "CancelledError"),
         ("tensorflow", "AbortedError"),
     ),
+    # oneDNN's kernels, which Intel's processors use, report a wrong shape as an AbortedError.
+    bad_input_texts=("Operation received an exception",),
     # A Python callback or an importer passes a ResourceExhaustedError on as another type.
     out_of_memory_texts=("OOM when allocating", "RESOURCE_EXHAUSTED"),
     # `tf.autograph.experimental.do_not_convert` sets this, but it is needed before any import.

@@ -66,7 +66,7 @@ def to_onnx(call: ModelCall) -> Fragment:
 def _converted(graph_def: Any, inputs: list[str], outputs: list[str], handlers: Any) -> Any:
     """Run tf2onnx, which has no public function that also takes a choice of optimizers."""
     tf2onnx = require("tf2onnx")
-    with tf.device("/cpu:0"):
+    with tf.Graph().as_default(), tf.device("/cpu:0"):
         graph_def = require("tf2onnx.tf_loader").tf_optimize(inputs, outputs, graph_def)
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")

@@ -15,7 +15,7 @@ import tensorflow as tf
 from thinc_shims import pytree
 from thinc_shims.backend.builtin import VjpFunction
 from thinc_shims.backend.contract import Gradients
-from thinc_shims.devices import device_of, moved
+from thinc_shims.devices import HAS_CUPY, device_of, moved
 from thinc_shims.interrupts import interruptible
 from thinc_shims.packing import Packing
 from thinc_shims.pytree import TreeDef
@@ -25,7 +25,7 @@ from .exchange import packed
 from .executing import caller
 from .members import is_variable
 from .slicing import ancestors, extract
-from .tensors import to_array
+from .tensors import copied_arrays, gpu_count, to_array
 
 ModelFunction = Callable[[Sequence[tf.Tensor]], tuple[Any, tf.Tensor | None]]
 Trainable = Callable[[], list[tuple[Any, tf.Variable]]]
@@ -87,7 +87,7 @@ class InferenceGraph(TracedPass):
         super().__init__(specs)
         traced = self._trace(lambda *inputs: self._flatten(call(inputs)[0]))
         self._run = caller(traced)
-        if xla:
+        if xla or gpu_count():  # Both need the checks of ids that `extract` adds.
             graph = traced.graph
             ops = set(graph.get_operations()) - {tensor.op for tensor in graph.inputs}
             inputs = graph.inputs[: len(specs)]
@@ -296,6 +296,10 @@ def seed_for(root: tf.Tensor, gradient: Any) -> tf.Tensor:
 
 def split(gradients: list[Any], count: int, handles: list[Any]) -> Gradients:
     """Separate the gradients of the `count` inputs from those of the variables."""
+    if HAS_CUPY and gpu_count():
+        dense = [i for i, x in enumerate(gradients) if i >= count and isinstance(x, tf.Tensor)]
+        arrays = dict(zip(dense, copied_arrays([gradients[i] for i in dense]), strict=True))
+        gradients = [arrays.get(index, each) for index, each in enumerate(gradients)]
     pairs = zip(handles, gradients[count:], strict=True)
     if {numpy.ndarray}.issuperset(map(type, gradients[count:])):  # All were packed.
         return gradients[:count], list(pairs)

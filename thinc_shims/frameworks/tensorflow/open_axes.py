@@ -11,6 +11,7 @@ import numpy
 import tensorflow as tf
 
 from thinc_shims import pytree
+from thinc_shims.arrays import on
 from thinc_shims.framework import passes_through
 
 from .graphs import InferenceGraph, ModelFunction, is_tensor
@@ -62,7 +63,7 @@ def _is_close(first: tf.Tensor, second: tf.Tensor) -> bool:
         return False
     if not first.dtype.is_floating:
         return True  # Rounding may change an argmax.
-    found, expected = (to_array(each).astype("float64") for each in (first, second))
+    found, expected = (on(numpy, to_array(each)).astype("float64") for each in (first, second))
     # A graph fuses and reorders operations, and so rounds differently.
     tolerance = (1e-3 if first.dtype.size >= 4 else 5e-2) * abs(expected).max(initial=1e-6)
     return bool(numpy.isclose(found, expected, 0, tolerance, equal_nan=True).all())

@@ -1,5 +1,6 @@
 """The part of a backend that runs on TensorFlow: as graphs where it can, else eagerly."""
 
+import contextlib
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
@@ -34,6 +35,7 @@ class OnTensorFlow(BuiltinBackend):
     options = ("jit_compile",)
     outputs_with_inputs = False
     takes_strings = True
+    is_exact_on_trial = True
     jit_compile = False
     chosen_device: str | None = None
     _sparse: frozenset[int] = frozenset()
@@ -75,17 +77,15 @@ class OnTensorFlow(BuiltinBackend):
         return tensors.adopted(aligned_copy(array, FLOAT32)) if array.size else tf.constant(array)
 
     def read(self, handle: Any) -> Array:
-        variable = self.variable_of(handle)
-        value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
-        return tensors.to_array(value)
+        return tensors.to_array(_value(self.variable_of(handle)))
 
     def write(self, handle: Any, array: Array) -> None:
-        variable = self.variable_of(handle)
-        value = tensors.to_tensor(array.astype(variable.dtype.as_numpy_dtype, copy=False))
-        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+        _assign([self.variable_of(handle)], [array])
 
     def read_all(self, handles: Sequence[Any]) -> list[Array]:
         variables = list(map(self.variable_of, handles))
+        if devices.HAS_CUPY and self.gpu_id is not None:
+            return tensors.copied_arrays(list(map(_value, variables)))
         is_plain = variables and all(each.dtype is tf.float32 for each in variables)
         if not (is_plain and executing.has_one_device()):
             return super().read_all(handles)
@@ -98,7 +98,7 @@ class OnTensorFlow(BuiltinBackend):
         if not (
             is_plain and all(x.dtype is FLOAT32 for x in arrays) and executing.has_one_device()
         ):
-            return super().write_all(handles, arrays)
+            return _assign(variables, arrays)
         targets = [each.handle for each in variables]
         executing.assigner(len(handles))([*targets, *map(tensors.to_tensor, arrays)])
 
@@ -147,6 +147,9 @@ class OnTensorFlow(BuiltinBackend):
         """
         with tf.device(self.chosen_device):
             return function(*arguments)
+
+    def on_trial(self) -> contextlib.AbstractContextManager[Any]:
+        return super().on_trial() if self.gpu_id is None else _without_tf32()
 
     def forget_graphs(self) -> None:
         # For each state of the model and structure of the inputs, this holds the outcome of each
@@ -272,6 +275,28 @@ class OnTensorFlow(BuiltinBackend):
             return graphs.split(graphs.densified(found, handles, self._sparse), len(flat), handles)
 
         return outputs, pullback
+
+
+def _value(variable: tf.Variable) -> tf.Tensor:
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+
+
+def _assign(variables: Sequence[tf.Variable], arrays: Sequence[Array]) -> None:
+    pairs = zip(variables, arrays, strict=True)
+    values = tensors.to_tensors([y.astype(x.dtype.as_numpy_dtype, copy=False) for x, y in pairs])
+    for variable, value in zip(variables, values, strict=True):
+        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    config = tf.config.experimental
+    before = config.tensor_float_32_execution_enabled()
+    config.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        config.enable_tensor_float_32_execution(before)
 
 
 def _plain(tensor: Any) -> tf.Tensor:

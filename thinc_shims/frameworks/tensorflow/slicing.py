@@ -10,6 +10,7 @@ from thinc_shims.interrupts import interruptible
 from . import _compat
 from ._compat import Run
 from .executing import caller, is_light
+from .tensors import gpu_count
 
 
 def ancestors(
@@ -75,7 +76,10 @@ def extract(
 
         return run
 
-    function = with_xla(importer, ops, fetches, captured) if xla else importer(fetches)
+    is_checked = xla or gpu_count()
+    function = (
+        _checking_ids(importer, ops, fetches, captured, xla) if is_checked else importer(fetches)
+    )
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in feeds]
     with interruptible():
         traced = tf.function(function, autograph=False).get_concrete_function(*specs)
@@ -85,21 +89,24 @@ def extract(
 Importer = Callable[[Sequence[tf.Tensor]], Callable[..., list[tf.Tensor]]]
 
 
-def with_xla(
+def _checking_ids(
     importer: Importer,
     ops: Collection[tf.Operation],
     fetches: Sequence[tf.Tensor],
     captured: Mapping[str, Any],
+    xla: bool,
 ) -> Callable[..., list[tf.Tensor]]:
-    """Make a function that computes `fetches` under XLA, and checks the ids of its lookups.
+    """Make a function that computes `fetches`, under XLA if asked, and checks its lookups' ids.
 
     `importer(tensors)` gives a function that computes those tensors with `ops`.
     """
-    lookups = [(op, rows) for op in ops if (rows := _rows(op, captured)) is not None]
+    lookups = [(op, rows) for op in ops if (rows := _rows(op, captured, xla)) is not None]
     # XLA copies each weight that it returns, so those for the backward pass are read outside it.
-    outside = {x.name: captured[x.op.inputs[0].name] for x in fetches if _is_weight(x, captured)}
+    weights = [x for x in fetches if xla and _is_weight(x, captured)]
+    outside = {x.name: captured[x.op.inputs[0].name] for x in weights}
     inside = [x for x in fetches if x.name not in outside] + [op.inputs[1] for op, _ in lookups]
-    inner = tf.function(importer(inside), jit_compile=True, autograph=False)
+    inner = importer(inside)
+    inner = tf.function(inner, jit_compile=True, autograph=False) if xla else inner
 
     def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
         found = iter(inner(*arguments))
@@ -109,7 +116,7 @@ def with_xla(
             else next(found)
             for x in fetches
         ]
-        # XLA answers an id that is out of range with the nearest row.
+        # XLA answers an id that is out of range with the nearest row, and a GPU with zeros.
         for (op, rows), ids in zip(lookups, found, strict=True):
             message = f"{op.name} got ids that are not in the range 0 to {rows - 1}."
             tf.debugging.Assert(tf.reduce_all((ids >= 0) & (ids < rows)), [message])
@@ -125,10 +132,12 @@ def _is_weight(tensor: tf.Tensor, captured: Mapping[str, Any]) -> bool:
     return all(op.type == "ReadVariableOp" for op in tensor.op.inputs[0].consumers())
 
 
-def _rows(op: tf.Operation, captured: Mapping[str, Any]) -> int | None:
+def _rows(op: tf.Operation, captured: Mapping[str, Any], xla: bool) -> int | None:
     """Return the size of the axis that a lookup indexes, where the graph tells it."""
     if op.type == "ResourceGather":
         if op.inputs[0].name not in captured:
+            if not xla:
+                return None
             raise NotImplementedError(f"the ids of {op.name} can't be checked under XLA.")
         with tf.init_scope():
             shape = tf.raw_ops.VariableShape(input=captured[op.inputs[0].name])

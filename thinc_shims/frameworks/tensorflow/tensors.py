@@ -1,6 +1,7 @@
 """Arrays to TensorFlow tensors and back."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
@@ -8,6 +9,7 @@ import tensorflow as tf
 
 from thinc_shims import devices
 from thinc_shims.arrays import FLOAT32, Array, aligned_copy, is_adoptable, on
+from thinc_shims.packing import read_together
 from thinc_shims.strings import STRING
 
 from . import _compat
@@ -23,16 +25,29 @@ def gpu_id_of(device: str) -> devices.Device:
     return int(number) if is_gpu else None
 
 
+def to_tensors(arrays: Sequence[Array]) -> list[tf.Tensor]:
+    """Do as `to_tensor` for each array, with one wait for each GPU."""
+    capsules, gpus = {}, set()
+    for index, array in enumerate(arrays):
+        gpu_id = devices.device_of(array)
+        # TensorFlow keeps int32 tensors on the host, also those of a GPU.
+        if gpu_id is not None and gpu_id < gpu_count() and array.size and array.dtype != "int32":
+            with devices.selected(gpu_id):
+                capsules[index] = (array if is_adoptable(array) else array.copy()).__dlpack__()
+            gpus.add(gpu_id)
+    for gpu_id in gpus:
+        devices.stream(gpu_id).synchronize()  # TensorFlow's DLPack takes no stream.
+    adopt = tf.experimental.dlpack.from_dlpack
+    return [
+        adopt(capsules[index]) if index in capsules else to_tensor(on(numpy, array))
+        for index, array in enumerate(arrays)
+    ]
+
+
 def to_tensor(array: Array) -> tf.Tensor:
     """Convert an array to a tensor, which may share its memory."""
     if not isinstance(array, numpy.ndarray):
-        # TensorFlow keeps int32 tensors on the host, also those of a GPU.
-        if array.size and array.dtype != "int32" and array.device.id < gpu_count():
-            with devices.selected(array.device.id):
-                capsule = array.__dlpack__()
-                devices.stream(array.device.id).synchronize()  # Its DLPack takes no stream.
-            return tf.experimental.dlpack.from_dlpack(capsule)
-        array = array.get()
+        return to_tensors([array])[0]
     # TensorFlow aborts the process on an unaligned DLPack buffer.
     if array.dtype == FLOAT32 and array.size and is_adoptable(array):
         return adopted(array)
@@ -61,6 +76,16 @@ def to_array(tensor: Any) -> Array:
     array = numpy.asarray(value, object if type(value) is bytes else None).view()
     array.flags.writeable = False
     return array
+
+
+def copied_arrays(found: Sequence[tf.Tensor]) -> list[Array]:
+    """Copy tensors to arrays. TensorFlow waits for a GPU in each hand-over, so they are joined."""
+
+    def read(alike: list[tf.Tensor]) -> Array:
+        with tf.device(alike[0].backing_device):
+            return to_array(tf.concat([tf.reshape(each, [-1]) for each in alike], 0))
+
+    return read_together(found, lambda each: (each.dtype, each.backing_device), read)
 
 
 def xp2tensorflow(xp_tensor: Array, requires_grad: bool, as_variable: bool) -> Any:

@@ -429,3 +429,9 @@ def nearest_exact_operators() -> list[Any]:
     """List the operators behind `interpolate(mode="nearest-exact")` that this torch has."""
     found = (getattr(torch.ops.aten, f"_upsample_nearest_exact{n}d", None) for n in (1, 2, 3))
     return [each.vec for each in found if each is not None]
+
+
+def negated_view_operators() -> list[Any]:
+    """List the operator behind the imaginary part of a conjugate, if this torch has it."""
+    found = getattr(torch.ops.aten, "_neg_view", None)
+    return [] if found is None else [found.default]

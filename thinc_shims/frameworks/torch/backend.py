@@ -10,7 +10,6 @@ from typing import Any
 import numpy
 import torch
 from thinc.types import ArgsKwargs
-from thinc.util import get_torch_default_device
 from torch.nn.parameter import is_lazy
 
 from thinc_shims.arrays import is_float, numpy_dtype
@@ -27,6 +26,7 @@ from .contents import Contents
 from .loading import TorchHooks
 from .pickling import ParametrizedRules, needs_rules
 from .runner import Autocasting, torch_device
+from .tensors import default_device
 
 
 class TorchBackend(Autocasting):
@@ -40,7 +40,7 @@ class TorchBackend(Autocasting):
 
     def __init__(self, module: Any, device: Any = None) -> None:
         super().__init__(module)
-        device = get_torch_default_device() if device is None else torch.device(device)
+        device = default_device() if device is None else torch.device(device)
         if device.type == "cuda":
             torch_device(device.index or 0)
         elif device.type != "cpu":
@@ -79,6 +79,14 @@ class TorchBackend(Autocasting):
 
     def tensors_of(self, handles: Sequence[Any]) -> Sequence[torch.Tensor]:
         return handles
+
+    def compact(self) -> None:
+        for layer in self.contents.layers if self.gpu_id is not None else ():
+            weights = list(layer.parameters()) if isinstance(layer, torch.nn.RNNBase) else []
+            # cuDNN would otherwise gather them in every call, and torch would warn of that.
+            if len({each.untyped_storage().data_ptr() for each in weights}) > 1:
+                with _compat.hidden_changes(weights):
+                    layer.flatten_parameters()
 
     def input_dtype(self, dtype: numpy.dtype) -> numpy.dtype:
         first = self.contents.first_float

@@ -38,6 +38,10 @@ class _Builder(NodeBuilder):
         return op.Constant(value=ir.tensor(array))
 
 
+def _negated(x: Any) -> Any:
+    return op.Neg(x)
+
+
 def _log_sigmoid(x: Any) -> Any:
     return op.Neg(op.Softplus(op.Neg(x)))
 
@@ -235,6 +239,7 @@ _RANKS = ("1d", "2d", "3d")
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.log_sigmoid.default: _log_sigmoid,
+    **dict.fromkeys(_compat.negated_view_operators(), _negated),
     aten.logaddexp.default: _log_add_exp,
     **{getattr(aten, f"upsample_nearest{x}").vec: _nearest("nearest") for x in _RANKS},
     **dict.fromkeys(_compat.nearest_exact_operators(), _nearest("nearest-exact")),

@@ -95,11 +95,11 @@ def run(
         isinstance(shim.backend, OnTorch) for shim in guest.shims
     )
     # Such a model must neither be autocast nor borrow inference tensors.
-    with (
-        torch.inference_mode(False),
-        torch.autocast(_CPU.type, enabled=False),
-        _saving_plainly() if is_dropped else contextlib.nullcontext(),
-    ):
+    with torch.inference_mode(False), contextlib.ExitStack() as stack:
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        if is_dropped:
+            stack.enter_context(_saving_plainly())
         pass_id = _pass_id() if training else None
         done = guest.forward(call, arrays, wanted if records else None, pass_id=pass_id)
     device = tensors[0].device if tensors else _CPU

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from thinc.util import get_torch_default_device
 
 from thinc_shims.backend.contract import Backend
 from thinc_shims.errors import LoadError
@@ -17,13 +16,13 @@ from thinc_shims.storage.legacy import TorchState
 from ._compat import hidden_changes, plain_path
 from .backend import TorchScriptBackend
 from .loading import plain_metadata
-from .tensors import to_array
+from .tensors import default_device, to_array
 
 
 def call_deserialize(deserialize: Callable[..., Any], module: Any, state: bytes) -> Any:
     """Call a `deserialize_model` callback, and return the model that it gives."""
     first = None if module is None else next(module.parameters(), None)
-    device = get_torch_default_device() if first is None else first.device
+    device = default_device() if first is None else first.device
     tensors = () if module is None else (*module.parameters(), *module.buffers())
     with hidden_changes([x for x in tensors if not torch.nn.parameter.is_lazy(x)]):
         result = deserialize(module, state, device)

@@ -18,10 +18,11 @@ from thinc_shims.backend.builtin import EagerBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients
 from thinc_shims.backend.modes import UNCHANGED_MODES
 from thinc_shims.errors import ShimError
+from thinc_shims.packing import read_together
 from thinc_shims.pytree import FlatInputs
 from thinc_shims.row_gradient import RowGradient
 
-from . import _compat, tensors
+from . import _compat, tensors, trials
 
 # A subclass, such as a sharded or quantized tensor, may keep its values elsewhere.
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
@@ -56,6 +57,7 @@ class OnTorch(EagerBackend):
     """
 
     keeps_gradients = True
+    is_exact_on_trial = True
     device: torch.device
     _sets_requires_grad = False
 
@@ -97,10 +99,19 @@ class OnTorch(EagerBackend):
         tensor = self.tensor_of(handle)
         return tensors.to_array(tensor if _is_weight(tensor) else tensor.clone())
 
+    def copy_all(self, handles: Sequence[Any]) -> list[Array]:
+        found = self.tensors_of(handles)
+        if not _PLAIN.issuperset(map(type, found)) or any(
+            x.layout is not torch.strided or x.is_quantized for x in found
+        ):
+            return super().copy_all(handles)
+        with torch.no_grad():
+            return read_together(found, _form_of, _joined)
+
     def write(self, handle: Any, array: Array) -> None:
         tensor = self.tensor_of(handle)
         value = tensors.source_of(array)
-        if value is None or value.is_inference() or not tensor.is_cpu:
+        if value is None or value.is_inference() or value.device != tensor.device:
             value = tensors.to_tensor(array, tensor.device)
         if tensor.layout is not torch.strided:
             value = value.to_sparse(layout=tensor.layout)
@@ -187,6 +198,9 @@ class OnTorch(EagerBackend):
         if _compat.stream_address(gpu_id) != devices.stream(gpu_id).ptr:
             devices.synchronize(gpu_id)
 
+    def on_trial(self) -> contextlib.AbstractContextManager[Any]:
+        return super().on_trial() if self.gpu_id is None else trials.on_trial()
+
     def infer(self, inputs: ArgsKwargs, mode: Mode) -> Any:
         with torch.set_grad_enabled(False):
             return self.call(inputs if type(inputs) is FlatInputs else self.cloned(inputs), mode)[0]
@@ -236,6 +250,10 @@ class OnTorch(EagerBackend):
     def _call_keeping_flags(self, inputs: ArgsKwargs, mode: Mode) -> tuple[Any, Any]:
         with _KeepRequiringGrad():
             return self.call(inputs, mode)
+
+
+def _joined(found: list[torch.Tensor]) -> Array:
+    return tensors.to_array(torch.cat([tensor.reshape(-1) for tensor in found]))
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:

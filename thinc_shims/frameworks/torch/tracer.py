@@ -10,7 +10,6 @@ from thinc_shims import pytree
 from thinc_shims.arrays import Array
 from thinc_shims.backend.builtin import Mode
 from thinc_shims.backend.contract import Backend
-from thinc_shims.errors import ShimError
 from thinc_shims.signatures.adjustments import adjustments_undone
 from thinc_shims.signatures.tracer import (
     ModelTrace,
@@ -24,36 +23,6 @@ from . import _compat
 from ._compat import PassiveMode, uncompiled
 from .exported import ExportedBackend
 from .runner import Autocasting
-
-_aten = torch.ops.aten
-
-
-class BoundsChecks(PassiveMode):
-    """A mode that checks indices and probabilities before the operations that take them.
-
-    On a GPU those operations assert their ranges in the kernel, and CUDA never recovers.
-    """
-
-    def __torch_dispatch__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _aten.embedding.default:
-            _check_bounds(args[1], 0, len(args[0]) - 1)
-        elif func in (_aten.index_select.default, _aten.gather.default) and args[0].ndim:
-            _check_bounds(args[2], 0, args[0].shape[args[1]] - 1)
-        elif func is _aten.index.Tensor:
-            for size, index in zip(args[0].shape, args[1], strict=False):
-                if index is not None and index.dtype in (torch.bool, torch.uint8):
-                    break  # A mask stands for several axes.
-                if index is not None:
-                    _check_bounds(index, -size, size - 1)
-        elif func is _aten.binary_cross_entropy.default:
-            _check_bounds(args[0], 0, 1)
-            _check_bounds(args[1], 0, 1)
-        return func(*args, **(kwargs or {}))
-
-
-def _check_bounds(values: torch.Tensor, least: int, most: int) -> None:
-    if not ((values >= least) & (values <= most)).all():
-        raise ShimError(f"An index or probability is out of range: it must be {least} to {most}.")
 
 
 class _Operations(PassiveMode):
@@ -115,8 +84,7 @@ class TorchTracer(Tracer):
         return super().children(layer)
 
     def prepare(self, backend: Any, stack: contextlib.ExitStack) -> None:
-        if backend.device.type == "cuda":
-            stack.enter_context(BoundsChecks())
+        super().prepare(backend, stack)
         module = backend.module
         layers = list(module.modules()) if isinstance(module, torch.nn.Module) else []
         stack.enter_context(adjustments_undone(backend, layers))

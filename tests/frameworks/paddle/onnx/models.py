@@ -21,6 +21,12 @@ class Each(nn.Layer):
         return [layer(x) for layer in self.layers]
 
 
+class Repeating(nn.Layer):
+    def forward(self, x):
+        rolled = paddle.roll(paddle.repeat_interleave(x, 2, axis=-1), [1, -3], [2, 3])
+        return paddle.repeat_interleave(rolled, paddle.to_tensor([2, 0, 1, 1]), axis=1)
+
+
 def dense():
     activations = (
         *(nn.GELU(), nn.GELU(True), nn.Silu(), nn.ELU(0.5), nn.CELU(2.0), nn.SELU(), nn.Swish()),
@@ -69,6 +75,7 @@ def images():
         *(nn.MaxPool2D(3, 2, 1), nn.MaxPool2D(2, padding="same"), nn.AvgPool2D(2, ceil_mode=True)),
         *(nn.AdaptiveAvgPool2D((2, 3)), nn.AdaptiveMaxPool2D(2), nn.BatchNorm(4)),
         *(nn.Pad2D([1, 0, 2, 3], value=0.5), nn.InstanceNorm2D(4, **BARE)),
+        *(nn.ChannelShuffle(2), nn.PixelShuffle(2), Repeating()),
         nn.Upsample(scale_factor=2),
         nn.Upsample([5, 7], mode="bilinear"),
         nn.Upsample(scale_factor=2, mode="bilinear", align_corners=True),
