@@ -104,11 +104,18 @@ def test_it_exports_as_the_table_says(row, format, tmp_path):
             ts.export(module, path, X, format)
         assert quoted and not path.exists()
         return
+    signature = None
+    if claim == "fixed length":
+        with pytest.raises(ts.ShimError, match="dims="):
+            ts.export(module, path, X, format)
+        free = ts.signature(module, X)
+        inputs = zip(free.user_inputs, free.flatten_inputs(X), strict=True)
+        signature = ts.signature(module, X, dims={k: ["batch", *x.shape[1:]] for k, x in inputs})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        signature = ts.export(module, path, X, format)
+        signature = ts.export(module, path, X, format, signature=signature)
     is_fixed = any("only the example's height" in str(each.message) for each in caught)
-    assert claim == ("one size" if is_fixed else "yes")
+    assert (claim == "one size") == is_fixed
     X = pytree.map_leaves(lambda array: numpy.concatenate([array[::-1], array[:1]]), X)
     expected, _ = module_of(row[0]).reference(module, X)
     inputs = dict(zip(signature.user_inputs, signature.flatten_inputs(X), strict=True))

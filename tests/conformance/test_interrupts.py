@@ -18,7 +18,7 @@ from tests.reference import train
 from thinc_shims import Checkpoint, CheckpointManager, fix_random_seed, signature
 from thinc_shims.tree import named_weights
 
-from .device import gradients, parameters, wrap
+from .device import gradients, on, parameters, wrap
 from .models import DY, X
 
 
@@ -82,7 +82,10 @@ class Run:
             [getattr(layer, "training", None) for layer in layers],
             [(x.kind, x.param_group) for x in named_weights(self.tree, ("trainable", "frozen"))],
             [array.tobytes() for array in arrays],
-            [sorted(numpy.array(x).tobytes() for x in table.values()) for table in tables],
+            [
+                sorted(numpy.array(on(numpy, x)).tobytes() for x in table.values())
+                for table in tables
+            ],
         )
 
 

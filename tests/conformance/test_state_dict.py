@@ -8,7 +8,7 @@ from thinc.api import SGD, Adam, Linear, chain
 import thinc_shims as ts
 from tests.reference import close, random, same, train
 
-from .device import parameters, wrap
+from .device import on, parameters, wrap
 from .models import DY, W, X, linear, square
 
 
@@ -92,6 +92,7 @@ def test_a_weight_of_two_wrappers_appears_once_and_loads_under_either_path(kit, 
 def test_use_params_shows_its_values_and_refuses_a_load(kit):
     model = train(wrap(kit.custom(linear, W=W)), optimizer := Adam(0.1), 3)
     with model.use_params(optimizer.averages):
-        close(ts.state_dict(model)["W"], next(iter(optimizer.averages.values())).reshape(W.shape))
+        (average,) = on(numpy, optimizer.averages).values()
+        close(ts.state_dict(model)["W"], average.reshape(W.shape))
         with pytest.raises(ts.LoadError, match="inside use_params"):
             ts.load_state_dict(model, {"W": W})

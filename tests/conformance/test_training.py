@@ -8,7 +8,7 @@ from thinc.api import SGD, Adam, Linear, Optimizer, RAdam, Softmax, chain, set_d
 from tests.reference import close, layer_weights, native, random, same, train
 from thinc_shims import ShimError, fix_random_seed
 
-from .device import gradients, parameters, wrap
+from .device import gradients, on, parameters, wrap
 from .models import DY, W, X, expected_gradients, linear, square, squashed, two_heads
 
 
@@ -176,7 +176,7 @@ def test_an_inference_pass_has_no_backprop(kit):
 def test_averages_are_used_and_saved_and_the_weights_return(kit):
     module, optimizer = kit.custom(linear, W=W), Adam(0.1)
     model = train(wrap(module), optimizer, 5)
-    (average,), own = optimizer.averages.values(), kit.weight(module, "W")
+    (average,), own = on(numpy, optimizer.averages).values(), kit.weight(module, "W")
     assert abs(average - own).max() > 0.01
     with pytest.raises(KeyError), model.use_params(optimizer.averages):
         close(model.predict(X), X @ average)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy
 
@@ -86,8 +86,7 @@ def check_call(
     """Check the export of one wrapped model alone, so that later layers can't hide an error."""
     stage(f"checking {call.where}")
     trials = _samples(call.inputs, call.outputs)
-    with contextlib.ExitStack() as stack:
-        tracer_of(call.shim.backend).prepare(call.shim.backend, stack)
+    with _on_trial(call):
         trials[1:1] = [trial for edge in edges if (trial := _trial_at(call, trials, *edge))]
 
     def real(inputs: Arrays, outputs: Arrays) -> Arrays:
@@ -99,6 +98,13 @@ def check_call(
     given, expected = [inputs for inputs, _ in trials], [real(*trial) for trial in trials]
     compare(lambda inputs: real(inputs, run(inputs)), given, expected, tolerance, [call])
     _check_range(call, given[-1], real, run)
+
+
+@contextlib.contextmanager
+def _on_trial(call: ModelCall) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        tracer_of(call.shim.backend).prepare(call.shim.backend, stack)
+        yield
 
 
 def _trial_at(
@@ -142,7 +148,8 @@ def _check_range(
             for x, wanted in zip(example, scalable, strict=True)
         ]
         try:
-            outputs = call.predict(inputs)[1]
+            with _on_trial(call):
+                outputs = call.predict(inputs)[1]
         except ShimError:
             continue
         live = real(inputs, [outputs[index] for index in call.returned])

@@ -50,6 +50,11 @@ class _Root(tf.Module):
 
 def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None:
     """Write the SavedModel, and check each of its endpoints against the live model."""
+    with get_framework("tensorflow").module("tensors").without_tf32():
+        _write(endpoints, target, tolerance)
+
+
+def _write(endpoints: Sequence[Endpoint], target: Path, tolerance: float) -> None:
     root, variables, signatures = _Root(), Variables(), {}
     for endpoint in endpoints:
         function, signatures[endpoint.name] = _functions(endpoint, variables, tolerance)

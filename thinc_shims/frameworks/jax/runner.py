@@ -190,6 +190,8 @@ class OnJax(BuiltinBackend):
             d_weights = [(variables[i - count], x) for i, x in found.items() if i >= count]
             return list(map(found.get, range(count))), d_weights
 
+        if gpu_id is not None and records:
+            self._shared.release_with(pullback)
         return linearization.treedef.unflatten(outputs), pullback
 
     def _program(

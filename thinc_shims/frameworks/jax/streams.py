@@ -11,9 +11,6 @@ from typing import Any
 
 from thinc_shims import devices
 
-# Forward passes that are never followed by a backward pass are let go at so many arrays.
-_MAX_HELD = 4096
-
 
 class _Hold:
     """Some arrays, which are let go with this object, once the GPU has finished its work."""
@@ -37,18 +34,25 @@ class SharedMemory(threading.local):
 
     def begin_pass(self, gpu_id: int, arrays: Iterable[Any], is_last: bool) -> None:
         """Hold a pass's arguments. `is_last` is false if a backward pass is to follow."""
-        if self._hold and (self._hold.is_complete or len(self._hold.arrays) > _MAX_HELD):
+        if self._hold and self._hold.is_complete:
             self.release()
         self.hold(gpu_id, arrays).is_complete = is_last
 
     def hold(self, gpu_id: int, arrays: Iterable[Any]) -> _Hold:
-        self._hold = self._hold or _Hold(gpu_id)
+        if self._hold is None or not self._hold.release.alive:
+            self._hold = _Hold(gpu_id)
         self._hold.arrays += arrays
         return self._hold
+
+    def release_with(self, pullback: Any) -> None:
+        """Let go of a forward pass's arrays if its pullback is dropped without being called."""
+        if (hold := self._hold) is not None:
+            weakref.finalize(pullback, lambda: hold.is_complete or hold.release()).atexit = False
 
     def release(self) -> bool:
         """Wait for the GPU and let go of the arrays. Return False if there were none."""
         hold, self._hold = self._hold, None
-        if hold is not None:
-            hold.release()
-        return hold is not None
+        if hold is None or not hold.release.alive:
+            return False
+        hold.release()
+        return True

@@ -149,7 +149,7 @@ class OnTensorFlow(BuiltinBackend):
             return function(*arguments)
 
     def on_trial(self) -> contextlib.AbstractContextManager[Any]:
-        return super().on_trial() if self.gpu_id is None else _without_tf32()
+        return super().on_trial() if self.gpu_id is None else tensors.without_tf32()
 
     def forget_graphs(self) -> None:
         # For each state of the model and structure of the inputs, this holds the outcome of each
@@ -286,17 +286,6 @@ def _assign(variables: Sequence[tf.Variable], arrays: Sequence[Array]) -> None:
     values = tensors.to_tensors([y.astype(x.dtype.as_numpy_dtype, copy=False) for x, y in pairs])
     for variable, value in zip(variables, values, strict=True):
         tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
-
-
-@contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    config = tf.config.experimental
-    before = config.tensor_float_32_execution_enabled()
-    config.enable_tensor_float_32_execution(False)
-    try:
-        yield
-    finally:
-        config.enable_tensor_float_32_execution(before)
 
 
 def _plain(tensor: Any) -> tf.Tensor:

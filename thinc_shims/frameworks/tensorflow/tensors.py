@@ -1,7 +1,8 @@
 """Arrays to TensorFlow tensors and back."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -23,6 +24,18 @@ def gpu_count() -> int:
 def gpu_id_of(device: str) -> devices.Device:
     _, is_gpu, number = device.rpartition("GPU:")
     return int(number) if is_gpu else None
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Keep a GPU from rounding the operands of float32 products inside the block."""
+    config = tf.config.experimental
+    before = config.tensor_float_32_execution_enabled()
+    config.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        config.enable_tensor_float_32_execution(before)
 
 
 def to_tensors(arrays: Sequence[Array]) -> list[tf.Tensor]:

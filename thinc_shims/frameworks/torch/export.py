@@ -94,6 +94,8 @@ def _of_module(
     _zero_hidden_rows(program.graph_module)
     _settle_strides(program.graph_module)
     _promote_subtractions(program.graph_module)
+    # With these, torch would trace a check of each assumption about sizes, which can take minutes.
+    program.example_inputs = None
     # Optimizing would fold weights into one another, and they could no longer be trained.
     result = torch.onnx.export(
         program,

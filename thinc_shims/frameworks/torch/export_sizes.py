@@ -12,6 +12,8 @@ import sympy
 import torch
 from torch.overrides import TorchFunctionMode
 
+from thinc_shims.errors import ShimError
+
 from . import _compat
 
 _WINDOWS = ("conv", "max_pool", "avg_pool")
@@ -19,6 +21,9 @@ _WINDOWS = ("conv", "max_pool", "avg_pool")
 # Every usual stride divides this.
 _LARGE = 2**12 * 3**3 * 5**2 * 7
 _MAX_STRIDE = 512
+
+# The sizes of a convolutional network have some twenty terms, and those of Swin's windows hundreds.
+_MAX_TERMS = 80
 
 
 class ShortSizes(TorchFunctionMode):
@@ -33,11 +38,16 @@ class ShortSizes(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        is_window = getattr(function, "__name__", "").lstrip("_").startswith(_WINDOWS)
-        if not is_window or not isinstance(result, torch.Tensor):
+        if not isinstance(result, torch.Tensor):
             return result
+        is_window = getattr(function, "__name__", "").lstrip("_").startswith(_WINDOWS)
         own = list(result.shape)
-        shape = list(map(self._shortened, own))
+        shape = list(map(self._shortened, own)) if is_window else own
+        if any(isinstance(n, torch.SymInt) and len(_terms(n)) > _MAX_TERMS for n in shape):
+            raise ShimError(
+                "A size is computed from the input's in so many steps that tracing it would take "
+                "many minutes."
+            )
         if all(new is old for new, old in zip(shape, own, strict=True)):
             return result
         return torch.onnx.ops.symbolic("Identity", [result], dtype=result.dtype, shape=shape)
@@ -46,12 +56,16 @@ class ShortSizes(TorchFunctionMode):
         if not isinstance(size, torch.SymInt):
             return size
         expression = _compat.expression_of(size)
-        found = [x for x in sympy.preorder_traversal(expression) if x.is_Symbol]
+        found = [x for x in _terms(size) if x.is_Symbol]
         if len(found) < 2 or len(set(found)) > 1 or found[0] not in self._roots:
             return size
         if (form := _closed_form(expression, found[0])) is None:
             return size
         return (self._roots[found[0]] + form[0]) // form[1]
+
+
+def _terms(size: torch.SymInt) -> list[Any]:
+    return list(sympy.preorder_traversal(_compat.expression_of(size)))
 
 
 @functools.lru_cache(256)
