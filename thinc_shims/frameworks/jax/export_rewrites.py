@@ -136,6 +136,21 @@ def _pool(primitive: Primitive, X: Any, **params: Any) -> Any:
     return X
 
 
+def _gather(primitive: Primitive, table: Any, indices: Any, **params: Any) -> Any:
+    """Drop the indices of axes that are taken whole, which jax2onnx would take for more rows.
+
+    A lookup of one id has them under `vmap`, as in Equinox's `Embedding`.
+    """
+    numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+    kept = {i: x for i, x in enumerate(numbers.start_index_map) if sizes[x] != table.shape[x]}
+    is_partial = 0 < len(kept) < len(numbers.start_index_map)
+    if is_partial and params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        columns = [lax.slice_in_dim(indices, i, i + 1, axis=indices.ndim - 1) for i in kept]
+        indices = lax.concatenate(columns, indices.ndim - 1)
+        params["dimension_numbers"] = numbers._replace(start_index_map=tuple(kept.values()))
+    return primitive.bind(table, indices, **params)
+
+
 def _gather_at_positions(primitive: Primitive, table: Any, indices: Any, **params: Any) -> Any:
     """Clamp positions beyond a table's end, as JAX does. ONNX would fail on them."""
     axes, sizes = params["dimension_numbers"].start_index_map, params["slice_sizes"]
@@ -143,7 +158,7 @@ def _gather_at_positions(primitive: Primitive, table: Any, indices: Any, **param
     is_dynamic = any(map(is_symbolic_dim, indices.shape)) and not any(map(is_symbolic_dim, last))
     if is_dynamic and params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         indices = jnp.clip(indices, 0, numpy.array(last, indices.dtype))
-    return primitive.bind(table, indices, **params)
+    return _gather(primitive, table, indices, **params)
 
 
 def _round(primitive: Primitive, X: Any, **params: Any) -> Any:
@@ -154,9 +169,22 @@ def _round(primitive: Primitive, X: Any, **params: Any) -> Any:
     return lax.select(lax.abs(X - even) == 0.5, X + 0.5 * lax.sign(X), even)
 
 
+def _broadcast(primitive: Primitive, X: Any, **params: Any) -> Any:
+    """Broadcast behind an axis of one.
+
+    jax2onnx takes a fixed first size for that of a loop, and forces it on later, dynamic ones.
+    """
+    shape, axes = params["shape"], params["broadcast_dimensions"]
+    if not shape or is_symbolic_dim(shape[0]) or shape[0] < 2:
+        return primitive.bind(X, **params)
+    return lax.squeeze(lax.broadcast_in_dim(X, (1, *shape), [axis + 1 for axis in axes]), [0])
+
+
 FOR_TENSORFLOW = {"conv_general_dilated": _differentiable_convolution}
 FOR_ONNX: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
     "conv_general_dilated": _convolution,
+    "gather": _gather,
     _GATHER_AT_POSITIONS: _gather_at_positions,
     "reduce_window_max": _pool,
     "reduce_window_sum": _pool,
