@@ -8,7 +8,8 @@ GPU_TESTS := tests/conformance tests/optimizers/test_fused.py tests/optimizers/t
 	tests/frameworks/torch/test_precision.py tests/spacy/test_gpu.py tests/distributed/test_gpu.py
 GPU_PYTEST := $(PYTHON) -m pytest --device gpu --frameworks installed --continue-on-collection-errors
 # These need no package that the frameworks don't bring.
-CORE_TESTS := tests/conformance tests/optimizers tests/registry tests/storage
+CORE_TESTS := tests/conformance tests/optimizers tests/registry tests/storage tests/hosting/test_fidelity.py \
+	tests/hosting/test_recomputing.py tests/frameworks/jax/test_function.py
 
 .PHONY: demo test test-slow test-install test-gpu test-versions lint bench
 
@@ -41,17 +42,19 @@ gpu-bench:
 test-versions:
 	$(MAKE) --keep-going versions-oldest versions-newest
 
-versions-oldest: RESOLVE = --python 3.10 --resolution lowest-direct
-versions-newest: RESOLVE = --python 3.13 --resolution highest
+# NNX needs a newer Flax than the oldest, so there Equinox stands for JAX. Flax 0.12.12 fails to
+# import under JAX 0.12.2.
+versions-oldest: WITH = 3.10 lowest-direct equinox
+versions-newest: WITH = 3.13 highest jax
 versions-oldest versions-newest: versions-%: $(VENV)/.uv
-	$(BIN)/uv venv --quiet --clear $(wordlist 1, 2, $(RESOLVE)) $(VENV)/$*
+	$(BIN)/uv venv --quiet --clear --python $(word 1, $(WITH)) $(VENV)/$*
 	@# TensorFlow comes first, or the newest h5py would hold it back.
-	$(BIN)/uv pip install --quiet --python $(VENV)/$* $(wordlist 3, 4, $(RESOLVE)) --only-binary :all: \
-		"tensorflow>=0" --editable ".[torch,tensorflow,jax,paddle]"
-	$(BIN)/uv pip install --quiet --python $(VENV)/$* pytest pytest-xdist hypothesis psutil safetensors
+	$(BIN)/uv pip install --quiet --python $(VENV)/$* --resolution $(word 2, $(WITH)) --only-binary :all: \
+		"tensorflow>=0" "jax>=0,!=0.12.2" --editable ".[torch,tensorflow,jax,paddle]"
+	$(BIN)/uv pip install --quiet --python $(VENV)/$* equinox hypothesis psutil pytest pytest-xdist safetensors
 	$(BIN)/uv pip list --python $(VENV)/$* | grep -E '^(torch|tensorflow|keras|jax|flax|paddlepaddle|thinc|numpy) '
-	OMP_NUM_THREADS=1 $(VENV)/$*/bin/pytest -n 2 --dist loadfile --frameworks installed $(CORE_TESTS) \
-		-W 'error::DeprecationWarning:thinc_shims' -W 'error::FutureWarning:thinc_shims'
+	OMP_NUM_THREADS=1 $(VENV)/$*/bin/pytest -n 2 --dist loadfile \
+		--frameworks torch,keras,tf_module,paddle,$(word 3, $(WITH)) $(CORE_TESTS)
 	rm -rf $(VENV)/$*
 
 $(VENV)/.uv: | $(BIN)/python

@@ -60,7 +60,7 @@ def bicubic(x):
 def transforms(x):
     return (
         torch.fft.fft2(x.reshape(x.shape[0], 4, -1)).real,
-        torch.fft.rfft(x, 16).abs(),
+        torch.fft.rfft(x).abs(),
         torch.fft.irfft(torch.fft.rfft(x) * 2, x.shape[1]),
         torch.fft.ifft(x, norm="ortho").imag,
     )

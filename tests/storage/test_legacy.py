@@ -21,6 +21,7 @@ def test_thincs_torch_shim_is_recognised():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_thincs_torchscript_shim_is_recognised():
     module = torch.jit.script(torch.nn.Linear(2, 3))
     found = read_legacy(bytearray(TorchScriptShim(module).to_bytes()))

@@ -50,3 +50,12 @@ def test_a_saved_program_runs_only_in_the_torchscript_wrapper(wrapper):
         close(target.from_bytes(model.to_bytes()).predict(X), model.predict(X), 1e-6)
     with pytest.raises(ts.LoadError, match="TorchScriptWrapper_v1"):
         ts.wrap(None).from_bytes(model.to_bytes())
+
+
+def test_a_torch_without_torchscript_says_so(monkeypatch):
+    data = scripted().to_bytes()
+    monkeypatch.delattr(torch.jit, "load")
+    with pytest.raises(ts.ShimError, match="has no TorchScript"):
+        ts.TorchScriptWrapper_v1().from_bytes(data)
+    with pytest.raises(ts.ShimError, match="has no TorchScript"):
+        ts.pytorch_to_torchscript_wrapper(ts.PyTorchWrapper(Unregistered()))

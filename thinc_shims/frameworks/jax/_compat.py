@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.export
 import numpy
 from jax.extend.core import Jaxpr, Literal, Primitive
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.export
 from jax.extend.core import ClosedJaxpr
 from onnx import NodeProto, numpy_helper
 

@@ -26,8 +26,14 @@ _bridge = BELOW.module("host")
 _run: HostedCall = _bridge.run
 
 
-def _unchanged(variable: keras.Variable) -> Any:
-    return variable.value
+class _Constraint(keras.constraints.Constraint):
+    """A function of a variable as a constraint, since older versions of Keras take no other."""
+
+    def __init__(self, function: Any = None) -> None:
+        self.function = function
+
+    def __call__(self, variable: keras.Variable) -> Any:
+        return variable.value if self.function is None else self.function(variable)
 
 
 def _constraint(weight: Any) -> Any:
@@ -127,9 +133,12 @@ class ThincLayer(Host, keras.Layer):
                 autocast=False,
                 name=re.sub(r"[/.]", "-", weight.path),  # Keras refuses one, and torch the other.
             )
-        variable.constraint = _constraint(weight)
-        if variable.constraint is None and _BACKEND == "tensorflow":
-            variable.constraint = _unchanged  # Without one, an optimizer bypasses `assign`.
+        constraint = _constraint(weight)
+        if isinstance(constraint, keras.constraints.Constraint):
+            variable.constraint = constraint
+        # Without one, an optimizer on TensorFlow bypasses `assign`.
+        elif constraint is not None or _BACKEND == "tensorflow":
+            variable.constraint = _Constraint(constraint)
         _compat.track_variable(self, variable)
         return variable
 

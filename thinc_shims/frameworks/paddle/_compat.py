@@ -100,8 +100,7 @@ class Capsule:
         self.tensor = tensor
 
     def __dlpack__(self, **options: Any) -> Any:
-        # NumPy 2.0 names no version, and takes only the older kind of capsule.
-        if "max_version" not in options or (export := _TO_DLPACK.value or _TO_DLPACK.get()) is None:
+        if (export := _TO_DLPACK.value or _TO_DLPACK.get()) is None:
             return self.tensor.detach().__dlpack__(**options)
         return export(self.tensor.get_tensor())
 

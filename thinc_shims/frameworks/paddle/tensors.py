@@ -25,6 +25,8 @@ from . import _compat
 
 HAS_CUDA = paddle.is_compiled_with_cuda()
 
+_WRITABLE_DLPACK = numpy.lib.NumpyVersion(numpy.__version__) >= "2.2.0"
+
 _dtype_of, _shape_of = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 _ADDED = 2  # The `isbuiltin` of bfloat16 and the 8-bit floats, which the array interface lacks.
@@ -93,7 +95,7 @@ def _is_plain(tensor: paddle.Tensor) -> bool:
 
 def to_array(tensor: paddle.Tensor) -> Array:
     """Do as `value_of`, but faster, for an array that won't be assigned to a variable."""
-    if _is_plain(tensor) and tensor.place.is_cpu_place():
+    if _WRITABLE_DLPACK and _is_plain(tensor) and tensor.place.is_cpu_place():
         return numpy.from_dlpack(_compat.Capsule(tensor))
     return value_of(tensor)
 

@@ -418,7 +418,8 @@ def guards_of(size: torch.SymInt) -> tuple[Any, list[Any]]:
     symbol = _SYMBOL.require(size)
     try:
         own, env = symbol.expr, symbol.shape_env
-        others = {key: value for key, value in env.backed_var_to_val.items() if key != own}
+        traced = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+        others = {key: value for key, value in traced.items() if key != own}
         guards = {env.replace(guard.expr).xreplace(others) for guard in env.guards}
     except AttributeError as error:
         raise _SYMBOL.error() from error

@@ -11,7 +11,6 @@ from thinc_shims.backend.contract import Backend
 from thinc_shims.backend.lookup import backend_among, backend_for
 from thinc_shims.backend.tensors import input_tensors
 from thinc_shims.errors import ShimError
-from thinc_shims.framework import require
 from thinc_shims.hosting.guest import WeightsOwner
 from thinc_shims.hosting.host import make_host
 from thinc_shims.layers.converters import backend_of, to_arrays, to_gradients
@@ -65,8 +64,9 @@ class PyTorchShim(FrameworkShim):
 
     def _scripted(self) -> "TorchScriptShim":
         """Compile the module into a shim with the same precision, loss scale and device."""
+        jit = FRAMEWORK.module("backend").torchscript()
         with ErrorContext(self, lambda: "torch.jit.script can't compile the model."):
-            script = require("torch").jit.script(self.backend.module)
+            script = jit.script(self.backend.module)
         precision = self._options.get("mixed_precision", False)
         shim = TorchScriptShim(script, mixed_precision=precision, device=self.device)
         copy_loss_scale(self, shim)

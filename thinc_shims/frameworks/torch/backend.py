@@ -216,6 +216,16 @@ _MODES = _TorchModes()
 _ORIGIN = "_thinc_shims_origin"
 
 
+def torchscript() -> Any:
+    """Return `torch.jit`, unless this version of torch can no longer make or load its programs."""
+    if not hasattr(torch.jit, "load"):
+        raise ShimError(
+            f"torch {torch.__version__} has no TorchScript. Install torch 2.13 for this model, or "
+            "wrap the module itself or its torch.export program."
+        )
+    return torch.jit
+
+
 class TorchScriptBackend(TorchBackend):
     """The backend for a `ScriptModule`, whose architecture is its program."""
 
@@ -227,7 +237,7 @@ class TorchScriptBackend(TorchBackend):
 
     @classmethod
     def rebuild(cls, architecture: dict[str, Any]) -> Any:
-        module = torch.jit.load(io.BytesIO(architecture["program"]), map_location="cpu")
+        module = torchscript().load(io.BytesIO(architecture["program"]), map_location="cpu")
         if not architecture.get("with_weights"):
             vars(module)[_ORIGIN] = {_without_values(module): architecture["program"]}
         return module
@@ -255,7 +265,7 @@ class TorchScriptBackend(TorchBackend):
         return {**vars(self), "_contents": None, "module": self.module.save_to_buffer()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, module=torch.jit.load(io.BytesIO(state["module"])))
+        vars(self).update(state, module=torchscript().load(io.BytesIO(state["module"])))
 
 
 def _without_values(module: torch.jit.ScriptModule) -> bytes:

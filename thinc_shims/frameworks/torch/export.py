@@ -16,6 +16,7 @@ from thinc_shims.exporting.exporter import Exporter
 from thinc_shims.exporting.plan import causes, reason
 from thinc_shims.exporting.steps import OPSET, Fragment, ModelCall
 from thinc_shims.framework import passes_through
+from thinc_shims.signatures.adjustments import adjustments_undone
 
 from . import _compat
 from .backend import TorchBackend
@@ -23,6 +24,8 @@ from .export_operators import TRANSLATIONS, rewrite_resizing
 from .export_rnn import as_operators
 from .export_sizes import ShortSizes
 from .exported import ExportedBackend
+
+_FULL_EXPORTER = "2.13"  # The version of torch compares with this as a version.
 
 # Each size below this is held against the conditions that a trace assumed.
 _SEARCHED = 130
@@ -62,7 +65,9 @@ def to_onnx(call: ModelCall) -> Fragment:
     flat = _Flat(call).eval()
     example = input_tensors(backend, tuple(call.example()))
     is_script = any(isinstance(x, torch.jit.ScriptModule) for x in flat.modules())
-    model, edges = (_of_script if is_script else _of_module)(call, flat, example)
+    # Older versions of torch leave symbolic sizes in the attributes that the trace has set.
+    with adjustments_undone(backend, flat.modules()), _naming_an_old_version():
+        model, edges = (_of_script if is_script else _of_module)(call, flat, example)
     slots = {id(backend.tensor_of(slot.handle)): slot for slot in call.shim.weights.slots}
     named = (
         *flat.named_parameters(remove_duplicate=False),
@@ -105,6 +110,19 @@ def _of_module(
         custom_translation_table=TRANSLATIONS,
     )
     return result.model_proto, tuple(sorted(set(_edges(call, program))))
+
+
+@contextlib.contextmanager
+def _naming_an_old_version() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if torch.__version__ >= _FULL_EXPORTER or any(map(passes_through, causes(error))):
+            raise
+        raise ShimError(
+            f"{reason(error)}\nThis is torch {torch.__version__}. Some operators, such as resizing "
+            f"and division at dynamic sizes, need the exporter of {_FULL_EXPORTER}."
+        ) from error
 
 
 @contextlib.contextmanager
