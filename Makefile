@@ -11,7 +11,7 @@ GPU_PYTEST := $(PYTHON) -m pytest --device gpu --frameworks installed --continue
 CORE_TESTS := tests/conformance tests/optimizers tests/registry tests/storage tests/hosting/test_fidelity.py \
 	tests/hosting/test_recomputing.py tests/frameworks/jax/test_function.py
 
-.PHONY: demo test test-slow test-install test-gpu test-versions lint bench
+.PHONY: demo test test-slow test-install test-gpu test-versions lint docs bench
 
 demo: $(VENV)/.demo
 	$(BIN)/thinc-shims demo
@@ -57,6 +57,10 @@ versions-oldest versions-newest: versions-%: $(VENV)/.uv
 		--frameworks torch,keras,tf_module,paddle,$(word 3, $(WITH)) $(CORE_TESTS)
 	rm -rf $(VENV)/$*
 
+$(VENV)/.docs: constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt mkdocs mkdocstrings-python
+	touch $@
+
 $(VENV)/.uv: | $(BIN)/python
 	$(BIN)/pip install --quiet uv
 	touch $@
@@ -66,6 +70,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
 
 bench: $(VENV)/.dev $(VENV)/peers
 	$(BIN)/python -m benchmarks.training --json $(VENV)/speed.json

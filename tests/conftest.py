@@ -6,7 +6,7 @@ import pytest
 from hypothesis import Phase, settings
 
 from tests import kits
-from thinc_shims import fix_random_seed
+from thinc_shims import MissingFrameworkError, fix_random_seed
 
 # The tests' models are tiny, so their time goes to compiling.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
@@ -69,6 +69,16 @@ def pytest_collection_modifyitems(items):
     slow = ("test_configs.py", "test_other_backends.py", "test_pipelines.py")
     items[:] = sorted(filter(is_wanted, items), key=lambda item: item.path.name not in slow)
     gc.freeze()  # Four frameworks' objects make each full collection take a second.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except MissingFrameworkError as error:
+        if "NNX modules need a newer Flax" not in str(error):
+            raise
+        pytest.skip(str(error))  # `make test-versions` has the oldest Flax too.
 
 
 @pytest.fixture

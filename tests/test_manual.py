@@ -1,3 +1,4 @@
+import ast
 import inspect
 import re
 
@@ -66,3 +67,17 @@ def test_the_page_on_serving_trains_a_head_behind_a_file(tmp_path, monkeypatch):
 def test_the_encoder_in_the_spacy_page_ignores_the_padding():
     model = wrap_sequences(run_code("docs/spacy.md").Attention(8))
     close(model.predict([random(2, 8), random(5, 8)])[0], model.predict([random(2, 8)])[0])
+
+
+def test_each_message_in_the_page_on_troubleshooting_is_in_the_source():
+    files = (ROOT / "thinc_shims").rglob("*.py")
+    nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text("utf-8")))]
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    page = (ROOT / "docs/troubleshooting.md").read_text("utf-8")
+    quoted = re.findall(r'^\| "(.+?)" \|', page, re.MULTILINE)
+    assert len(quoted) > 20 and [each for each in quoted if each not in texts] == []
+
+
+def test_the_api_page_has_every_public_function_and_class():
+    listed = re.findall(r"::: thinc_shims\.(\w+)", (ROOT / "docs/api.md").read_text("utf-8"))
+    assert set(thinc_shims.__all__) - set(listed) == {"keras_model_fns", "registry"}

@@ -165,7 +165,6 @@ def load_statistics():
 
 def load_a_vocabulary(saved):
     def wrapped(tokens):
-        pytest.importorskip("tensorflow")  # Keras's lookups need it on every backend.
         return ts.wrap(layers.StringLookup(vocabulary=tokens))
 
     return lambda: wrapped(["b"]).from_bytes(wrapped(saved).to_bytes())

@@ -26,6 +26,7 @@ CODE = """
     model.to_disk(sys.argv[1] + "/back")
     own = [f"tests/frameworks/keras/test_{name}.py" for name in ("backend", "compat", "loading")]
     quick = ["-m", "not (slow or install or costly)", "--frameworks", "keras"]
+    quick += ["-k", "not (_EMPTY_TABLE or _GIVEN_TOKENS)"]  # Keras's lookups need TensorFlow.
     sys.exit(pytest.main(["tests/conformance", *own, *quick, "-qp", "no:cacheprovider"]))
 """
 

@@ -26,14 +26,18 @@ _bridge = BELOW.module("host")
 _run: HostedCall = _bridge.run
 
 
+def _unchanged(variable: keras.Variable) -> Any:
+    return variable.value
+
+
 class _Constraint(keras.constraints.Constraint):
     """A function of a variable as a constraint, since older versions of Keras take no other."""
 
-    def __init__(self, function: Any = None) -> None:
+    def __init__(self, function: Any) -> None:
         self.function = function
 
     def __call__(self, variable: keras.Variable) -> Any:
-        return variable.value if self.function is None else self.function(variable)
+        return self.function(variable)
 
 
 def _constraint(weight: Any) -> Any:
@@ -138,7 +142,7 @@ class ThincLayer(Host, keras.Layer):
             variable.constraint = constraint
         # Without one, an optimizer on TensorFlow bypasses `assign`.
         elif constraint is not None or _BACKEND == "tensorflow":
-            variable.constraint = _Constraint(constraint)
+            variable.constraint = _Constraint(constraint or _unchanged)
         _compat.track_variable(self, variable)
         return variable
 

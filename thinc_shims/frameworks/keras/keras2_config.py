@@ -177,8 +177,8 @@ class _Converter:
     def lambda_config(self, saved: Config) -> Config:
         """Name a Lambda's function where the caller supplies one, and drop what else is code."""
         config = {k: x for k, x in saved.items() if k.split("_")[-1] not in ("type", "module")}
-        for key in ("function", "mask"):
-            if saved.get(f"{key}_type") == "function":  # Keras 2 saved a name.
+        for key, kind in (("function", "function_type"), ("mask", "mask_type")):
+            if saved.get(kind) == "function":  # Keras 2 saved a name.
                 config[key] = {"class_name": "function", "config": saved[key]}
         if saved.get("name") in self.custom_objects:
             config["function"] = {"class_name": "function", "config": saved["name"]}

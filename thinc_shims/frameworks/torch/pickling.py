@@ -3,6 +3,7 @@
 import inspect
 import io
 import pickle
+import warnings
 import sys
 import types
 from typing import Any
@@ -99,7 +100,9 @@ def unpack(data: bytes, tensors: list[torch.Tensor]) -> Any:
         def persistent_load(self, index: int) -> torch.Tensor:
             return tensors[index]
 
-    return Unpickler(io.BytesIO(data)).load()
+    with warnings.catch_warnings():  # torch's own programs hold objects of this deprecated class.
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        return Unpickler(io.BytesIO(data)).load()
 
 
 class _Pickler(cloudpickle.Pickler):
