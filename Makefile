@@ -50,7 +50,7 @@ versions-oldest versions-newest: versions-%: $(VENV)/.uv
 	$(BIN)/uv venv --quiet --clear --python $(word 1, $(WITH)) $(VENV)/$*
 	@# TensorFlow comes first, or the newest h5py would hold it back.
 	$(BIN)/uv pip install --quiet --python $(VENV)/$* --resolution $(word 2, $(WITH)) --only-binary :all: \
-		"tensorflow>=0" "jax>=0,!=0.12.2" --editable ".[torch,tensorflow,jax,paddle]"
+		"tensorflow>=0" "jax>=0,!=0.12.2" --no-binary thinc-shims --editable ".[torch,tensorflow,jax,paddle]"
 	$(BIN)/uv pip install --quiet --python $(VENV)/$* equinox hypothesis psutil pytest pytest-xdist safetensors
 	$(BIN)/uv pip list --python $(VENV)/$* | grep -E '^(torch|tensorflow|keras|jax|flax|paddlepaddle|thinc|numpy) '
 	OMP_NUM_THREADS=1 $(VENV)/$*/bin/pytest -n 2 --dist loadfile \

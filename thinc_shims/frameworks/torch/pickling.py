@@ -3,9 +3,9 @@
 import inspect
 import io
 import pickle
-import warnings
 import sys
 import types
+import warnings
 from typing import Any
 
 import cloudpickle
