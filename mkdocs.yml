@@ -42,13 +42,17 @@ nav:
       - Data parallelism: parallel.md
       - Hosting: hosting.md
       - PyLayer: pylayer.md
-      - Signatures: signature.md
       - Moving from Thinc's wrappers: migrating.md
       - Adding a framework: backends.md
   - Reference:
       - Names and commands: reference.md
       - API: api.md
+      - Guarantees: guarantees.md
       - Frameworks: frameworks.md
+      - What a checkpoint holds: checkpoint-contents.md
+      - What exports: exportable.md
+      - Hosts: hosts.md
+      - Signatures: signature.md
       - Tested architectures: architectures.md
       - Stored formats: format.md
       - Speed: speed.md

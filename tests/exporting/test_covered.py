@@ -1,4 +1,4 @@
-"""The tables of docs/export.md."""
+"""The tables of docs/exportable.md, and the code of docs/export.md."""
 
 import re
 
@@ -14,7 +14,7 @@ from . import covered
 from .artifacts import FORMATS, assert_exports
 from .test_text_layers import LAYERS as TEXT_LAYERS
 
-PAGE = (ROOT / "docs/export.md").read_text("utf-8")
+PAGE = (ROOT / "docs/exportable.md").read_text("utf-8")
 
 
 def table(first):

@@ -11,7 +11,7 @@ from spacy.cli.package import get_meta
 from spacy.language import Language
 from thinc.api import Config, PyTorchWrapper, chain, with_array
 
-from tests.manual import ROOT
+from tests.manual import ROOT, run_code
 from tests.reference import close, in_new_process
 from tests.spacy import corpus
 from tests.spacy.tiny_models import PEERS, import_peer
@@ -96,6 +96,19 @@ def test_our_transformer_with_lora_in_mixed_precision(bert, paths, tmp_path, cap
     close(spacy.load(out)(TEXTS[0]).tensor, live(TEXTS[0]).tensor)
     assert requirements(out) == RUNTIME | {"tokenizers", "tqdm"}
     assert b"lora" not in (out / "tok2vec" / "model").read_bytes()
+
+
+def test_the_tutorial_from_its_config_to_its_code(bert, paths, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = {"name": bert, "width": 24, "lr_scale": 0.3}
+    overrides = {f"components.textcat.model.tok2vec.{key}": x for key, x in model.items()}
+    overrides |= paths | {"training.max_steps": 60, "training.eval_frequency": 60}
+    config = ROOT / "examples" / "spacy" / "transformer_textcat.cfg"
+    flags = [f"--{key}={x}" for key, x in overrides.items()]
+    assert cli.main(["train", str(config), "-o", "out", *flags]) == 0
+    assert export("out/model-last", "served", "--int8") == 0
+    nlp = run_code("docs/tutorial.md").nlp
+    assert nlp("Ada likes tea").cats["likes"] > 0.9 and nlp("Bo hates rain").cats["hates"] > 0.9
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,8 @@ def annotations(nlp):
 
 @pytest.fixture(scope="module")
 def trained(paths, tmp_path_factory):
-    assert {path.stem for path in CONFIGS.glob("*.cfg")} == {*NEEDS, "transformer"}
+    pretrained = {"transformer", "transformer_textcat"}  # These have their tests elsewhere.
+    assert {path.stem for path in CONFIGS.glob("*.cfg")} == {*NEEDS, *pretrained}
     folder = tmp_path_factory.mktemp("trained")
     return {name: run(name, folder / name, paths) for name in NEEDS}
 

@@ -1,4 +1,4 @@
-"""A model of each kind that docs/export.md lists, and inputs of any size for it.
+"""A model of each kind that docs/exportable.md lists, and inputs of any size for it.
 
 Each module has `MODELS`: by the row of the table, pairs of a factory and a maker of inputs.
 """
