@@ -37,7 +37,7 @@ def ml_dtypes() -> Any:
 
 
 def numpy_dtype(name: Any) -> numpy.dtype:
-    """Do as `numpy.dtype`, also for the names that `ml_dtypes` adds, such as "bfloat16"."""
+    """Return the type of this name, which may be one that `ml_dtypes` adds, such as "bfloat16"."""
     try:
         return numpy.dtype(name)
     except TypeError:
@@ -165,7 +165,7 @@ def are_finite(arrays: Sequence[Array]) -> list[bool]:
 
 
 def all_finite(arrays: Sequence[Array]) -> Array:
-    """Do as `are_finite` for small arrays together, and leave the answer on their device."""
+    """Tell whether some small arrays are all finite, and leave the answer on their device."""
     floats = [x.ravel() for x in arrays if is_float(x.dtype) or x.dtype.kind == "c"]
     if len(places := set(map(devices.device_of, floats))) != 1:
         return numpy.bool_(all(are_finite(floats)))

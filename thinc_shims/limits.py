@@ -5,6 +5,9 @@ from typing import Any
 
 from .errors import ShimError
 
+MAX_ONNX_BYTES = 2**31 - 1
+"""The size of the largest protocol buffer, and so of an ONNX file."""
+
 MAX_NESTING = 100
 MAX_REPEATED = 10_000_000
 

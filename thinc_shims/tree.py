@@ -74,7 +74,7 @@ def wrapped_models(model: Model) -> Iterator[WrappedModel]:
 
 
 def visible_in(prefix: str, node: Model) -> Iterator[WrappedModel]:
-    """Do as `wrapped_in`, and add a view of each model in one of Thinc's own shims."""
+    """Yield a layer's wrapped models, with a view of each that a shim of Thinc's own holds."""
     for index, shim in enumerate(node.shims):
         ours = shim if isinstance(shim, FrameworkShim) else view_of(shim)
         if ours is not None and is_filled(ours):
@@ -139,11 +139,11 @@ class Weight(ABC):
     path: str
     kind: Kind
 
-    group: Any
-    """Its holder: a Thinc layer, or the `Weights` of a wrapped model."""
+    holder: Any
+    """A Thinc layer, or the `Weights` of a wrapped model."""
 
     name: str
-    """Its name or path in the group."""
+    """Its name or path in the holder."""
 
     settings = _NO_SETTINGS
     """Those of its holder, which only `finetuning` may change."""
@@ -231,31 +231,31 @@ class Weight(ABC):
 class NativeWeight(Weight):
     """A parameter of one of Thinc's own layers."""
 
-    group: Model
+    holder: Model
 
     def __init__(self, path: str, node: Model, name: str) -> None:
-        self.path, self.group, self.name = path, node, name
+        self.path, self.holder, self.name = path, node, name
         self.settings = node.attrs[SETTINGS].obj if SETTINGS in node.attrs else _NO_SETTINGS
         self.kind = "frozen" if name in self.settings.frozen else "trainable"
 
     @property
     def identity(self) -> tuple[int, str]:
-        return self.group.id, self.name
+        return self.holder.id, self.name
 
     @property
     def changed(self) -> Changed:
         # Thinc's step leaves no trace but a gradient of zeros.
-        return self.group.has_grad(self.name) or self._marks().get(self.name, False)
+        return self.holder.has_grad(self.name) or self._marks().get(self.name, False)
 
     def mark_changed(self, changed: Changed = True) -> None:
         if (marks := self._marks()).get(self.name) is not True:
-            self.group.attrs[_CHANGED] = Unserializable({**marks, self.name: changed})
+            self.holder.attrs[_CHANGED] = Unserializable({**marks, self.name: changed})
 
     def _marks(self) -> dict[str, Changed]:
-        return self.group.attrs[_CHANGED].obj if _CHANGED in self.group.attrs else {}
+        return self.holder.attrs[_CHANGED].obj if _CHANGED in self.holder.attrs else {}
 
     def read(self) -> Array:
-        return self.group.get_param(self.name)
+        return self.holder.get_param(self.name)
 
     def assign(self, array: Array) -> None:
         value = self.read()
@@ -265,27 +265,27 @@ class NativeWeight(Weight):
             self.replace(array.copy())
 
     def replace(self, array: Array) -> None:
-        self.group.set_param(self.name, array)
+        self.holder.set_param(self.name, array)
 
     def gradient(self) -> Array | None:
-        return self.group.maybe_get_grad(self.name)
+        return self.holder.maybe_get_grad(self.name)
 
     def set_gradient(self, array: Array | None) -> None:
         if array is None:
-            if self.group.has_grad(self.name):
+            if self.holder.has_grad(self.name):
                 self.mark_changed()
-            _thinc.drop_gradient(self.group, self.name)
+            _thinc.drop_gradient(self.holder, self.name)
         else:
-            self.group.set_grad(self.name, array)
+            self.holder.set_grad(self.name, array)
 
 
 class WrappedWeight(Weight):
     """A variable of a wrapped model."""
 
-    group: Weights
+    holder: Weights
 
     def __init__(self, prefix: str, weights: Weights, slot: Slot) -> None:
-        self.group, self.slot = weights, slot
+        self.holder, self.slot = weights, slot
         self.name, self.kind = weights.slots[slot], weights.kinds[slot]
         self.path, self.settings = prefix + self.name, weights.settings
         self.refuses_non_finite = not weights.is_view
@@ -293,7 +293,7 @@ class WrappedWeight(Weight):
             self.kind = "frozen"
 
     def can_unfreeze(self) -> bool:
-        is_ours = self.group.internals.can_freeze or self.name in self.settings.frozen
+        is_ours = self.holder.internals.can_freeze or self.name in self.settings.frozen
         return is_ours or self.kind == "trainable"
 
     @property
@@ -308,28 +308,28 @@ class WrappedWeight(Weight):
         self.slot.changed = changed
 
     def read(self) -> Array:
-        return self.group.read(self.slot)
+        return self.holder.read(self.slot)
 
     def assign(self, array: Array) -> None:
-        self.group.assign(self.slot, array)
+        self.holder.assign(self.slot, array)
 
     def replace(self, array: Array) -> None:
-        self.group.replace({self.slot: array})
+        self.holder.replace({self.slot: array})
 
     def gradient(self) -> Array | None:
-        return self.group.gradient(self.slot)
+        return self.holder.gradient(self.slot)
 
     def set_gradient(self, array: Array | None) -> None:
-        if array is not None and self.group.backend.keeps_gradients:  # It needs the weights' type.
+        if array is not None and self.holder.backend.keeps_gradients:  # It needs the weights' type.
             array = array.astype(self.read().dtype, copy=False)
-        self.group.set_gradient(self.slot, array)
+        self.holder.set_gradient(self.slot, array)
 
     def gradient_values(self) -> Array | None:
-        gradient = self.group.stored_gradient(self.slot)
+        gradient = self.holder.stored_gradient(self.slot)
         return gradient.values if isinstance(gradient, RowGradient) else gradient
 
     def scale_gradient(self, factor: float) -> None:
-        self.group.scale_gradient(self.slot, factor)
+        self.holder.scale_gradient(self.slot, factor)
 
     def swap_gradient(self, array: Array | None) -> Array | None:
         found, segment = super().swap_gradient(array), self.slot.segment
@@ -355,16 +355,16 @@ def named_weights(model: Model, kinds: Collection[str], root: str = "") -> list[
 
 
 def read_all(weights: Sequence[Any]) -> list[Array]:
-    """Read weights of one group, in one operation where the framework has one."""
+    """Read weights of one holder, in one operation where the framework has one."""
     if weights and isinstance(weights[0], WrappedWeight):
-        return weights[0].group.internals.read_all([each.slot.handle for each in weights])
+        return weights[0].holder.internals.read_all([each.slot.handle for each in weights])
     return [each.read() for each in weights]
 
 
 def replace_all(arrays: Mapping[Any, Array]) -> None:
-    """Replace weights of one group, in one operation where the framework has one."""
+    """Replace weights of one holder, in one operation where the framework has one."""
     if isinstance(first := next(iter(arrays), None), WrappedWeight):
-        first.group.replace({each.slot: array for each, array in arrays.items()})
+        first.holder.replace({each.slot: array for each, array in arrays.items()})
     else:
         for each, array in arrays.items():
             each.replace(array)

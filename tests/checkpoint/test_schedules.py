@@ -105,3 +105,27 @@ def test_a_generator_of_the_users_moves_on_but_not_back(file):
     assert next(sizes) == 16
     with pytest.raises(ts.ShimError, match="doesn't show how far"):
         ts.Checkpoint(sizes=itertools.cycle([1])).save(file)
+
+
+def test_a_generator_whose_passes_differ_only_in_a_long_list_warns(tmp_path, recwarn):
+    def passes():
+        order = list(range(200))
+        while True:
+            order.reverse()
+            yield from order
+
+    for count, is_ambiguous in ((50, False), (250, True)):
+        list(itertools.islice(data := passes(), count))
+        ts.Checkpoint(data=data).save(tmp_path / "run.h5")
+        ts.Checkpoint(data=passes()).restore(tmp_path / "run.h5")
+        assert any("another pass" in str(each.message) for each in recwarn) == is_ambiguous
+
+
+def test_an_optimizers_attribute_that_is_not_saved_is_named(tmp_path):
+    class Noisy(thinc.Optimizer):
+        pass
+
+    optimizer = Noisy(0.1)
+    optimizer.noise = itertools.count()
+    with pytest.warns(UserWarning, match="optimizer.noise is a count"):
+        ts.Checkpoint(optimizer=optimizer).save(tmp_path / "run.h5")

@@ -146,7 +146,7 @@ def test_an_archive_refuses_bad_names_and_specs(tmp_path):
 
 
 def test_weights_too_large_for_one_file_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_file, "MAX_BYTES", 39)
+    monkeypatch.setattr(onnx_file, "MAX_ONNX_BYTES", 39)
     with pytest.raises(ShimError, match="take 40 bytes"):
         export(Linear(2, 4).initialize(), tmp_path / "m.onnx", X)
 

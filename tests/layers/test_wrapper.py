@@ -3,6 +3,7 @@ import inspect
 import numpy
 import pytest
 import thinc.api
+import torch
 from torch import nn
 
 import thinc_shims as ts
@@ -67,3 +68,38 @@ def test_imports_stay_lazy_and_a_missing_framework_gives_the_install_command():
     lines = in_new_process(code).splitlines()
     for line, extra in zip(lines, ["tensorflow", "paddle", "jax"], strict=True):
         assert line.startswith("True") and f'pip install "thinc-shims[{extra}]"' in line
+
+
+def test_wrapping_again_names_the_options_that_it_drops(recwarn):
+    inner = ts.wrap(nn.Linear(2, 2), lr_scale=0.1, dropout=0.2)
+    ts.wrap(inner, lr_scale=0.5, dropout=0.1)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="without its dropout and lr_scale"):
+        ts.wrap(inner)
+    with pytest.warns(UserWarning, match="without its padding"):
+        ts.wrap(ts.wrap_sequences(nn.Linear(2, 2)))
+
+
+def test_gradients_need_an_optimizer():
+    model = ts.wrap(nn.Linear(2, 2))
+    model.shims[0].finish_update(None)
+    model.begin_update(random(3, 2))[1](random(3, 2))
+    with pytest.raises(ts.ShimError, match="no optimizer"):
+        model.shims[0].finish_update(None)
+
+
+def test_loading_inside_use_params_warns():
+    model, optimizer = ts.wrap(nn.Linear(4, 4)), thinc.api.Adam(0.1)
+    data = model.to_bytes()
+    model.begin_update(random(3, 4))[1](random(3, 4))
+    model.finish_update(optimizer)
+    with model.use_params(optimizer.averages), pytest.warns(UserWarning, match="use_params"):
+        model.from_bytes(data)
+
+
+def test_a_complex_buffer_loads_into_a_wider_type():
+    narrow, wide = nn.Identity(), nn.Identity()
+    narrow.register_buffer("roots", torch.tensor([1 + 2j], dtype=torch.complex64))
+    wide.register_buffer("roots", torch.zeros(1, dtype=torch.complex128))
+    ts.wrap(wide).from_bytes(ts.wrap(narrow).to_bytes())
+    assert numpy.array_equal(wide.roots, [1 + 2j])

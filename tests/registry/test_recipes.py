@@ -92,3 +92,14 @@ def test_another_package_supplies_a_model_through_an_entry_point(tmp_path):
         print(thinc_shims.wrap(None).shims[0].from_disk(sys.argv[1] + "/shim").module)
     """
     assert in_new_process(code, tmp_path) == "Tanh()\n"
+
+
+@ts.register("tests.variadic.v1")
+def variadic(width, activation=nn.Tanh, *more):
+    return nn.Sequential(*[nn.Linear(4, x) for x in (width, *more)], activation())
+
+
+def test_a_default_that_is_left_out_may_come_before_further_arguments():
+    assert isinstance(rebuilt(variadic(4))[1], nn.Tanh)
+    with pytest.raises(ts.ShimError, match="'activation'"):
+        ts.wrap(variadic(4, nn.Tanh, 4)).to_bytes()

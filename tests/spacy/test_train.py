@@ -285,6 +285,9 @@ def test_one_reader_may_make_all_the_corpora(data, tmp_path):
 
 def test_there_must_be_something_to_resume(stopped, command, capsys):
     shutil.rmtree(stopped / "checkpoints")
+    (stopped / "checkpoints").mkdir()
+    assert train(*command(stopped, "--resume")) == 1
+    (stopped / "checkpoints").rmdir()
     assert train(*command(stopped, "--resume")) == train(CONFIG, "--resume") == 1
     assert train("absent.cfg") == 1
     errors = capsys.readouterr().err

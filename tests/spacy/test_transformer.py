@@ -13,12 +13,13 @@ import spacy
 import torch
 from safetensors.numpy import load_file, save_file
 from spacy.tokens import Doc
-from thinc.api import SGD, Adam, fix_random_seed
+from thinc.api import SGD, Adam, NumpyOps, fix_random_seed
 from transformers import AutoModel, AutoTokenizer
 
 import thinc_shims as ts
 from tests.reference import close, random, same
 from thinc_shims.frameworks.torch.transformer import TransformerEncoder
+from thinc_shims.spacy.pooling import Pooling
 from thinc_shims.spacy.transformer import Transformer
 
 from .tiny_models import FAMILIES, WIDTH, write_model
@@ -323,3 +324,12 @@ def test_a_real_model_gives_its_own_outputs_and_takes_odd_text(name, width, most
         close(model.predict([doc])[0], Y, 1e-3)
         assert all(row.any() for token, row in zip(doc, Y, strict=True) if token.is_alpha)
     update(model, SGD(1e-3, use_averages=False))
+
+
+def test_pieces_that_tie_for_the_maximum_share_its_gradient():
+    tokens, rows = numpy.array([0, 0, 0, 2]), numpy.float32([[1, 3], [1, 2], [0, 3], [5, 5]])
+    pooling, d_vectors = Pooling(NumpyOps(), "max", tokens, (3, 2)), random(3, 2)
+    pooling.add(numpy.arange(4), rows)
+    leaf = torch.tensor(rows, requires_grad=True)
+    torch.stack([leaf[:3].amax(0), leaf[3]]).backward(torch.tensor(d_vectors[[0, 2]]))
+    close(pooling.backprop_to(numpy.arange(4), rows)(d_vectors), leaf.grad.numpy())

@@ -216,3 +216,11 @@ def test_ctrl_c_at_any_line_leaves_the_old_or_the_new_and_nothing_else(name, tmp
             break
         assert contents(tmp_path) in whole and signal.getsignal(signal.SIGINT) is handler
     assert line > 30
+
+
+def test_a_folder_is_replaced_behind_its_link(tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    with atomic_folder(tmp_path / "link") as folder:
+        (folder / "new").touch()
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "real" / "new").exists()

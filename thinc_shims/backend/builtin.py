@@ -119,7 +119,7 @@ class Internals(ABC):
     def backward_request(
         self, request: ArgsKwargs, retain_graph: bool
     ) -> tuple[list[Any], list[Any], bool]:
-        """Do as `Backend.backward_arguments`, and tell whether the graph is to be retained."""
+        """Return the result of `Backend.backward_arguments`, and whether to retain the graph."""
         return *self.backend.backward_arguments(request), retain_graph
 
     @abstractmethod
@@ -213,11 +213,11 @@ class Internals(ABC):
         return None
 
     def held_terms(self, handle: Any) -> RowGradient | None:
-        """Do as `held_rows`, but don't sum a row's terms, which would change how they round."""
+        """Return a sparse gradient with each row's terms unsummed, since the sum would round."""
         return self.held_rows(handle)
 
     def hold_rows(self, handle: Any, gradient: RowGradient) -> None:
-        """Do as `Backend.hold_gradient`, and keep the gradient sparse if the framework can."""
+        """Give a variable this gradient, which stays sparse if the framework allows that."""
         self.backend.hold_gradient(handle, gradient.dense())
 
     def scale_held_gradient(self, handle: Any, factor: float) -> None:

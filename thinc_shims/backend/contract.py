@@ -18,6 +18,9 @@ Variable = tuple[str, Any, Kind]
 Gradients = tuple[Sequence[Any], Iterable[tuple[Any, Any]]]
 Pullback = Callable[[Sequence[Any], Sequence[Any]], Gradients]
 
+SAVED = ("trainable", "frozen", "buffer")
+"""The kinds of variable that files hold."""
+
 MASKED = "thinc_shims_masked"
 """The keyword that marks the inputs as `(padded, mask)`. Saved example inputs hold it too."""
 

@@ -11,9 +11,7 @@ import numpy
 
 from thinc_shims.errors import LoadError
 
-from .contract import Backend
-
-SAVED_KINDS = ("trainable", "frozen", "buffer")
+from .contract import SAVED, Backend
 
 Record = dict[str, Any]
 Undo = Callable[[], object]
@@ -93,7 +91,7 @@ class StateHooks:
 
     def handles(self) -> dict[str, Any]:
         """Return the variables that are saved, by path."""
-        return {path: x for path, x, kind in self.backend.variables() if kind in SAVED_KINDS}
+        return {path: x for path, x, kind in self.backend.variables() if kind in SAVED}
 
 
 def overrides(obj: Any, names: Collection[str], stock: tuple[str, ...]) -> bool:

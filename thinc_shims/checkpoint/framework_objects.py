@@ -8,8 +8,8 @@ from typing import Any
 import numpy
 
 from thinc_shims.arrays import Array, is_equal, on
+from thinc_shims.backend.contract import SAVED
 from thinc_shims.shims.shim import FrameworkShim, shim_in_place
-from thinc_shims.shims.weights import SAVED
 
 from .plan import Child, Part, RestorePlan, check_shape, refusal
 from .records import Record, Writer

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy
 
-from thinc_shims.errors import LoadError, ShimError
+from thinc_shims.errors import UNCHANGED, LoadError, ShimError
 from thinc_shims.interrupts import guarded
 from thinc_shims.storage import container
 from thinc_shims.storage.header import DamageError
@@ -126,7 +126,7 @@ class CheckpointManager:
             if not fallback:
                 raise LoadError(
                     f"{problem}. The last good one is {str(good)!r}. To go on from that one, pass "
-                    "fallback=True, or remove the files after it. Nothing was changed."
+                    f"fallback=True, or remove the files after it. {UNCHANGED}"
                 ) from error
         warnings.warn(f"{problem}. Restoring {str(good)!r} instead.", stacklevel=2)
         restored = self.checkpoint.restore(good, strict=strict)

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 from thinc.backends import get_current_ops
@@ -23,6 +23,17 @@ from .savers import with_saver
 from .schedules import ScheduleRecorder
 
 
+class Attributes(NamedTuple):
+    """What an optimizer holds. A subclass may add to each part."""
+
+    tables: dict[str, dict]
+    """Its state by optimizer key."""
+
+    settings: dict[str, Any]
+    unsaved: list[str]
+    """The names of the attributes that are no plain data."""
+
+
 class OptimizerState(Part):
     type = "optimizer"
     is_late = True
@@ -40,11 +51,10 @@ class OptimizerState(Part):
                 )
             yield Child(f"schedules/{name}", schedules[name])
 
-    def _attributes(self) -> tuple[dict[str, dict], dict[str, Any]]:
-        """Return the tables by optimizer key, and the settings. A subclass may add to both."""
+    def _attributes(self) -> Attributes:
         optimizer = self.obj
         slots = [x for cls in type(optimizer).__mro__ for x in vars(cls).get("__slots__", ())]
-        tables, settings = {}, {}
+        tables, settings, others = {}, {}, []
         for name in dict.fromkeys([*slots, *getattr(optimizer, "__dict__", ())]):
             if name == "schedules" or name.startswith("__"):
                 continue
@@ -53,7 +63,9 @@ class OptimizerState(Part):
                 tables[name] = value
             elif name not in STATE_TABLES and is_plain_data(value):
                 settings[name] = value
-        return tables, settings
+            elif name not in Optimizer.__slots__ and not callable(value):
+                others.append(name)
+        return Attributes(tables, settings, others)
 
     def _rule(self) -> str:
         optimizer = self.obj
@@ -61,7 +73,13 @@ class OptimizerState(Part):
         return f"{rule} {'without' if optimizer.averages is None else 'with'} averages"
 
     def save(self, writer: Writer) -> Record:
-        tables, settings = self._attributes()
+        tables, settings, unsaved = self._attributes()
+        for name in unsaved:
+            warnings.warn(
+                f"{self.path}.{name} is a {type(getattr(self.obj, name)).__name__}, which isn't "
+                "saved with the optimizer. If it has state, pass it to the Checkpoint too.",
+                stacklevel=5,
+            )
         weights: dict[str, Record] = {}
         others, strays = [], set()
         for table, entries in tables.items():
@@ -108,7 +126,7 @@ class OptimizerState(Part):
                 f"it was saved from {record['rule']}, but this is {self._rule()}. "
                 "Make the same kind of optimizer, or leave it out and pass strict=False",
             )
-        tables, _ = self._attributes()
+        tables = self._attributes().tables
         for name, value in saved.value(record["settings"]).items():
             # A schedule that is only here goes on from the value that it has given.
             is_new = (
@@ -151,7 +169,7 @@ class OptimizerTables(OptimizerState):
         for path in [x for x in plan.saved.objects if x.startswith(f"{source}/schedules/")]:
             del plan.saved.objects[path]  # Otherwise they would be reported as unused.
         super().check(record, source, plan)
-        for name, value in self._attributes()[1].items():
+        for name, value in self._attributes().settings.items():
             if name in self._kept:
                 plan.change(setattr, self.obj, name, value)
 

@@ -44,6 +44,11 @@ def _model(component: Any) -> Model | None:
     return model if isinstance(model, Model) else None
 
 
+def models_of(nlp: Any) -> dict[str, Model]:
+    """Return the Thinc model of each component that has one."""
+    return {name: x for name, component in nlp.components if (x := _model(component)) is not None}
+
+
 def _is_stock(component: Any, name: str) -> bool:
     return isinstance(component, getattr(sys.modules.get("spacy.pipeline"), name, ()))
 

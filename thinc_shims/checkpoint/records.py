@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -89,7 +90,7 @@ class Writer:
 
     def value(self, path: str, value: Any) -> Any:
         """Encode plain data as JSON, with its arrays and bytes as tensors."""
-        names = (f"{path}#{number}" for number in range(2**62))
+        names = (f"{path}#{number}" for number in itertools.count())
 
         def attach(item: Any) -> Record | None:
             if isinstance(item, collections.deque):

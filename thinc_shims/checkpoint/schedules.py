@@ -28,6 +28,7 @@ _COUNTED = tuple(type(iter(each)) for each in _SIZED)
 _TRANSPARENT = (itertools.chain, map, zip)
 _CONSTANT = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 _MAX_ITEMS = 100
+_MAX_CONTENTS = 100_000  # This many are read once, when a position is saved or has been found.
 _MAX_DEPTH = 20
 
 
@@ -35,17 +36,20 @@ class _Hidden(Exception):
     pass
 
 
-def position(iterator: Iterator[Any]) -> str | None:
-    """Return a digest of the iterator's variables, or None if some of them can't be read."""
+def position(iterator: Iterator[Any], max_items: int = _MAX_ITEMS) -> str | None:
+    """Return a digest of the iterator's variables, or None if some of them can't be read.
+
+    A container of over `max_items` counts only by its length.
+    """
     try:
-        return xxhash.xxh3_64_hexdigest(repr(_describe(iterator, 0)).encode())
+        return xxhash.xxh3_64_hexdigest(repr(_describe(iterator, 0, max_items)).encode())
     except _Hidden:
         return None
 
 
-def _describe(item: Any, depth: int) -> Any:
+def _describe(item: Any, depth: int, max_items: int) -> Any:
     def each(items: Any) -> list[Any]:
-        return [_describe(inner, depth + 1) for inner in items]
+        return [_describe(inner, depth + 1, max_items) for inner in items]
 
     if item is None or isinstance(item, str | range):
         return item
@@ -72,7 +76,7 @@ def _describe(item: Any, depth: int) -> Any:
         return each(gc.get_referents(item))
     if isinstance(item, list | tuple | dict):
         inside = item.values() if isinstance(item, dict) else item
-        return each(inside) if len(item) <= _MAX_ITEMS else len(item)
+        return each(inside) if len(item) <= max_items else len(item)
     if isinstance(item, Iterator) and hasattr(item, "__dict__"):
         return each(vars(item).values())
     raise _Hidden
@@ -209,7 +213,9 @@ class BareSchedule(Part):
                 f"Can't save {self.path!r}: this {type(self.obj).__name__} doesn't show how far it "
                 "has come. Keep a count of its values in the checkpoint, and skip that many."
             )
-        return {"name": self._name(), "position": place}
+        contents = position(self.obj, _MAX_CONTENTS)
+        record = {"name": self._name(), "position": place}
+        return record if contents in (None, place) else record | {"contents": contents}
 
     def check(self, record: Record, source: str, plan: RestorePlan) -> None:
         wanted, now = record["position"], self._position()
@@ -225,6 +231,12 @@ class BareSchedule(Part):
                 raise LoadError(
                     f"Can't restore {self.path!r}: it didn't come to the saved position within "
                     f"{MAX_STEPS:,} values. {_NEW}. Only iterators were changed."
+                )
+            if "contents" in record and record["contents"] != position(self.obj, _MAX_CONTENTS):
+                warnings.warn(
+                    f"{self.path!r} has come to the saved position, but a list or dict in it holds "
+                    "other values, so it may be in another pass. Count the passes in a variable.",
+                    stacklevel=1,
                 )
 
         plan.searches.append(search)

@@ -20,7 +20,7 @@ from thinc_shims.shims.rollback import Rollback
 from thinc_shims.shims.serialization import SavedShim, from_contents, holds, version_of
 from thinc_shims.shims.shim import FrameworkShim, settings_of
 from thinc_shims.shims.slots import Slot
-from thinc_shims.shims.weights import PARAMETERS, SAVED, Weights
+from thinc_shims.shims.weights import PARAMETERS, Weights
 from thinc_shims.tree import WrappedWeight
 
 from . import sparse
@@ -40,9 +40,7 @@ class WrappedShim(Part):
         self.node = node
 
     def own_names(self) -> list[str]:
-        paths = {} if self.obj.module is None else self.obj.weights.paths
-        kinds = self.obj.weights.kinds if paths else {}
-        names = [path for path, slot in paths.items() if kinds[slot] in SAVED]
+        names = {} if self.obj.module is None else self.obj.weights.saved_paths()
         return [f"{self.prefix}/{name}" for name in names] or [self.path]
 
     def save(self, writer: Writer) -> Record:

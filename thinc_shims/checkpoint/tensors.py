@@ -94,7 +94,7 @@ class SavedTensor:
 
 
 def encode(writer: Writer, path: str, value: Any) -> Any:
-    """Do as `Writer.value`, for data that may hold tensors."""
+    """Encode data that may hold a framework's tensors, which `Writer.value` doesn't take."""
     names = (f"{path}#{number}" for number in itertools.count())
 
     def attach(item: Any) -> Record | None:

@@ -13,10 +13,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(overrides=[])
     add = parser.add_argument
     add("config", type=path, help="the config file, or - for standard input")
-    add("-o", "--output", "--output-path", type=path, help="folder for pipelines and checkpoints")
+    add("-o", "--output", "--output-path", type=path, help="the folder for the run's files")
     add("-c", "--code", type=path, help="a Python file to import, for its registered functions")
     add("-V", "-VV", "--verbose", action="store_true", help="show spaCy's debugging messages")
-    add("-g", "--gpu-id", type=int, default=-1, help="GPU, or -1 for the CPU; LOCAL_RANK is added")
+    add(
+        "-g",
+        "--gpu-id",
+        type=int,
+        default=-1,
+        help="the GPU to train on, to which each rank adds its LOCAL_RANK (default: the CPU)",
+    )
     add("--resume", action="store_true", help="go on from the last checkpoint, if there is one")
     add(
         "--allow-changes",
@@ -27,26 +33,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--checkpoint-every",
         type=positive,
         metavar="STEPS",
-        help="steps between checkpoints (training.eval_frequency)",
+        help="the steps between checkpoints (default: training.eval_frequency)",
     )
     add(
         "--keep-checkpoints",
         type=positive,
         default=2,
         metavar="N",
-        help="how many of the last checkpoints to keep (2)",
+        help="how many of the last checkpoints to keep (default: 2)",
     )
     add(
         "--no-frozen",
         action="store_true",
-        help="leave unchanged frozen weights, and sourced frozen components, out of checkpoints",
+        help="keep checkpoints small: leave out the frozen weights that the config loads again",
     )
     add(
         "--timeout",
         type=positive,
         default=600,
         metavar="SECONDS",
-        help="how long to wait for another rank (600)",
+        help="how long to wait for another rank (default: 600)",
     )
 
 

@@ -11,7 +11,7 @@ from thinc_shims.devices import device_of
 from .buckets import as_bytes
 
 # How good a rank's value of a buffer is. The first rank with the best one gives it to all.
-NON_FINITE, UNCHANGED, CHANGED = range(3)
+NON_FINITE, SAME, CHANGED = range(3)
 
 # A larger buffer is compared alone, which takes less memory.
 _MAX_JOINED = 2**16
@@ -31,11 +31,11 @@ class AgreedBuffers:
     def grades(self, values: Sequence[Array]) -> list[int]:
         """Grade the same buffers as they are now."""
         totals = [_totals(values, indices, agreed) for indices, agreed in self._groups]
-        grades = [UNCHANGED] * len(values)
+        grades = [SAME] * len(values)
         for (indices, _), found in zip(self._groups, on_host(totals), strict=True):
             counts = numpy.diff(found, prepend=0).T
             for index, (changed, non_finite) in zip(indices, counts, strict=True):
-                grades[index] = UNCHANGED if not changed else NON_FINITE if non_finite else CHANGED
+                grades[index] = SAME if not changed else NON_FINITE if non_finite else CHANGED
         return grades
 
 

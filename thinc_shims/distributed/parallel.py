@@ -123,7 +123,7 @@ class _Exchange(Shim):
         self.average(is_early=False)
 
     def average(self, is_early: bool) -> bool:
-        """Do as `Replicas.step`, if there are ranks."""
+        """Average the gradients through `Replicas.step`, if there are ranks."""
         if self.is_due():
             self.start(final=True)
         return self._replicas is not None and self._replicas.step(is_early)

@@ -14,13 +14,13 @@ import xxhash
 from thinc.model import Model
 
 from thinc_shims.arrays import FLOAT32, Array, are_finite, module_of, on, on_host
+from thinc_shims.backend.contract import SAVED
 from thinc_shims.errors import ShimError
 from thinc_shims.optimizers.step import squared_norm
-from thinc_shims.shims.weights import SAVED
 from thinc_shims.tree import Weight, hidden_weights, named_weights
 
 from .buckets import GradientBuckets, broadcast
-from .buffers import UNCHANGED, AgreedBuffers
+from .buffers import SAME, AgreedBuffers
 
 _ACTIONS = ("starting, or initializing the model", "finishing an update", "clipping gradients")
 _START, _STEP, _CLIP = range(3)
@@ -135,7 +135,7 @@ class Replicas:
         self._agreed = AgreedBuffers([buffer.read() for buffer in buffers])
 
     def _share_buffers(self, buffers: Sequence[Weight], grades: numpy.ndarray) -> None:
-        sources = numpy.where((grades != UNCHANGED).any(0), grades.argmax(0), -1).tolist()
+        sources = numpy.where((grades != SAME).any(0), grades.argmax(0), -1).tolist()
         for source in sorted(set(sources) - {-1}):
             chosen = [x for x, each in zip(buffers, sources, strict=True) if each == source]
             broadcast(self.group, chosen, source)

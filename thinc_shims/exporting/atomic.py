@@ -70,7 +70,7 @@ def staged_folder(target: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def writing_folder(target: Path) -> Iterator[Path]:
-    """Do as `staged_folder`, for a SavedModel."""
+    """Yield the folder in which to write a SavedModel, which then replaces `target`."""
     with staged_folder(target) as folder:
         yield folder
         target_of(target, True)  # A file may have been put there meanwhile.

@@ -68,13 +68,20 @@ def compare(
                 f"takes. {'' if is_traced else FIX_SIZE}\n{str(error).strip()[:500]}"
             ) from error
         if is_cut:
-            found = [x[tuple(map(slice, y.shape))] for x, y in zip(found, wanted, strict=True)]
+            found = cut_to(found, wanted)
         for index, each in enumerate(zip(found, wanted, scales, strict=True)):
             if problem := _difference(*each, tolerance):
                 raise ShimError(
                     f"On inputs of shape {shapes}, output {index} of the exported graph {problem}. "
                     + (_AT_TRACED_SHAPES if is_traced else _AT_OTHER_SHAPES)
                 )
+
+
+def cut_to(found: Arrays, wanted: Arrays) -> list[numpy.ndarray]:
+    """Cut off the padding that an export keeps, and the live model doesn't."""
+    return [
+        numpy.asarray(x[tuple(map(slice, y.shape))]) for x, y in zip(found, wanted, strict=True)
+    ]
 
 
 def check_call(

@@ -12,7 +12,7 @@ from thinc_shims.backend.lookup import internals_of
 from thinc_shims.errors import ShimError
 from thinc_shims.framework import passes_through
 
-from .onnx_graphs import check_operators, graphs_in
+from .onnx_graphs import check_operators, nodes_in
 from .plan import causes, reason
 from .precision import widen
 from .progress import stage
@@ -90,7 +90,7 @@ def _remainders(call: ModelCall, model: onnx.ModelProto) -> Iterator[tuple[str, 
 
     A window's padding, and where the last one ends, depend on that remainder.
     """
-    nodes = (node for graph in graphs_in(model.graph) for node in graph.node)
+    nodes = nodes_in(model.graph)
     strides = {n for node in nodes for x in node.attribute if x.name == "strides" for n in x.ints}
     tried = {
         name: [sample.shape[axis] for sample in x.samples]

@@ -8,12 +8,13 @@ import xxhash
 from onnx import helper
 
 from thinc_shims.errors import ShimError, printable
+from thinc_shims.limits import MAX_ONNX_BYTES
 
 from .atomic import write_file
-from .comparing import check_call
+from .comparing import check_call, cut_to
 from .endpoint import Endpoint
 from .exporter import fragment_of
-from .onnx_graphs import TABLES_OPSET, Runner, declare, graphs_in, model_of
+from .onnx_graphs import TABLES_OPSET, Runner, declare, graphs_in, model_of, nodes_in
 from .onnx_weights import expose_weights
 from .plan import export_context
 from .progress import stage
@@ -21,9 +22,6 @@ from .quantizing import quantize
 from .steps import Fragment, ModelCall, Step
 
 SIGNATURE_KEY = "thinc_shims.signature"
-
-# A protocol buffer can't be larger than this.
-MAX_BYTES = 2**31 - 1
 
 
 def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float, int8: bool) -> None:
@@ -35,7 +33,8 @@ def write(endpoints: Sequence[Endpoint], target: Path, tolerance: float, int8: b
         stage("quantizing")
         result = quantize(data, endpoint.example)
         run = Runner(result.graph)
-        found = [array for inputs in endpoint.trials for array in run(inputs)]
+        trials = zip(endpoint.trials, endpoint.expected, strict=True)
+        found = [x for inputs, wanted in trials for x in cut_to(run(inputs), wanted)]
         report = result.describe(found, [x for outputs in endpoint.expected for x in outputs])
     write_file(target, result.graph)
     print(f"{printable(target.name)}: {report}")
@@ -60,7 +59,7 @@ def checked_graph(endpoint: Endpoint, tolerance: float) -> bytes:
         graph.node.append(helper.make_node("Identity", [tensor.name], [name]))
         graph.output.append(declare(tensor, name))
     expose_weights(graph)
-    if any(node.domain for each in graphs_in(graph) for node in each.node):
+    if any(node.domain for node in nodes_in(graph)):
         model.opset_import.append(helper.make_opsetid(*TABLES_OPSET))
     helper.set_model_props(model, {SIGNATURE_KEY: endpoint.signature.to_json()})
     with export_context("the model"):
@@ -78,9 +77,9 @@ def _check_size(steps: list[Step]) -> None:
             sizes |= {slot: weights.read(slot).nbytes for slot in weights.slots}
         else:
             sizes |= {x.key: x.value.nbytes for x in fragment_of(step).weights.values()}
-    if (total := sum(sizes.values())) > MAX_BYTES:
+    if (total := sum(sizes.values())) > MAX_ONNX_BYTES:
         raise ShimError(
-            f"The weights take {total:,} bytes, and one ONNX file holds {MAX_BYTES:,}. "
+            f"The weights take {total:,} bytes, and one ONNX file holds {MAX_ONNX_BYTES:,}. "
             "Export the model in parts."
         )
 

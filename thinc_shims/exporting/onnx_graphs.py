@@ -39,6 +39,11 @@ def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
                 yield from graphs_in(attribute.g)
 
 
+def nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """Yield the nodes of the graph and of its bodies."""
+    return (node for each in graphs_in(graph) for node in each.node)
+
+
 def prune(graph: onnx.GraphProto) -> None:
     """Remove the nodes and weights that nothing uses, since onnxruntime warns about each weight."""
     used = {value.name for value in graph.output}
@@ -66,7 +71,7 @@ def check_operators(model: onnx.ModelProto) -> None:
 
     Exporters pass on an operator that they can't convert, under its own name.
     """
-    nodes = (node for graph in graphs_in(model.graph) for node in graph.node)
+    nodes = nodes_in(model.graph)
     unknown = {
         x.op_type: x.name
         for x in nodes

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from thinc_shims.arrays import FLOAT32, is_float
 
-from .onnx_graphs import graphs_in
+from .onnx_graphs import graphs_in, nodes_in
 
 # The roundings of a deep model add up to a few times those of one operation.
 _ROUNDINGS = 8
@@ -39,7 +39,7 @@ def _cast_weights(graph: onnx.GraphProto) -> None:
     if not narrow:
         return
     wide = {name: f"{name}/float32" for name in narrow}
-    for node in (node for each in graphs_in(graph) for node in each.node):
+    for node in nodes_in(graph):
         node.input[:] = [wide.get(name, name) for name in node.input]
     for name in narrow:
         graph.node.insert(0, helper.make_node("Cast", [name], [wide[name]], to=TensorProto.FLOAT))

@@ -55,9 +55,9 @@ def _skip_update(gradients: dict[Weight, Array]) -> None:
     """
     finite = are_finite(list(gradients.values()))
     bad = [x for x, is_finite in zip(gradients, finite, strict=True) if not is_finite]
-    refusing = {weight.group for weight in bad if weight.refuses_non_finite}
+    refusing = {weight.holder for weight in bad if weight.refuses_non_finite}
     for weight in gradients:
-        if weight.group not in refusing:
+        if weight.holder not in refusing:
             weight.set_gradient(None)
     if bad and not refusing:
         _warn(bad)

@@ -56,7 +56,7 @@ def param_group(
             holder.settings.set_group(holder.paths_of(slots), values)
         for weight in weights:
             if isinstance(weight, NativeWeight):
-                own_settings(weight.group).set_group([weight.name], values)
+                own_settings(weight.holder).set_group([weight.name], values)
     return model
 
 
@@ -89,7 +89,7 @@ def _set_frozen(model: Model, weights: Sequence[Weight], frozen: bool) -> Model:
             weight.set_gradient(None)
         for weight in natives:
             if frozen or weight.kind == "frozen":
-                own_settings(weight.group).set_frozen([weight.name], frozen)
+                own_settings(weight.holder).set_frozen([weight.name], frozen)
         for holder, slots in holders:
             holder.set_frozen(slots, frozen)
     return model

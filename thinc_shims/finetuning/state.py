@@ -14,12 +14,13 @@ from thinc.util import is_xp_array
 
 from thinc_shims import pytree, tree
 from thinc_shims.arrays import FLOAT32, Array, check_numeric, in_native_order, is_float, on
+from thinc_shims.backend.contract import SAVED
 from thinc_shims.errors import UNCHANGED, LoadError, ShimError, listed
 from thinc_shims.framework import passes_through
 from thinc_shims.interrupts import guarded, uninterrupted
 from thinc_shims.shims.error_context import ErrorContext
 from thinc_shims.shims.turns import Turn
-from thinc_shims.shims.weights import SAVED, Weights
+from thinc_shims.shims.weights import Weights
 
 from .matching import Match, check_model, matching
 from .tree_load import IncompatibleKeys, TreeLoad
@@ -42,7 +43,7 @@ def state_dict(model: Model, match: Match = "*") -> dict[str, numpy.ndarray]:
     weights = {weight.path: weight for each in found.values() for weight in each}
     by_holder = collections.defaultdict(list)
     for weight in weights.values():
-        by_holder[weight.group].append(weight)
+        by_holder[weight.holder].append(weight)
     arrays = {}
     for holder, own in by_holder.items():
         arrays.update(_copies(holder, own))
@@ -93,7 +94,7 @@ def _other_state(model: Model) -> Iterator[tuple[str, str]]:
             with guarded(), context, Turn(weights):
                 names = weights.internals.state_hooks().other_state()
             # What the model's code saves under a variable's path is made from that variable.
-            own = {path for path, slot in weights.paths.items() if weights.kinds[slot] in SAVED}
+            own = weights.saved_paths()
             yield from ((where + name, _KEEP_ALL) for name in names if name not in own)
 
 

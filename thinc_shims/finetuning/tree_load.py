@@ -9,12 +9,12 @@ from thinc.model import Model
 
 from thinc_shims import tree
 from thinc_shims.arrays import Array, address_of, aligned_copy, overlapping
+from thinc_shims.backend.contract import SAVED
 from thinc_shims.checkpoint.deferred_restore import DeferredRestore
 from thinc_shims.devices import device_of, moved
 from thinc_shims.errors import UNCHANGED, LoadError, listed
 from thinc_shims.shims import loading
 from thinc_shims.shims.array_load import ArrayLoad
-from thinc_shims.shims.weights import SAVED
 
 _NEAREST = 5
 

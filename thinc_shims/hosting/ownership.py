@@ -28,12 +28,13 @@ from thinc_shims.arrays import (
     is_same_memory,
     writable_view,
 )
+from thinc_shims.backend.contract import SAVED
 from thinc_shims.backend.modes import TrainingHold
 from thinc_shims.devices import device_of, moved
 from thinc_shims.errors import ShimError
 from thinc_shims.interrupts import uninterrupted
 from thinc_shims.optimizers.step import refuse_optimizer
-from thinc_shims.shims.weights import SAVED, Weights
+from thinc_shims.shims.weights import Weights
 from thinc_shims.tree import (
     NativeWeight,
     Weight,
@@ -70,7 +71,7 @@ def constraint_of(weight: Weight) -> Any:
     """Return the function that a weight goes through after each step, or None."""
     if not isinstance(weight, WrappedWeight):
         return None
-    return weight.group.internals.constraint(weight.slot.handle)
+    return weight.holder.internals.constraint(weight.slot.handle)
 
 
 class Ownership:
@@ -92,7 +93,7 @@ class Ownership:
         self._own: dict[int, Array] = {}
         self._given_back: dict[int, Array] = {}
         self._superseded: dict[int, Array] = {}
-        self._groups = groups = self._by_group(range(len(self.weights)))
+        self._holders = holders = self._by_holder(range(len(self.weights)))
         # These are the weights whose constraints are left to us.
         self.constrained = [
             index
@@ -103,47 +104,47 @@ class Ownership:
         self._unstepped: dict[int, Array] = {}
         # Making these may fail, so it comes before any change.
         servers = {
-            group: HostedParamServer(_thinc.param_server(group), self, indices)
-            for group, indices in groups.items()
-            if isinstance(group, Model)
+            holder: HostedParamServer(_thinc.param_server(holder), self, indices)
+            for holder, indices in holders.items()
+            if isinstance(holder, Model)
         }
         self.holds = [
-            hold for group in groups if group not in servers and (hold := self._hold(group))
+            hold for holder in holders if holder not in servers and (hold := self._hold(holder))
         ]
         # These are the values that the host last saw. Another means that the user has assigned it.
         self.shown = {weight: weight.read() for weight in self.weights}
         for weight in self.weights:
             weight.expect_unseen_steps()
-        for group, indices in groups.items():
-            if group in servers:
-                _thinc.set_param_server(group, servers[group])
+        for holder, indices in holders.items():
+            if holder in servers:
+                _thinc.set_param_server(holder, servers[holder])
             else:
-                group.follow_host = functools.partial(self.follow, indices)
-                group.host_lock = self.lock
+                holder.follow_host = functools.partial(self.follow, indices)
+                holder.host_lock = self.lock
         for weight in self.weights:
             if isinstance(weight, WrappedWeight):
                 weight.slot.host = self
         self.follow()
 
-    def _hold(self, group: Weights) -> TrainingHold | None:
+    def _hold(self, holder: Weights) -> TrainingHold | None:
         """Keep a wrapped model in training mode, if evaluation mode may change its weights.
 
         A LoRA layer adds its adapter to a frozen weight there, and takes it out for training. A
         step in between would make it take out another adapter than it added.
         """
-        if (hold := group.internals.training_hold()) is None:
+        if (hold := holder.internals.training_hold()) is None:
             return None
-        before = {index: self.weights[index].read().copy() for index in self._groups[group]}
+        before = {index: self.weights[index].read().copy() for index in self._holders[holder]}
         if hold.take():
             changed = [i for i, x in before.items() if not is_equal(x, self.weights[i].read())]
-            if not (changed or group.frozen):  # An adapter that is still zero changes nothing.
+            if not (changed or holder.frozen):  # An adapter that is still zero changes nothing.
                 hold.undo()
                 return None
             if self.store is not None:
                 for index in changed:
                     self.store.put(index, aligned_copy(self.weights[index].read()))
             return hold
-        return hold if group.frozen else None
+        return hold if holder.frozen else None
 
     def hold_modes(self) -> None:
         """Undo the user's switches to evaluation mode, as a step may follow."""
@@ -174,11 +175,11 @@ class Ownership:
                 if self.store is not None:
                     weight.replace(aligned_copy(weight.read()))
                 if isinstance(weight, WrappedWeight):
-                    weight.slot.host = weight.group.follow_host = weight.group.host_lock = None
+                    weight.slot.host = weight.holder.follow_host = weight.holder.host_lock = None
                 else:
-                    served = _thinc.param_server(weight.group)
+                    served = _thinc.param_server(weight.holder)
                     plain = ParamServer(*_thinc.tables_of(served), proxy=served.proxy)
-                    _thinc.set_param_server(weight.group, plain)
+                    _thinc.set_param_server(weight.holder, plain)
             while self.holds:
                 self.holds.pop().undo()
 
@@ -202,22 +203,22 @@ class Ownership:
             if self.store is None:
                 own, self._own = self._own, {}
                 self._given_back |= own
-                for group in self._by_group(own).values():
-                    replace_all({self.weights[i]: own[i] for i in group})
+                for holder in self._by_holder(own).values():
+                    replace_all({self.weights[i]: own[i] for i in holder})
                 return
             indices = range(len(self.weights)) if indices is None else indices
             # A host that assigns its variables one by one must not pay for the whole model on each.
             if not (overrule and len(indices) == 1):
-                self._refresh(self._by_group(indices))
+                self._refresh(self._by_holder(indices))
             self._borrow({i: _borrowable(self.store, i) for i in indices}, overrule=overrule)
             if self._unstepped:
                 self._constrain(self._stepped(indices))
 
-    def _by_group(self, indices: Iterable[int]) -> dict[Any, list[int]]:
-        groups: dict[Any, list[int]] = {}
+    def _by_holder(self, indices: Iterable[int]) -> dict[Any, list[int]]:
+        holders: dict[Any, list[int]] = {}
         for index in indices:
-            groups.setdefault(self.weights[index].group, []).append(index)
-        return groups
+            holders.setdefault(self.weights[index].holder, []).append(index)
+        return holders
 
     def expect_step(self, gradients: Sequence[Array | None], wanted: Sequence[bool]) -> None:
         """Note the constrained weights that get a gradient, whose next change will be a step."""
@@ -246,9 +247,9 @@ class Ownership:
                     self._constrain(indices)
 
     def _constrain(self, indices: Collection[int]) -> None:
-        for group, chosen in self._by_group(indices).items():
-            slots = [group.paths[self.weights[index].name] for index in chosen]
-            group.backend.changed([slot.handle for slot in slots])
+        for holder, chosen in self._by_holder(indices).items():
+            slots = [holder.paths[self.weights[index].name] for index in chosen]
+            holder.backend.changed([slot.handle for slot in slots])
         for index in indices:
             self._unstepped.pop(index, None)
         if self.store is not None:  # It takes the new values as it does those that a user assigns.
@@ -259,7 +260,7 @@ class Ownership:
 
         temporary: The memory is valid only until the host's callback returns.
         """
-        self._refresh(self._groups)
+        self._refresh(self._holders)
         given = {i: self._own.get(i) if x is None else x for i, x in enumerate(values)}
         # A graph may have read a variable for a second call before the first replaced its value.
         superseded, self._superseded = self._superseded, {}
@@ -278,7 +279,7 @@ class Ownership:
         The host has then taken the values of those.
         """
         assigned = []
-        for indices in self._by_group([i for i, x in values.items() if x is not None]).values():
+        for indices in self._by_holder([i for i, x in values.items() if x is not None]).values():
             chosen, changes, own = [self.weights[index] for index in indices], {}, {}
             for index, weight, now in zip(indices, chosen, read_all(chosen), strict=True):
                 value = values[index]
@@ -328,34 +329,34 @@ class Ownership:
         for index, weight in enumerate(self.weights):
             if weight.kind == "buffer":
                 if not found:
-                    self._refresh(self._groups)
+                    self._refresh(self._holders)
                 self.shown[weight] = weight.read()
                 found[index] = aligned_copy(self.shown[weight])
         return found
 
-    def _refresh(self, groups: Iterable[Any]) -> None:
+    def _refresh(self, holders: Iterable[Any]) -> None:
         """Follow these wrapped models, which may replace a variable or freeze it."""
-        for group in groups:
-            if isinstance(group, Model):
+        for holder in holders:
+            if isinstance(holder, Model):
                 continue
             # The tables are new objects after any change.
-            if group.refresh().kinds is self._seen.get(group):
+            if holder.refresh().kinds is self._seen.get(holder):
                 continue
-            for index in self._groups[group]:
+            for index in self._holders[holder]:
                 weight: Any = self.weights[index]
-                if weight.name not in group.paths:
+                if weight.name not in holder.paths:
                     raise ShimError(
                         f"{weight.path!r} has left the model since it was hosted. Call release() "
                         "before changing a model's structure, and then host it again."
                     )
-                weight.slot = group.paths[weight.name]
-                weight.slot.host, weight.kind = self, group.kinds[weight.slot]
-            if added := [x for x in group.of_kind("trainable") if x.host is None]:
+                weight.slot = holder.paths[weight.name]
+                weight.slot.host, weight.kind = self, holder.kinds[weight.slot]
+            if added := [x for x in holder.of_kind("trainable") if x.host is None]:
                 raise ShimError(
-                    f"{group.slots[added[0]]!r} was added to the model after it was hosted, so "
+                    f"{holder.slots[added[0]]!r} was added to the model after it was hosted, so "
                     "nothing would train it. Call release(), and host the model again."
                 )
-            self._seen[group] = group.kinds
+            self._seen[holder] = holder.kinds
 
 
 def _borrowable(store: Store, index: int) -> Array | None:
@@ -425,7 +426,7 @@ def _live_owner(weight: Weight) -> Any:
 def _owner_of(weight: Weight) -> Any:
     if isinstance(weight, WrappedWeight):
         return weight.slot.host
-    server = _thinc.param_server(weight.group)
+    server = _thinc.param_server(weight.holder)
     return server.owner if isinstance(server, HostedParamServer) else None
 
 

@@ -11,6 +11,7 @@ from thinc.util import is_xp_array
 from thinc_shims.arrays import Array, on
 from thinc_shims.errors import ShimError
 from thinc_shims.row_gradient import add_rows
+from thinc_shims.shims.shim import EVALUATING
 
 from .padding import split_rows
 
@@ -113,8 +114,8 @@ def forward(model: Model, Xs: list[Array], is_train: bool) -> tuple[list[Array],
     windows, offsets = list(cut_windows(lengths, size, 2 * context)), numpy.cumsum([0, *lengths])
     rows = ops.alloc2f(sum(lengths), width)
     backprop_windows, is_pooled = None, False
-    # Training is one call, because statistics and regularizers count once for each.
-    for group in filter(None, [windows] if is_train else _groups(windows)):
+    # A pass with a backprop is one call, because statistics and regularizers count once for each.
+    for group in filter(None, [windows] if is_train or EVALUATING.get() else _groups(windows)):
         outputs, backprop_windows = layer([Xs[w.doc][w.start : w.stop] for w in group], is_train)
         is_pooled, counts = is_xp_array(outputs), [w.last - w.first for w in group]
         if is_pooled and not may_pool:

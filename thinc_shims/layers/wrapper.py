@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import numbers
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from thinc.model import Model
 from thinc.types import Padded, Ragged
 from thinc.util import is_xp_array
 
-from thinc_shims import _moved, devices, pytree
+from thinc_shims import _moved, _thinc, devices, pytree
 from thinc_shims.arrays import FLOAT32, is_float, module_of
 from thinc_shims.backend.lookup import framework_of, internals_of
 from thinc_shims.errors import ShimError
@@ -22,6 +23,7 @@ from thinc_shims.shims.shim import (
     EVALUATING,
     FrameworkShim,
     held_weights,
+    options_of,
     settings_of,
     shim_for,
     shim_in_place,
@@ -65,12 +67,9 @@ def wrap(
         its backprop gives zeros.
     vmap: If False, an Equinox module gets the whole batch, and not one example at a time.
     """
-    if (inner := unwrapped(model)) is not model and (
-        model.attrs["convert_inputs"] is not converters.convert_inputs
-        or model.attrs["convert_outputs"] is not converters.convert_outputs
-    ):
-        raise ShimError(f"Layer {model.name!r} has converters, which wrapping it again would drop.")
-    model, group = inner, checked_settings(lr_scale=lr_scale)
+    given, model, group = model, unwrapped(model), checked_settings(lr_scale=lr_scale)
+    if given is not model and not _has_default_converters(given):
+        raise ShimError(f"Layer {given.name!r} has converters, which wrapping it again would drop.")
     if stop_gradient not in (True, False):
         raise ShimError(f"stop_gradient must be True or False, not {stop_gradient!r}.")
     training_options = {"lr_scale": lr_scale, "dropout": dropout, "grad_scaler": grad_scaler}
@@ -86,7 +85,30 @@ def wrap(
     if group:
         settings_of(shim).set_group(None, group)
     name = "wrap" if model is None else _name_of(shim)
-    return layer(name, shim, convert_inputs, convert_outputs, nI=nI, nO=nO, dropout=dropout)
+    result = layer(name, shim, convert_inputs, convert_outputs, nI=nI, nO=nO, dropout=dropout)
+    if given is not model and (lost := _options_in(given) - _options_in(result)):
+        warnings.warn(
+            f"Layer {given.name!r} is wrapped again without its {' and '.join(sorted(lost))}. "
+            "Use that layer as it is, or give the options to the outer call.",
+            stacklevel=2,
+        )
+    return result
+
+
+def _has_default_converters(model: Model) -> bool:
+    names = ("convert_inputs", "convert_outputs")
+    return all(model.attrs.get(name) is getattr(converters, name) for name in names)
+
+
+def _options_in(model: Model) -> set[str]:
+    """Name the options of `wrap` that a layer has, and that change what it learns."""
+    shim = shim_of(model)
+    others = {
+        "dropout": "dropout_rate" in model.attrs,
+        "lr_scale": settings_of(shim).has_groups,
+        "padding": _thinc.forward_of(model) is not forward,
+    }
+    return {name for name, value in (options_of(shim) | others).items() if value}
 
 
 def _refuse(training_options: dict[str, Any], where: str, advice: str) -> None:

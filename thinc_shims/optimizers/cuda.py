@@ -44,7 +44,7 @@ class Passes:
         return sums
 
     def square(self, penalties: numpy.ndarray) -> Any:
-        """Do as `squares` for the one tensor of a table, and leave the answer on the GPU."""
+        """Sum the squares of a table's one gradient, and leave the answer on the GPU."""
         sums = self._sums(penalties)
         return sums if len(sums) == 1 else sums.sum(keepdims=True)
 

@@ -11,7 +11,7 @@ from thinc.optimizers import FloatOrSeq, Optimizer
 
 from thinc_shims.arrays import Array, address_of, aligned_copy, check_numeric, is_plain
 from thinc_shims.devices import Device, Download, device_of, take_while
-from thinc_shims.errors import ShimError
+from thinc_shims.errors import UNCHANGED, ShimError
 
 from .table import Key, Tensors
 
@@ -49,7 +49,7 @@ class FusedOptimizer(Optimizer):
         if gradient.size not in (0, weights.size):
             raise ShimError(
                 f"{key[1]!r} has shape {weights.shape}, but its gradient has shape "
-                f"{gradient.shape}. Nothing was changed."
+                f"{gradient.shape}. {UNCHANGED}"
             )
         given = (weights, gradient)
         safe = [x if _is_safe(x) else aligned_copy(x) for x in given]

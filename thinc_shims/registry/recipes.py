@@ -139,6 +139,7 @@ def _arguments(name: str, bound: inspect.BoundArguments) -> dict[str, Any]:
     def encode(key: str, value: Any) -> Any:
         return values.encode(value, f"the argument {key!r} of {name!r}", _encode_other)
 
+    names = list(bound.arguments)
     for key, value in list(bound.arguments.items()):
         try:
             if bound.signature.parameters[key].kind is inspect.Parameter.VAR_KEYWORD:
@@ -151,6 +152,12 @@ def _arguments(name: str, bound: inspect.BoundArguments) -> dict[str, Any]:
             if value is not bound.signature.parameters[key].default:
                 raise
             del bound.arguments[key]
+            if any(_needs_position(bound, each) for each in names[names.index(key) + 1 :]):
+                raise
+    for key in names:  # After a parameter that is left out, an empty *args would go by name.
+        is_variadic = bound.signature.parameters[key].kind is inspect.Parameter.VAR_POSITIONAL
+        if is_variadic and not bound.arguments[key]:
+            del bound.arguments[key]
     kinds = {parameter.kind for parameter in bound.signature.parameters.values()}
     if inspect.Parameter.VAR_POSITIONAL in kinds or inspect.Parameter.POSITIONAL_ONLY in kinds:
         return {"args": list(bound.args), "kwargs": bound.kwargs}
@@ -159,6 +166,14 @@ def _arguments(name: str, bound: inspect.BoundArguments) -> dict[str, Any]:
         "args": [],
         "kwargs": dict(zip(bound.arguments, bound.args, strict=False)) | bound.kwargs,
     }
+
+
+def _needs_position(bound: inspect.BoundArguments, key: str) -> bool:
+    """Tell whether an argument was given that can't be passed by name."""
+    parameter = bound.signature.parameters[key]
+    if parameter.kind is inspect.Parameter.VAR_POSITIONAL:
+        return bool(bound.arguments[key])
+    return parameter.kind is inspect.Parameter.POSITIONAL_ONLY
 
 
 def _encode_other(value: Any) -> dict | None:

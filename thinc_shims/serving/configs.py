@@ -5,10 +5,11 @@ from typing import Any
 
 from thinc.api import Config
 
+from thinc_shims.checkpoint.pipelines import models_of
 from thinc_shims.errors import ShimError
 
 from .foreign import Use
-from .plan import Plan, models_of, naming
+from .plan import Plan, naming
 
 _FOREIGN = ("spacy-transformers.", "spacy-curated-transformers.")
 _WRAPPERS = ("thinc_shims.TokenEncoder.", "thinc_shims.TextClassifier.", "thinc_shims.Wrapper.")

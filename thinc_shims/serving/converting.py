@@ -12,6 +12,7 @@ from thinc.types import Padded, Ragged
 from thinc.util import is_xp_array
 
 from thinc_shims import _thinc, pytree
+from thinc_shims.checkpoint.pipelines import models_of
 from thinc_shims.errors import ShimError
 from thinc_shims.exporting.archive import onnx_bytes
 from thinc_shims.exporting.quantizing import quantize, relative_error
@@ -24,7 +25,7 @@ from thinc_shims.tree import wrapped_models
 
 from . import architecture, foreign
 from .foreign import Use, View
-from .plan import Plan, models_of, naming
+from .plan import Plan, naming
 
 # How far a float32 export may be from the live model on the samples, relative to its outputs.
 TOLERANCE = 1e-3
@@ -140,6 +141,7 @@ class Converter:
         if (error := _error(_arrays(run()), wanted)) > TOLERANCE:
             raise ShimError(f"on the sample texts its export is {error:.2%} off the live model.")
         if self.int8:
+            self.say(f"{name}: quantizing")
             result = quantize(graph, _padded(X) if is_padded else _arrays(X))
             _put(layer, result.graph)
             self.say(f"{name}: {result.describe(_arrays(run()), wanted)}")

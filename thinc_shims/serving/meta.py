@@ -8,10 +8,11 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from thinc_shims import __version__
+from thinc_shims.checkpoint.pipelines import models_of
 from thinc_shims.spacy.requirements import distributions_of, packages_of, with_requirements
 
 from .foreign import CURATED, HUGGING_FACE
-from .plan import Plan, models_of
+from .plan import Plan
 
 MARK = "thinc_shims_export"
 """The key that tells an export from other pipelines."""
@@ -28,6 +29,12 @@ def kept_requirements(nlp: Any) -> list[str]:
     gone = set(map(canonicalize_name, names))
     listed = nlp.meta.get("requirements", ())
     return [text for text in listed if canonicalize_name(Requirement(text).name) not in gone]
+
+
+def dropped_requirements(nlp: Any, kept: list[str]) -> list[str]:
+    """Name the requirements of a live pipeline that its export won't have."""
+    names = [Requirement(x).name for x in nlp.meta.get("requirements", ()) if x not in kept]
+    return [name for name in names if canonicalize_name(name) != "thinc-shims"]
 
 
 def served_meta(

@@ -12,6 +12,7 @@ from spacy.pipeline.tok2vec import Tok2Vec
 from spacy.tokens import Doc
 from thinc.api import Config
 
+from thinc_shims.checkpoint.pipelines import models_of
 from thinc_shims.errors import ShimError, listed
 from thinc_shims.exporting.atomic import resolved_target, staged_folder
 from thinc_shims.interrupts import interruptible
@@ -20,8 +21,8 @@ from thinc_shims.tree import foreign_shims, wrapped_models
 from .configs import float32_overrides, served_config
 from .converting import Converter, Say
 from .foreign import is_foreign
-from .meta import MARK, kept_requirements, served_meta
-from .plan import Plan, make_plan, models_of, naming
+from .meta import MARK, dropped_requirements, kept_requirements, served_meta
+from .plan import Plan, make_plan, naming
 
 # Each model is traced, checked and quantized on what these texts bring to it.
 SAMPLES = (
@@ -32,6 +33,9 @@ SAMPLES = (
     "that the old bridge should be closed before the winter. Nobody expects a decision this year.",
     "Yes",
 )
+
+# The export cuts another package's windows anew, which only a text of several windows can check.
+LONG_SAMPLE = " ".join(SAMPLES * 3)
 
 _CREDITS = ("LICENSE", "LICENSES_SOURCES")
 
@@ -61,6 +65,7 @@ def _files_of_export(folder: Path) -> set[str]:
 
 def export_pipeline(source: str, target: Path, int8: bool, texts: Sequence[str], say: Say) -> None:
     """Export the pipeline that `spacy.load` finds by this name. `texts` are further samples."""
+    say(f"Loading {source}")
     nlp = spacy.load(source)
     if overrides := float32_overrides(nlp.config):
         nlp = spacy.load(source, config=overrides)
@@ -70,7 +75,11 @@ def export_pipeline(source: str, target: Path, int8: bool, texts: Sequence[str],
     if not (any(plan) or any(any(wrapped_models(x)) for x in models_of(nlp).values())):
         raise ShimError("The pipeline holds no framework's model, so it can be served as it is.")
     notes = list(_notes(nlp, plan))
-    converter = Converter(nlp, SAMPLES, int8, say, texts)
+    if dropped := dropped_requirements(nlp, kept):
+        notes.append(
+            f"It no longer requires {', '.join(dropped)}. Add any that your own code uses."
+        )
+    converter = Converter(nlp, (*SAMPLES, LONG_SAMPLE) if any(plan) else SAMPLES, int8, say, texts)
     encoders = converter.convert(plan)
     meta = served_meta(nlp, plan, kept, converter.packages, int8)
     with staged_folder(target) as folder:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from spacy.pipeline.tok2vec import Tok2Vec, Tok2VecListener
-from thinc.model import Model
 
+from thinc_shims.checkpoint.pipelines import models_of
 from thinc_shims.errors import MissingFrameworkError, ShimError
 
 from .foreign import Use, View, is_encoder, uses_in
@@ -30,11 +30,6 @@ class Plan(NamedTuple):
 
     inline: dict[str, list[Use]]
     """By component, the layers that will be encoders. Each has its encoder."""
-
-
-def models_of(nlp: Any) -> dict[str, Model]:
-    held = {name: getattr(component, "model", None) for name, component in nlp.components}
-    return {name: model for name, model in held.items() if isinstance(model, Model)}
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 
 import numpy
 
+from thinc_shims.backend.contract import SAVED
 from thinc_shims.errors import UNCHANGED, LoadError
 
 from . import loading
@@ -13,7 +14,7 @@ from .rollback import Rollback
 from .serialization import SavedShim
 from .shim import FrameworkShim
 from .turns import Turn
-from .weights import SAVED, Weights
+from .weights import Weights
 
 
 class ArrayLoad:
@@ -33,8 +34,7 @@ class ArrayLoad:
 
     def paths(self) -> list[str]:
         """List the paths of the variables that are saved, as they will be after the load."""
-        weights = self._planned
-        return [path for path, slot in weights.paths.items() if weights.kinds[slot] in SAVED]
+        return list(self._planned.saved_paths())
 
     def has(self, path: str) -> bool:
         return path in self.weights.paths and self.weights.kinds[self.weights.paths[path]] in SAVED

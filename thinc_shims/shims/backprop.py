@@ -11,7 +11,7 @@ from thinc_shims import pytree
 from thinc_shims.backend.builtin import VjpFunction
 from thinc_shims.backend.contract import Backend
 from thinc_shims.backend.tensors import full
-from thinc_shims.errors import ShimError
+from thinc_shims.errors import UNCHANGED, ShimError
 
 from .loss_scale import LossScale
 from .slots import Tape
@@ -110,7 +110,7 @@ def _checked(backend: Backend, given: Any, d_outputs: Any) -> tuple[list[Any], l
             raise ShimError(
                 f"{name} has shape {tuple(gradient.shape)}, but the output has shape "
                 f"{tuple(output.shape)}. Pass a gradient of the output's shape. "
-                "Nothing was changed."
+                f"{UNCHANGED}"
             )
         outputs.append(output)
         gradients.append(gradient)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from thinc_shims.arrays import aligned_copy, is_float, module_of, on
-from thinc_shims.backend.contract import Backend
+from thinc_shims.backend.contract import SAVED, Backend
 from thinc_shims.backend.hooks import SavedState
 from thinc_shims.backend.lookup import backend_named, internals_of
 from thinc_shims.backend.tensors import example_inputs, input_tensors
@@ -28,7 +28,7 @@ from .building import try_copy
 from .rollback import Rollback
 from .serialization import SavedShim, digest
 from .slots import Slot
-from .weights import SAVED, Weights
+from .weights import Weights
 
 UNBUILT = "The model isn't built, and the data doesn't say how: call initialize(X) first. "
 
@@ -171,7 +171,7 @@ def make_plan(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -
     backend = weights.backend
     if saved.unnamed is not None:
         saved = saved.holding(saved.unnamed(backend))
-    paths = {path: slot for path, slot in weights.paths.items() if weights.kinds[slot] in SAVED}
+    paths = weights.saved_paths()
     stored = _stored(saved)
     sources: dict[Slot, str] = {}
     rounded = []
@@ -240,7 +240,7 @@ def is_exact_in(path: str, array: numpy.ndarray, dtype: numpy.dtype) -> bool:
     if found == dtype:
         return True
     with numpy.errstate(all="ignore"):
-        converted = array.real.astype(dtype)
+        converted = (array if dtype.kind == "c" else array.real).astype(dtype)
     if is_float(found) == is_float(dtype) and has_same_values(converted.astype(found), array):
         return True
     if is_float(found) and is_float(dtype) and (numpy.isinf(converted) == numpy.isinf(array)).all():
@@ -375,7 +375,7 @@ def run_hooks(saved: SavedShim, weights: Weights, strict: bool, rebuilt: bool) -
     weights.refresh().forget_memory()
     if state.is_plain and stored.keys() - set(unused) <= weights.paths.keys():
         # Nothing was renamed, so what wasn't given has come from the model itself.
-        own = [path for path, slot in weights.paths.items() if weights.kinds[slot] in SAVED]
+        own = list(weights.saved_paths())
         missing = [path for path in own if path not in stored or path in missing]
     sources, rounded = _outcome(saved, weights, set(missing), set(unused))
     missing = [x for x in missing if x in stored or weights.paths.get(x) not in sources]
@@ -415,7 +415,7 @@ def _outcome(
     A variable that the model's code has renamed is known by its value.
     """
     stored, rounded = _stored(saved), []
-    paths = {path: slot for path, slot in weights.paths.items() if weights.kinds[slot] in SAVED}
+    paths = weights.saved_paths()
     sources: dict[Slot, str] = {}
     for path, slot in paths.items():
         if path not in stored or path in missing:

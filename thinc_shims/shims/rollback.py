@@ -10,11 +10,12 @@ from typing import Any
 import numpy
 
 from thinc_shims.arrays import Array, aligned_copy
+from thinc_shims.backend.contract import SAVED
 from thinc_shims.backend.hooks import Undo
 from thinc_shims.framework import FRAMEWORK_NAMES
 
 from .slots import Slot
-from .weights import SAVED, Weights
+from .weights import Weights
 
 # Objects of these packages lead to graphs, locks and loggers, which are no state of the model.
 _OPAQUE = {*sys.stdlib_module_names, *FRAMEWORK_NAMES, "thinc", "thinc_shims", "numpy"}

@@ -13,7 +13,7 @@ from thinc.util import is_xp_array
 
 from thinc_shims import values
 from thinc_shims.arrays import aligned_copy, on
-from thinc_shims.backend.contract import Backend
+from thinc_shims.backend.contract import SAVED, Backend
 from thinc_shims.backend.lookup import internals_of
 from thinc_shims.backend.tensors import input_spec
 from thinc_shims.errors import LoadError, ShimError
@@ -22,7 +22,7 @@ from thinc_shims.storage import container, legacy
 from thinc_shims.storage.manifest import TensorInfo
 
 from .slots import Slot
-from .weights import SAVED, Weights
+from .weights import Weights
 
 KIND = "shim"
 
@@ -152,7 +152,7 @@ def _attach(
 
 
 def _attach_object(weights: Any, store: Callable[[numpy.ndarray], str], value: Any) -> dict | None:
-    """Do as `_attach`, and also take apart the framework's own values, such as its types."""
+    """Encode an array, a tensor, or one of the framework's own values, such as a type."""
     if (reduced := weights.internals.state_hooks().reduce(value)) is None:
         return _attach(weights, store, value)
     parts = values.encode(reduced[1], _EXTRA, functools.partial(_attach_object, weights, store))
@@ -170,7 +170,7 @@ def holds(weights: Weights, saved: "SavedShim") -> bool:
     def encoded(extra: Any) -> Any:
         return values.encode(extra, _EXTRA, functools.partial(_attach_object, weights, digest))
 
-    paths = {path: slot for path, slot in weights.paths.items() if weights.kinds[slot] in SAVED}
+    paths = weights.saved_paths()
     if paths.keys() != {*saved.tensors, *saved.aliases} or any(
         digest(weights.read(slot)) != digest(saved.read(saved.aliases.get(path, path)))
         for path, slot in paths.items()

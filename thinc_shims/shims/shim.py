@@ -53,6 +53,11 @@ BEFORE_TRAINING_PASS: ContextVar[Callable[[Weights], None] | None] = ContextVar(
 WHEN_FILLED: "WeakKeyDictionary[FrameworkShim, Callable[[], None]]" = WeakKeyDictionary()
 """For an empty slot, what to call once it holds a model."""
 
+_INSIDE_USE_PARAMS = (
+    "it was loaded inside use_params, whose end brings the old weights back. "
+    "Load before or after that block."
+)
+
 
 def _backward_failed() -> str:
     return "the backward pass failed."
@@ -180,7 +185,7 @@ class FrameworkShim(Shim):
         return f"Layer {self.layer_name!r} ({inside})"
 
     def blame(self, action: Callable[[], str] | None = None) -> ErrorContext:
-        """Return an `ErrorContext`, under the name that earlier releases gave it."""
+        """Return a context in which errors get this layer's name."""
         return ErrorContext(self, action)
 
     def __str__(self) -> str:
@@ -415,7 +420,7 @@ class FrameworkShim(Shim):
         if self._weights is not None:
             key_ids += [slot.key[0] for slot in self.weights.slots]
         for key_id in key_ids:
-            if id(key_id) not in memo:
+            if isinstance(key_id, KeyId) and id(key_id) not in memo:
                 memo[id(key_id)] = KeyId.new()
         with guarded(), self._turn():
             copied = copy.deepcopy(self, memo)
@@ -491,11 +496,14 @@ class FrameworkShim(Shim):
             loaded = self._load_into(weights, saved, self.strict if strict is None else strict)
             self._hold(loaded.weights)
             self.skipped = loaded.skipped
-            self.cfg, self.input_spec, self._clean_statistics = saved.config, saved.inputs, None
+            self.cfg, self._clean_statistics = saved.config, None
+            kept_spec = self.input_spec if loaded.weights is weights else None
+            self.input_spec = saved.inputs or kept_spec
             if loaded.weights is not None:
                 loaded.weights.flush()  # A host takes the new values over.
                 loaded.weights.compact()
-        for note in loaded.notes:
+        is_swapped = weights is not None and weights is loaded.weights and weights.swaps > 0
+        for note in [*loaded.notes, *[_INSIDE_USE_PARAMS] * is_swapped]:
             warnings.warn(f"{self.label}: {note}", stacklevel=3)
 
     def _load_into(

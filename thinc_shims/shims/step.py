@@ -13,7 +13,7 @@ from thinc.optimizers import Optimizer
 from thinc_shims import devices
 from thinc_shims.arrays import FLOAT32, Array, aligned_copy, aligned_empty, is_plain
 from thinc_shims.devices import device_of, moved
-from thinc_shims.errors import ShimError
+from thinc_shims.errors import UNCHANGED, ShimError
 from thinc_shims.optimizers.groups import ParamGroup, drop_state
 from thinc_shims.optimizers.sparse import RowAverages
 from thinc_shims.optimizers.step import (
@@ -114,6 +114,8 @@ def _step_arrays(
     if groups:
         grouped = zip(dense, updates, strict=True)
         updates = [x._replace(group=groups[slot]) if slot in groups else x for slot, x in grouped]
+    if optimizer is None:
+        raise ShimError(f"finish_update has gradients to apply, and no optimizer. {UNCHANGED}")
     weights.deferred.clear()
     if not isinstance(optimizer, Optimizer):
         optimizer = weights.deferred.through(optimizer)

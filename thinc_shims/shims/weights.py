@@ -11,9 +11,8 @@ from thinc.backends import get_current_ops
 
 from thinc_shims import devices
 from thinc_shims.arrays import FLOAT32, Array, aligned_copy, module_of, overlapping, segments
-from thinc_shims.backend.contract import Backend, Kind, Variable
+from thinc_shims.backend.contract import SAVED, Backend, Kind, Variable
 from thinc_shims.backend.effects import Snapshot, is_statistic
-from thinc_shims.backend.hooks import SAVED_KINDS
 from thinc_shims.backend.lookup import internals_of
 from thinc_shims.backend.runtime import Runtime
 from thinc_shims.devices import device_of, moved
@@ -29,7 +28,6 @@ from .settings import Settings, group_of
 from .slots import SLOTS, KeyId, OpenTapes, Slot, Tape
 
 PARAMETERS = ("trainable", "frozen")
-SAVED = SAVED_KINDS
 
 
 class Weights:
@@ -83,6 +81,8 @@ class Weights:
         if len(listed) == len(self._listed) and all(map(_same, listed, self._listed)):
             return self
         known = [SLOTS.get(id(handle)) for _, handle, _ in listed]
+        # A variable that has left this model keeps its key, if another model still has it.
+        known += [slot for peer in self.peers or () for slot in peer.slots]
         taken = {slot.key for slot in known if slot is not None}
         before = self.paths
         # These are new dicts, because tapes hold the old ones.
@@ -120,6 +120,10 @@ class Weights:
 
     def of_kind(self, *kinds: str) -> list[Slot]:
         return [slot for slot, kind in self.kinds.items() if kind in kinds]
+
+    def saved_paths(self) -> dict[str, Slot]:
+        """Return every path of the variables that are saved."""
+        return {path: slot for path, slot in self.paths.items() if self.kinds[slot] in SAVED}
 
     def read(self, slot: Slot) -> Array:
         return self.backend.read(slot.handle)
@@ -384,10 +388,14 @@ class Weights:
 
     def resume(self, progress: Mapping[str, tuple[Any, ...]]) -> None:
         """Restore what `training_state` gave."""
+        # A weight that one of Thinc's own shims holds too has that shim's plain id in its key.
+        plain = {key for key, *_ in progress.values() if not isinstance(key[0], KeyId)}
+        in_use = plain and plain.intersection(slot.key for slot in SLOTS.values())
         for path, (key, gradient, master, *rest) in progress.items():
             slot = self.paths[path]
-            key[0].reserve()
-            slot.key, slot.master = key, master
+            if key not in plain:
+                key[0].reserve()
+            slot.key, slot.master = slot.key if key in in_use else key, master
             slot.changed = rest[0] if rest else True  # The first release's pickles don't tell.
             self.set_gradient(slot, map_gradient(aligned_copy, gradient))
 

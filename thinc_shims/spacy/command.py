@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 import spacy
-from spacy.cli._util import import_code, parse_config_overrides, setup_gpu, show_validation_error
+from spacy.cli._util import parse_config_overrides, setup_gpu, show_validation_error
 from spacy.training.initialize import init_nlp
 from wasabi import Printer
 
@@ -21,6 +21,7 @@ from .checks import check_overrides, check_paths
 from .output import Output
 from .ranks import Ranks
 from .run import Run
+from .user_code import import_user_code
 
 
 def train(args: argparse.Namespace) -> int:
@@ -57,10 +58,8 @@ def _prepare(args: argparse.Namespace, stack: contextlib.ExitStack) -> Run:
         raise ShimError("Checkpoints are kept in the output folder. Name it with --output.")
     if args.allow_changes and not args.resume:
         raise ShimError("--allow-changes is for a run that is resumed. Add --resume.")
-    if args.code is not None and args.code.suffix != ".py":
-        raise ShimError(f"--code takes a .py file, not {str(args.code)!r}.")
     check_overrides(overrides)
-    import_code(args.code)
+    import_user_code(args.code)
     ranks = Ranks(join(args.timeout))
     say = Printer(no_print=ranks.rank != 0)
     with show_validation_error(args.config):

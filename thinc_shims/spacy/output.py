@@ -12,7 +12,7 @@ from spacy.training.loop import DIR_MODEL_BEST, DIR_MODEL_LAST
 
 from thinc_shims.checkpoint.checkpoint import Checkpoint
 from thinc_shims.checkpoint.manager import CheckpointManager
-from thinc_shims.errors import ShimError
+from thinc_shims.errors import UNCHANGED, ShimError
 from thinc_shims.interrupts import guarded, interruptible
 from thinc_shims.storage.io import atomic_folder
 from thinc_shims.storage.staging import clear_leftovers, remove
@@ -54,7 +54,7 @@ class Output:
                 f"{str(self.path)!r} holds a run that hasn't finished. Pass --resume to go on with "
                 f"it, or remove {str(self.checkpoints)!r} to start again."
             )
-        if resume and self.last.exists() and not self.checkpoints.exists():
+        if resume and self.last.exists() and not self._saved():
             raise ShimError(
                 f"{str(self.path)!r} holds a pipeline, but no checkpoints to resume from. "
                 "Leave out --resume to replace it, or name another folder."
@@ -101,7 +101,7 @@ def _locked(folder: Path) -> Iterator[None]:
     except filelock.Timeout:
         raise ShimError(
             f"{str(folder)!r} is in use by another thinc-shims train. Wait for that run to end, "
-            "stop it, or name another folder. Nothing was changed."
+            f"stop it, or name another folder. {UNCHANGED}"
         ) from None
     try:
         yield

@@ -46,7 +46,9 @@ class Pooling:
         """Return the map from the vectors' gradient to that of these rows, once all are in."""
         tokens = self.ops.asarray1i(self.tokens[pieces])
         if self.is_max:
-            shares = rows == self.vectors[tokens]
+            is_max = (rows == self.vectors[tokens]).astype("float32")
+            ties = self.ops.scatter_add(self.ops.xp.zeros_like(self.vectors), tokens, is_max)
+            shares = is_max / self.ops.xp.maximum(ties[tokens], 1)
         else:
             shares = self.ops.asarray1f(self.shares[pieces])[:, None]
         return lambda d_vectors: d_vectors[tokens] * shares

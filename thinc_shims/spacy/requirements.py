@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from thinc.model import Model
 
-from thinc_shims.checkpoint.pipelines import is_language
+from thinc_shims.checkpoint.pipelines import is_language, models_of
 from thinc_shims.shims.shim import WHEN_FILLED
 from thinc_shims.tree import empty_slots, nodes, wrapped_models
 
@@ -41,8 +41,7 @@ def list_in_calling_pipeline(model: Model) -> None:
 
 
 def _add_requirements(nlp: Any, new: Sequence[Model] = ()) -> Any:
-    held = [getattr(component, "model", None) for _, component in nlp.components]
-    models = [model for model in (*held, *new) if isinstance(model, Model)]
+    models = [*models_of(nlp).values(), *new]
     packages = {package for model in models for package in packages_of(model)}
     nlp.meta["requirements"] = with_requirements(nlp.meta.get("requirements", []), packages)
     for model in models:

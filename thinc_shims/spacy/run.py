@@ -13,12 +13,14 @@ import thinc.api
 from spacy.schemas import ConfigSchemaTraining
 from spacy.training import loop
 from spacy.util import registry, resolve_dot_names
+from tqdm import tqdm
 
 from thinc_shims.checkpoint.checkpoint import Checkpoint
 from thinc_shims.checkpoint.frozen import UNTRAINED
 from thinc_shims.checkpoint.manager import CheckpointManager
 from thinc_shims.checkpoint.optimizers import OptimizerTables
-from thinc_shims.errors import LoadError, ShimError
+from thinc_shims.checkpoint.pipelines import models_of
+from thinc_shims.errors import UNCHANGED, LoadError, ShimError
 from thinc_shims.interrupts import deferred_signals
 from thinc_shims.rng import fix_random_seed
 
@@ -36,6 +38,8 @@ Steps = Iterator[tuple[Any, Info, bool | None]]
 
 
 class Run:
+    """One run of `thinc-shims train` on this rank, from its start or a checkpoint to its end."""
+
     def __init__(
         self,
         nlp: Any,
@@ -79,12 +83,8 @@ class Run:
 
     def _leave_out_components(self, sourced: list[str]) -> None:
         """Have the frozen components that resuming loads again count as frozen weights."""
-        models = {
-            name: component.model
-            for name, component in self.nlp.components
-            if name in self.T["frozen_components"]
-            and isinstance(getattr(component, "model", None), thinc.api.Model)
-        }
+        frozen = self.T["frozen_components"]
+        models = {name: model for name, model in models_of(self.nlp).items() if name in frozen}
         UNTRAINED[self.checkpoint] = [x for name, x in models.items() if name in sourced]
         if others := [name for name in models if name not in sourced]:
             self.say.info(f"Checkpoints hold {others}, which have no source to be loaded from")
@@ -105,13 +105,10 @@ class Run:
         log, close_log = self._logger()
         with deferred_signals() as caught:
             try:
-                signal = self._take(steps, log, caught, every)
+                signal = self._train_until_stopped(steps, log, caught, every)
             except Exception as error:
                 if self.output.path and self._has_output:
-                    self.say.warn(
-                        "Aborting and saving the final best model. "
-                        f"Encountered exception: {error!r}"
-                    )
+                    self.say.warn(f"Stopped by {error!r}. Saving to {self.output.last}")
                 raise
             finally:
                 close_log()
@@ -210,7 +207,7 @@ class Run:
         info["losses"].update(progress.losses)  # The loop goes on adding to this dict.
         self.nlp.meta["performance"] = json.loads(progress.performance)
         self._earlier_seconds = progress.seconds - info["seconds"]
-        self._take_output()
+        self._claim_output()
         # They are an earlier run's, whose replacement a kill has cut short.
         if progress.step == 0 and (earlier := self.output.checkpoints_before(path)):
             self._write_pipeline(is_best=True)
@@ -248,11 +245,16 @@ class Run:
             self.optimizer.step_schedules()
 
     def _replay(self, steps: Steps, progress: Progress) -> Info:
-        info = next(itertools.islice(steps, progress.step, None), (None, None))[1]
+        """Draw the batches of the steps that were taken, without training on them."""
+        is_hidden = self.ranks.rank > 0 or not sys.stderr.isatty()
+        skipped = itertools.islice(steps, progress.step)
+        for _ in tqdm(skipped, "Skipping batches", progress.step, leave=False, disable=is_hidden):
+            pass
+        info = next(steps, (None, None))[1]
         if info is None:
             raise LoadError(
                 f"The run now ends before step {progress.step}, at which the checkpoint was saved. "
-                "Check the training data, max_steps, max_epochs and patience. Nothing was changed."
+                f"Check the training data, max_steps, max_epochs and patience. {UNCHANGED}"
             )
         if self.batches.digest() != progress.digest:
             change = "The training data, or its order, has changed since the checkpoint was saved"
@@ -265,7 +267,7 @@ class Run:
             self.say.warn(change)
         return info
 
-    def _take_output(self) -> None:
+    def _claim_output(self) -> None:
         self.output.set_finished(False)
         self._has_output = True
 
@@ -297,11 +299,11 @@ class Run:
 
     # Training
 
-    def _take(self, steps: Steps, log: Any, caught: list[int], every: int) -> int:
+    def _train_until_stopped(self, steps: Steps, log: Any, caught: list[int], every: int) -> int:
         """Train to the end, or until some rank gets a signal, whose number is the result."""
         unsaved = None
         for _, info, is_best in steps:
-            signal = self._confer(info, max(caught, default=0))
+            signal = self._gather_step(info, max(caught, default=0))
             info["seconds"] += self._earlier_seconds
             is_first = not self._has_output
             if is_best is not None:
@@ -324,7 +326,7 @@ class Run:
             self._save(unsaved, self.manager)
         return 0
 
-    def _confer(self, info: Info, signal: int) -> int:
+    def _gather_step(self, info: Info, signal: int) -> int:
         """Add up the ranks' losses, and return the signal that any of them has had."""
         reports = self.ranks.gather([signal, self.batches.digest(), self.trainee.take_losses()])
         for rank, (_, digest, losses) in enumerate(reports):
@@ -350,7 +352,7 @@ class Run:
                 self._save(info, keeping_all)
             for each in keeping_all.paths[:-1]:
                 each.unlink()
-        self._take_output()
+        self._claim_output()
 
     def _write_pipeline(self, is_best: bool) -> None:
         if self.output.path and self._has_output:

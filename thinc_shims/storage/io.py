@@ -37,12 +37,13 @@ def atomic_write(path: str | os.PathLike[str], like: Path | None = None) -> Iter
 
 
 @contextmanager
-def atomic_folder(target: Path) -> Iterator[Path]:
-    """Yield a new folder that takes the place of `target` as a file of `atomic_write` does.
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a new folder that takes the place of `path` as a file of `atomic_write` does.
 
     That takes two renames. If a kill comes between them, the next save puts the old folder back.
     """
-    with guarded(), _naming(target), staging(target) as stage:
+    target = Path(os.path.realpath(path))
+    with guarded(), _naming(path), staging(target) as stage:
         stage.new.mkdir()
         if target.exists():  # Its files get their permissions only at the end.
             set_mode(stage.new, (mode_of(stage.new) or 0) & ~0o077)

@@ -113,6 +113,6 @@ def test_other_paths_and_sizes_past_the_limit_are_refused(tmp_path, monkeypatch)
         wrap(tmp_path / "none.onnx")
     with pytest.raises(ShimError, match=r"must end in \.onnx.*load_keras"):
         wrap("model.h5")
-    monkeypatch.setattr(files, "MAX_BYTES", 1000)
+    monkeypatch.setattr(files, "MAX_ONNX_BYTES", 1000)
     with pytest.raises(LoadError, match="the limit is 1,000"):
         wrap(with_data(tmp_path))

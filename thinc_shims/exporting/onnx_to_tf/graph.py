@@ -11,11 +11,11 @@ from onnx import helper, numpy_helper
 
 from thinc_shims.errors import ShimError
 from thinc_shims.exporting.exporter import Unsupported
+from thinc_shims.exporting.steps import OPSET
 
 from .rules import RULES
 from .values import is_constant, tensor
 
-OPSET = 20
 _DOMAINS = ("", "ai.onnx")
 
 

@@ -20,7 +20,7 @@ from thinc_shims.arrays import (
     module_of,
     on,
 )
-from thinc_shims.errors import ShimError
+from thinc_shims.errors import UNCHANGED, ShimError
 from thinc_shims.hosting.guest import (
     NOT_BATCHABLE,
     NOT_EXPORTABLE,
@@ -317,7 +317,7 @@ class ThincFunction(Host):
             if weights[index].shape != shape or not is_float(weights[index].dtype):
                 raise ShimError(
                     f"params[{path!r}] is {weights[index].dtype} {weights[index].shape}, but the "
-                    f"model has floats of shape {shape} there. Nothing was changed."
+                    f"model has floats of shape {shape} there. {UNCHANGED}"
                 )
         return weights
 

@@ -15,7 +15,7 @@ from thinc_shims.checkpoint.plain import is_plain_data
 from thinc_shims.checkpoint.plan import Child, Part, RestorePlan, check_shape, refusal
 from thinc_shims.checkpoint.records import Record, Writer
 from thinc_shims.checkpoint.tensors import FrameworkSavers, SavedTensor, decode, encode, made
-from thinc_shims.errors import LoadError, ShimError, listed
+from thinc_shims.errors import UNCHANGED, LoadError, ShimError, listed
 from thinc_shims.hosting.host import Host
 
 from .tensors import is_key, to_array
@@ -156,7 +156,7 @@ class JaxSavers(FrameworkSavers):
         if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
             raise LoadError(
                 f"The checkpoint has a JAX array of {array.dtype}, which JAX would narrow. Set "
-                "jax_enable_x64, as the run that saved it did. Nothing was changed."
+                f"jax_enable_x64, as the run that saved it did. {UNCHANGED}"
             )
         tensor = jnp.asarray(array)
         if "key" in traits:

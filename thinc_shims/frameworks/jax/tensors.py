@@ -71,7 +71,7 @@ def placed(array: Array, device: Any = None, committed: bool = False) -> jax.Arr
 
 
 def on_cpu(array: numpy.ndarray, committed: bool) -> jax.Array:
-    """Do as `placed` for an array of float32, where JAX has `only_cpu`."""
+    """Convert an array of float32 faster than `placed`, where JAX has `only_cpu`."""
     cpu, put = only_cpu(), _compat.BATCHED_DEVICE_PUT.value
     if put is None or _compat.SHAPED_ARRAY.value is None:
         return _compat.checked_device_put(array, cpu if committed else None)

@@ -228,7 +228,7 @@ class KerasModel(BuiltinBackend):
         """Prepare for the layers' own loading code, which outdates what has been compiled."""
 
     def keep_tensor(self, obj: Any) -> Undo | None:
-        """Do as `StateHooks.keep`, for a tensor of the framework under Keras."""
+        """Return how to undo changes to `obj`, if it is a tensor of the framework under Keras."""
         return None
 
     def extra_state(self) -> dict[str, Any] | None:

@@ -81,7 +81,7 @@ def variable_paths(layer: keras.Layer, prefix: str = "") -> Iterator[Variable]:
 
 
 def own_paths(layer: keras.Layer) -> Iterator[Variable]:
-    """Do as `variable_paths`, without the sublayers."""
+    """Yield a layer's own variables with their paths, and not those of its sublayers."""
     trainable, others = members.own_variables(layer)
     generators = members.seed_generators(layer)
     names = _attribute_names(layer) if trainable or others or generators else {}

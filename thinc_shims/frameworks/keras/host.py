@@ -43,9 +43,9 @@ class _Constraint(keras.constraints.Constraint):
 def _constraint(weight: Any) -> Any:
     """Return a weight's constraint as a function of a Keras variable, or None."""
     constraint = constraint_of(weight)
-    if constraint is None or weight.group.runtime.name == BELOW.runtime.name:
+    if constraint is None or weight.holder.runtime.name == BELOW.runtime.name:
         return constraint
-    backend = weight.group.backend
+    backend = weight.holder.backend
 
     def on_array(array: Array) -> Array:
         return aligned_copy(backend.to_array(constraint(backend.to_tensor(aligned_copy(array)))))

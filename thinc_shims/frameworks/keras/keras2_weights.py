@@ -6,14 +6,14 @@ import h5py
 import keras
 import numpy
 
-from thinc_shims.errors import LoadError
+from thinc_shims.errors import UNCHANGED, LoadError
 
 from . import _compat, members
 from .config import Config
 from .keras2_config import legal_name
 from .keras2_losses import loss_layers
 
-_ADVICE = "Build the model as it was when it was saved. Nothing was changed."
+_ADVICE = f"Build the model as it was when it was saved. {UNCHANGED}"
 
 
 def read_weights(group: h5py.Group, saved: Config, model: keras.Layer, keras2: bool) -> list[Any]:

@@ -7,7 +7,7 @@ import keras
 import numpy
 
 from thinc_shims.backend.contract import Backend
-from thinc_shims.errors import LoadError
+from thinc_shims.errors import UNCHANGED, LoadError
 from thinc_shims.shims.serialization import LegacyReader, SavedShim
 from thinc_shims.storage.legacy import KerasH5
 
@@ -46,7 +46,7 @@ def _from_list(backend: Backend, arrays: Sequence[numpy.ndarray]) -> dict[str, n
     if len(variables) != len(arrays):
         raise LoadError(
             f"{len(arrays)} weights were saved, but the model has {len(variables)}. Build the "
-            "model as it was when it was saved. Nothing was changed."
+            f"model as it was when it was saved. {UNCHANGED}"
         )
     return _by_path(backend, variables, arrays)
 

@@ -39,7 +39,7 @@ class KerasOnJax(KerasModel, OnJax):
     def _apply_with_casts(
         self, values: Values, inputs: ArgsKwargs, mode: Mode
     ) -> tuple[Any, Any, Values]:
-        """Do as `apply` does, through the scope's public API."""
+        """Run the model as `apply` does, but only through the scope's public API."""
         handles = {id(handle): handle for _, handle, _ in self.variables()}
         pairs = [(handles[key], value) for key, value in values.items()]
         scope = keras.StatelessScope(pairs, collect_losses=True)

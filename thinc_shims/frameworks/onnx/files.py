@@ -10,9 +10,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import external_data_helper as external
 
 from thinc_shims.errors import LoadError
-
-# A protocol buffer can't be larger than this.
-MAX_BYTES = 2**31 - 1
+from thinc_shims.limits import MAX_ONNX_BYTES
 
 _POINTER = b"version https://git-lfs"
 
@@ -31,6 +29,8 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
         _check_size(len(data) + sum(sizes), path)
         for tensor, place in zip(tensors, places, strict=True):
             external.load_external_data_for_tensor(tensor, _folder_of(path, tensor, place.location))
+            tensor.ClearField("data_location")  # Older releases of onnx leave these to the caller.
+            tensor.ClearField("external_data")
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise LoadError(f"Can't read the external data of {str(path)!r}: {error}") from error
     return model.SerializeToString()
@@ -49,8 +49,8 @@ def _folder_of(path: Path, tensor: onnx.TensorProto, location: str) -> str:
 
 
 def _check_size(size: int, path: Path) -> None:
-    if size > MAX_BYTES:
-        raise LoadError(f"{str(path)!r} takes {size:,} bytes, and the limit is {MAX_BYTES:,}.")
+    if size > MAX_ONNX_BYTES:
+        raise LoadError(f"{str(path)!r} takes {size:,} bytes, and the limit is {MAX_ONNX_BYTES:,}.")
 
 
 def self_contained(data: bytes) -> onnx.ModelProto:

@@ -94,7 +94,7 @@ def _is_plain(tensor: paddle.Tensor) -> bool:
 
 
 def to_array(tensor: paddle.Tensor) -> Array:
-    """Do as `value_of`, but faster, for an array that won't be assigned to a variable."""
+    """Convert a tensor faster than `value_of`. The result may not be assigned to a variable."""
     if _WRITABLE_DLPACK and _is_plain(tensor) and tensor.place.is_cpu_place():
         return numpy.from_dlpack(_compat.Capsule(tensor))
     return value_of(tensor)

@@ -57,7 +57,7 @@ def untrained_in(model: Any) -> Untrained:
 
 
 def untrained_by_loaded_models() -> Untrained:
-    """Do as `untrained_in` for each loaded SavedModel that is alive.
+    """Find the untrained variables of each loaded SavedModel that is alive.
 
     A loaded function has no reference to the model that it came with.
     """

@@ -39,7 +39,7 @@ def without_tf32() -> Iterator[None]:
 
 
 def to_tensors(arrays: Sequence[Array]) -> list[tf.Tensor]:
-    """Do as `to_tensor` for each array, with one wait for each GPU."""
+    """Convert arrays to tensors, with one wait for each GPU."""
     capsules, gpus = {}, set()
     for index, array in enumerate(arrays):
         gpu_id = devices.device_of(array)

@@ -126,7 +126,7 @@ def set_metadata(state: Any, metadata: dict[str, Any]) -> None:
 
 
 def hidden_changes(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager:
-    """Do as `preserved_versions` if torch can. If not, it refuses a backprop that was pending."""
+    """Hide writes from autograd if torch can. If not, it refuses a backprop that was pending."""
     if _KEEP_VERSIONS.value is None:
         return contextlib.nullcontext()
     return preserved_versions([x for x in tensors if not x.is_inference()])

@@ -15,7 +15,7 @@ from onnxscript import opset20 as op
 from thinc_shims.errors import ShimError
 from thinc_shims.exporting import onnx_rounding
 from thinc_shims.exporting.onnx_builder import Constants, NodeBuilder, attributes_of, rewrite
-from thinc_shims.exporting.onnx_graphs import graphs_in
+from thinc_shims.exporting.onnx_graphs import graphs_in, nodes_in
 from thinc_shims.exporting.onnx_resizing import Axis, are_exact, resize_by, resize_to
 
 from . import _compat
@@ -105,7 +105,7 @@ def _blending(mode: str) -> Callable[..., Any]:
 
 def rewrite_resizing(model: onnx.ModelProto) -> None:
     """Replace each Resize of the legacy exporter, which takes no translations."""
-    nodes = [node for graph in graphs_in(model.graph) for node in graph.node]
+    nodes = list(nodes_in(model.graph))
     if all(node.op_type != "Resize" for node in nodes):
         return
     producers = {name: node for node in nodes for name in node.output}
