@@ -19,6 +19,12 @@ class MissingFrameworkError(ShimError, ImportError):
     """The error for a call that needs a framework that is not installed."""
 
 
+def no_such_gpu(gpu_id: int, framework: str, count: int) -> ShimError:
+    return ShimError(
+        f"There is no GPU {gpu_id}: {framework} finds {count}. The model stays where it is."
+    )
+
+
 def check_version(what: str, version: int, newest: int) -> None:
     """Refuse stored data that a later release wrote."""
     if version > newest:

@@ -128,3 +128,14 @@ def test_a_caller_may_still_fill_haikus_rng():
 def test_what_wrap_cannot_take_is_told_the_way_in(obj, advice):
     with pytest.raises(ts.ShimError, match=advice):
         ts.wrap(obj)
+
+
+def test_an_equinox_sequential_that_would_drop_the_mask_is_refused():
+    class Block(eqx.Module):
+        def __call__(self, x, mask=None, *, key=None):
+            return x - x.mean(0, where=None if mask is None else mask[:, None])
+
+    items, relu = [random(2, 4), random(5, 4)], eqx.nn.Lambda(jax.nn.relu)
+    close(ts.wrap_sequences(eqx.nn.Sequential([relu])).predict(items)[0], items[0].clip(0))
+    with pytest.raises(ts.ShimError, match="can't pass the mask"):
+        ts.wrap_sequences(eqx.nn.Sequential([relu, eqx.nn.Sequential([Block()])])).predict(items)

@@ -47,6 +47,13 @@ def test_added_losses_are_left_out_with_their_layers_and_inputs():
     assert_recorded(model, FIXTURES / "loss.h5")
 
 
+def test_a_shared_layer_loses_only_the_call_that_the_loss_made():
+    with pytest.warns(UserWarning, match="without its input 'a'"):
+        model = load_keras(FIXTURES / "shared_loss.h5")
+    assert [x.name for x in model.inputs] == ["b"]
+    assert_recorded(model, FIXTURES / "shared_loss.h5")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_opens_with_its_weights_and_cudnn_layers_become_plain_ones(tmp_path, encoding):
     text = json.dumps(json.loads((FIXTURES / "cudnn.json").read_text()), indent=2)

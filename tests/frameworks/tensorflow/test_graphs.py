@@ -145,3 +145,31 @@ def test_a_variable_that_keras_does_not_track_is_warned_of():
     module.scale = tf.Variable(2.0)
     with pytest.warns(UserWarning, match=r"Around\.scale is a tf\.Variable"):
         ts.wrap(module).begin_update(X)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_an_unused_output_gives_no_nan(jit_compile):
+    class Both(Around):
+        def call(self, X):
+            logits = self.dense(X)
+            return logits, tf.math.log(tf.nn.softmax(logits * 1e4))
+
+    model = ts.wrap(module := Both(None), jit_compile=jit_compile)
+    for _ in range(2):
+        (_, logs), backprop = model.begin_update(X)
+        close(backprop((DY, None)), DY @ module.dense.kernel.numpy().T)
+    assert numpy.isinf(logs).any()
+    close(ts.gradients(model)["dense.kernel"], 2 * X.T @ DY)
+
+
+def test_a_variable_that_replaces_another_is_never_taken_for_an_earlier_one():
+    class Scale(tf.Module):
+        def __call__(self, X):
+            return X * self.factor
+
+    module = Scale()
+    module.factor = tf.Variable(0.0)
+    model = ts.wrap(module)
+    for factor in range(12):
+        module.factor = tf.Variable(float(factor))
+        close(model.predict(X), X * factor)

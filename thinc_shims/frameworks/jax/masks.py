@@ -1,4 +1,4 @@
-"""Handing the mask of a padded batch to a JAX function or a Flax module."""
+"""Handing the mask of a padded batch to a JAX function or a module."""
 
 import inspect
 from collections.abc import Callable
@@ -20,14 +20,31 @@ def with_mask(function: Callable[..., Any], inputs: ArgsKwargs, module: Any = No
     """Arrange `(padded, mask)` for `function`, which is the `__call__` of any `module`."""
     padded, mask = inputs.args
     signature = inspect.signature(function)
-    if module is not None and _is_stock(module):
+    if _is_stock(module):
         return ArgsKwargs((padded,), _stock_arguments(module, signature, padded, mask))
+    if _package_of(module) == "equinox":
+        for layer in filter(_takes_mask, getattr(module, "layers", ())):
+            raise cannot_pass_mask(module, layer)
     return masked_inputs(signature.parameters.values(), padded, mask, _SUPPLIED)
 
 
+def _package_of(module: Any) -> str:
+    """Name the package whose code a call of the module runs."""
+    owners = (cls for cls in type(module).__mro__ if "__call__" in vars(cls))
+    return next(owners, object).__module__.partition(".")[0]
+
+
 def _is_stock(module: Any) -> bool:
-    owner = next(cls for cls in type(module).__mro__ if "__call__" in vars(cls))
-    return owner.__module__.startswith("flax.")
+    return _package_of(module) == "flax"
+
+
+def _takes_mask(layer: Any) -> bool:
+    """Tell whether a member of Equinox's `Sequential`, or of one inside it, takes a mask."""
+    if _package_of(layer) == "equinox":  # Its `Lambda` holds a function or a module as `fn`.
+        inside = [layer.fn] if hasattr(layer, "fn") else getattr(layer, "layers", ())
+        if any(map(_takes_mask, inside)):
+            return True
+    return callable(layer) and "mask" in inspect.signature(layer).parameters
 
 
 def _stock_arguments(

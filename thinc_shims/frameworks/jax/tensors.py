@@ -19,7 +19,7 @@ from thinc_shims.arrays import (
     in_native_order,
     on,
 )
-from thinc_shims.errors import ShimError
+from thinc_shims.errors import no_such_gpu
 
 from . import _compat
 
@@ -142,7 +142,5 @@ def device(gpu_id: int | None) -> Any:
     if gpu_id is None:
         return jax.local_devices(backend="cpu")[0]
     if gpu_id not in (gpus := _gpus()):
-        raise ShimError(
-            f"There is no GPU {gpu_id}: JAX finds {len(gpus)}. The model stays where it is."
-        )
+        raise no_such_gpu(gpu_id, "JAX", len(gpus))
     return gpus[gpu_id]

@@ -12,6 +12,7 @@ from ._compat import KERAS2_CONSTANT, OP_MODULES
 from .config import Config, label, load_context, tagged
 from .keras2_layers import MASKING, PACKAGE, RECURRENT, RECURRENT_CONVOLUTIONS
 from .keras2_ops import convert_op
+from .keras2_sizes import check_interpolation
 
 GRAPHS = ("Functional", "Model")
 _MASK_SOURCE = re.compile(r'"class_name": "Masking"|"mask_zero": true|mask": \[')
@@ -108,6 +109,15 @@ def references(value: Any) -> list[list[Any]]:
     found: list[list[Any]] = []
     _map_references(found.append, value)
     return found
+
+
+def first_calls(config: Config) -> dict[str, int]:
+    """Return the number of each layer's first call in a Keras 2 graph.
+
+    It is 1 for a nested model whose own graph counts as a call.
+    """
+    found = references([[x["inbound_nodes"] for x in config["layers"]], config["output_layers"]])
+    return {r[0]: r[1] for r in sorted(found, key=lambda r: -r[1])}
 
 
 def _keras2_call(kind: str, node: Any) -> tuple[list[Any], Config]:
@@ -227,6 +237,8 @@ class _Converter:
         for position, layer in enumerate(layers):
             with load_context(label(layer)):
                 for index, node in enumerate(layer["inbound_nodes"] or [{}]):
+                    if node is None:  # Only a loss needed this call.
+                        continue
                     if isinstance(node, dict) and (not node or not self.keras2):
                         args, kwargs = _items(node.get("args", [])), node.get("kwargs", {})
                     else:
@@ -237,13 +249,10 @@ class _Converter:
                         "kwargs": kwargs,
                     }
 
-        # A nested model's own graph may count as its first call.
-        inner = references(list(calls.values()))
-        outer = references(config["output_layers"])
         if self.keras2:
-            skipped = {r[0]: r[1] for r in sorted(inner + outer, key=lambda r: -r[1])}
-            skipped_by_outputs = skipped
-        else:
+            skipped = skipped_by_outputs = config.get("first_calls") or first_calls(config)
+        else:  # Here too a nested model's own graph may count as its first call.
+            outer = references(config["output_layers"])
             skipped = {}
             skipped_by_outputs = {x["name"]: 1 for x in layers if x["class_name"] in GRAPHS}
             skipped_by_outputs.update({r[0]: 1 for r in outer if (r[0], r[1]) not in calls})
@@ -310,9 +319,7 @@ class _Converter:
 
         if kind == "RandomCrop":
             raise ValueError("Keras 3's doesn't crop at inference. Save the model with CenterCrop.")
-        exact = config.get("interpolation") in (None, "nearest", "bilinear")
-        if not exact and keras.backend.backend() != "tensorflow":
-            raise ValueError("its interpolation differs by backend. Set KERAS_BACKEND=tensorflow.")
+        check_interpolation(config.get("interpolation") or "nearest")
 
         if kind == "InputLayer":
             config.setdefault("batch_shape", shape)

@@ -6,7 +6,7 @@ from typing import Any
 from thinc_shims.errors import listed
 
 from .config import Config
-from .keras2_config import GRAPHS, references, specs_in
+from .keras2_config import GRAPHS, first_calls, references, specs_in
 
 
 def loss_layers(spec: Config) -> set[str]:
@@ -16,12 +16,19 @@ def loss_layers(spec: Config) -> set[str]:
     layers = {layer["name"]: layer for layer in spec["config"]["layers"]}
     if all(layer["class_name"] not in ("AddLoss", "AddMetric") for layer in layers.values()):
         return set()
-    needed, pending = set(), references(spec["config"]["output_layers"])
+    return layers.keys() - {name for name, _ in _needed_calls(spec["config"])}
+
+
+def _needed_calls(config: Config) -> set[tuple[str, int]]:
+    """Find the calls that a graph's outputs need, as layers and positions in their nodes."""
+    nodes, first = {x["name"]: x["inbound_nodes"] for x in config["layers"]}, first_calls(config)
+    needed, pending = set(), references(config["output_layers"])
     while pending:
-        if (name := pending.pop()[0]) in layers and name not in needed:
-            needed.add(name)
-            pending += references(layers[name]["inbound_nodes"])
-    return layers.keys() - needed
+        name, number = pending.pop()[:2]
+        if (call := (name, number - first[name])) not in needed:
+            needed.add(call)
+            pending += references(nodes.get(name, [])[call[1] : call[1] + 1])
+    return needed
 
 
 def without_losses(saved: Config) -> Config:
@@ -48,7 +55,12 @@ def _pruned(value: Any) -> Any:
             "Its outputs are the same. To train it as before, compute that loss yourself.",
             stacklevel=1,
         )
+    # The other calls keep their numbers, to which the graph refers.
+    needed, config["first_calls"] = _needed_calls(config), first_calls(config)
     config["layers"] = [layer for layer in config["layers"] if layer["name"] not in dropped]
+    for layer in config["layers"]:
+        nodes = enumerate(layer["inbound_nodes"])
+        layer["inbound_nodes"] = [x if (layer["name"], i) in needed else None for i, x in nodes]
     given = config["input_layers"]
     if isinstance(given, dict):
         config["input_layers"] = {key: x for key, x in given.items() if x[0] not in dropped}

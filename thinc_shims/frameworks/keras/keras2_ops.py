@@ -58,10 +58,10 @@ def _transpose(x: Any, perm: Any = None, conjugate: bool = False) -> Any:
 def _split(x: Any, num_or_size_splits: Any, axis: int = 0) -> Any:
     if isinstance(num_or_size_splits, int):
         return ops.split(x, num_or_size_splits, axis)
-    sizes = [
+    parts = [
         x.shape[axis] - sum(num_or_size_splits) - 1 if n < 0 else n for n in num_or_size_splits
     ]
-    return ops.split(x, numpy.cumsum(sizes)[:-1].tolist(), axis)
+    return ops.split(x, numpy.cumsum(parts)[:-1].tolist(), axis)
 
 
 def _l2_normalize(x: Any, axis: Any = None, epsilon: float = 1e-12) -> Any:
@@ -116,10 +116,15 @@ def _pool(op: Op) -> Op:
     return pool
 
 
-_UNARY = "abs ceil cos erf exp floor log log1p negative rsqrt sigmoid sign sin softplus sqrt square"
-_BINARY = "add equal greater greater_equal less less_equal maximum minimum multiply not_equal"
-_MORE_UNARY = "cosh expm1 logical_not reciprocal round sinh tan"
-_MORE_BINARY = "divide_no_nan logical_and logical_or logical_xor"
+_UNARY = (
+    "abs ceil cos cosh elu erf exp expm1 floor log log1p logical_not negative reciprocal relu "
+    "relu6 round rsqrt selu sigmoid sign silu sin sinh softplus softsign sqrt square "
+    "stop_gradient tan tanh"
+)
+_BINARY = (
+    "add divide divide_no_nan equal greater greater_equal less less_equal logical_and logical_or "
+    "logical_xor maximum minimum multiply not_equal subtract"
+)
 _REDUCTIONS = "all any logsumexp max mean min prod std sum"
 _POOLS = {"avg": ops.average_pool, "max": ops.max_pool}
 _ALWAYS_SIZED = (
@@ -146,14 +151,9 @@ _ON_SHAPES: dict[str, Op] = {
 
 # A key is a name's last part, since "math.add", "compat.v1.add" and "__operators__.add" are one op.
 OPS: dict[str, Op] = {
-    **{
-        name: _unary(getattr(ops, name))
-        for name in f"{_UNARY} elu relu relu6 selu silu softsign stop_gradient tanh".split()
-    },
-    **{name: _binary(getattr(ops, name)) for name in f"{_BINARY} divide subtract".split()},
+    **{name: _unary(getattr(ops, name)) for name in _UNARY.split()},
+    **{name: _binary(getattr(ops, name)) for name in _BINARY.split()},
     **{f"reduce_{name}": _reduction(getattr(ops, name)) for name in _REDUCTIONS.split()},
-    **{name: _unary(getattr(ops, name)) for name in _MORE_UNARY.split()},
-    **{name: _binary(getattr(ops, name)) for name in _MORE_BINARY.split()},
     **{name: functools.partial(sizes.call, name) for name in _ALWAYS_SIZED},
     **{f"{kind}_pool{rank}": _pool(op) for kind, op in _POOLS.items() for rank in ("", "1d", "2d")},
     "add_n": lambda xs: functools.reduce(ops.add, xs),

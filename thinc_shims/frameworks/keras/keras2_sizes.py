@@ -76,6 +76,13 @@ def _listed(value: Any) -> Any:
 # The functions that take sizes, with TensorFlow's names for their parameters
 
 
+def check_interpolation(method: str, antialias: bool = False) -> None:
+    """Refuse a method of resizing whose results aren't TensorFlow's under this backend."""
+    is_exact = method == "nearest" or (method == "bilinear" and not antialias)
+    if not is_exact and keras.backend.backend() != "tensorflow":
+        raise ValueError("its interpolation differs by backend. Set KERAS_BACKEND=tensorflow.")
+
+
 def resize(
     images: Any,
     size: Any,
@@ -85,9 +92,7 @@ def resize(
 ) -> Any:
     if preserve_aspect_ratio:
         raise ValueError("preserve_aspect_ratio isn't converted. Give the size itself.")
-    is_exact = method == "nearest" or (method == "bilinear" and not antialias)
-    if not is_exact and keras.backend.backend() != "tensorflow":
-        raise ValueError("its interpolation differs by backend. Set KERAS_BACKEND=tensorflow.")
+    check_interpolation(method, antialias)
     images = images if method == "nearest" else ops.cast(images, "float32")
     return ops.image.resize(images, tuple(size), method, antialias, data_format="channels_last")
 

@@ -10,7 +10,7 @@ from thinc_shims.errors import UNCHANGED, LoadError
 
 from . import _compat, members
 from .config import Config
-from .keras2_config import legal_name
+from .keras2_config import GRAPHS, legal_name
 from .keras2_losses import loss_layers
 
 _ADVICE = f"Build the model as it was when it was saved. {UNCHANGED}"
@@ -64,7 +64,7 @@ def _name(spec: Config) -> str:
 
 
 def _layer_specs(spec: Config | None) -> list[Config]:
-    is_graph = spec is not None and spec["class_name"] in ("Sequential", "Functional", "Model")
+    is_graph = spec is not None and spec["class_name"] in (*GRAPHS, "Sequential")
     return _config(spec)["layers"] if is_graph else []
 
 

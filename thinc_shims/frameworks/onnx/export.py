@@ -40,7 +40,7 @@ def _masked(g: NodeBuilder, call: ModelCall, inputs: Any, data: Any, mask: Any) 
     is_column = len(batch.shape) == 2 and call.inputs[0].shape[2:] == (1,)
     values = {batch.name: g.Squeeze(data, [2]) if is_column else data}
     if place is not None:
-        values[place.name] = g.Unsqueeze(mask, [2]) if len(place.shape) == 3 else mask
+        values[place.name] = g.Unsqueeze(mask, [2]) if tuple(place.shape[2:]) == (1,) else mask
     if has_segments:
         values[SEGMENTS] = g.Expand(0, g.Shape(mask))
     return values

@@ -18,7 +18,7 @@ from thinc_shims.backend.builtin import EagerBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients
 from thinc_shims.backend.pickling import Picklable
 from thinc_shims.backend.runtime import refuse_fork
-from thinc_shims.errors import ShimError
+from thinc_shims.errors import ShimError, no_such_gpu
 from thinc_shims.interrupts import interruptible
 from thinc_shims.pytree import FlatInputs
 
@@ -216,9 +216,7 @@ class PaddleBackend(EagerBackend):
     def to_device(self, gpu_id: int | None) -> None:
         count = tensors.gpu_count()
         if gpu_id is not None and gpu_id >= count:
-            raise ShimError(
-                f"There is no GPU {gpu_id}: Paddle finds {count}. The model stays where it is."
-            )
+            raise no_such_gpu(gpu_id, "Paddle", count)
         with PassLock.lock:
             for _, tensor, _ in self.variables():
                 if tensors.gpu_id_of(tensor) != gpu_id:

@@ -5,6 +5,7 @@ hands over what the backward part needs, so nothing is computed twice: dropout m
 normalisation statistics come out right, and a backprop sees the weights of its own forward pass.
 """
 
+import functools
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -15,16 +16,18 @@ import tensorflow as tf
 from thinc_shims import pytree
 from thinc_shims.backend.builtin import VjpFunction
 from thinc_shims.backend.contract import Gradients
+from thinc_shims.backend.trace_cache import BoundedCache
 from thinc_shims.devices import HAS_CUPY, device_of, moved
 from thinc_shims.interrupts import interruptible
 from thinc_shims.packing import Packing
 from thinc_shims.pytree import TreeDef
 from thinc_shims.row_gradient import RowGradient
 
+from ._compat import Run
 from .exchange import packed
 from .executing import caller
 from .members import is_variable
-from .slicing import ancestors, extract
+from .slicing import ancestors, descendants, extract
 from .tensors import copied_arrays, gpu_count, to_array
 
 ModelFunction = Callable[[Sequence[tf.Tensor]], tuple[Any, tf.Tensor | None]]
@@ -191,10 +194,28 @@ class TrainingGraph(TracedPass):
                 stacklevel=1,
             )
         self._forward = extract(graph, forward, inputs, roots + residuals, captured, xla)
-        self._backward = extract(graph, backward, [*seeds, *residuals], results, captured, xla)
+        self._extract_backward = functools.partial(
+            extract, graph, backward, [*seeds, *residuals], results, captured, xla
+        )
+        self._seeds, self._backward = seeds, self._extract_backward()
+        self._partial_backwards: BoundedCache[Run] = BoundedCache(16)
         self._roots = len(roots)
         # A weight that only an unused output needs must not be stepped, so note what each reaches.
         self._reach = [_reached(seed, gradients) for seed in seeds]
+
+    def _backward_without(self, unused: tuple[int, ...]) -> Run:
+        """Return the backward function for a pass in which these seeds are zeros.
+
+        What flows from them is dropped, because zero times an infinite derivative is NaN.
+        """
+        if (known := self._partial_backwards.get(unused)) is not None:
+            return known
+        used = descendants(x for index, x in enumerate(self._seeds) if index not in unused)
+        idle = descendants(self._seeds[index] for index in unused) - used
+        flows = [x for op in idle for x in op.outputs if is_differentiable(x)]
+        joining = [x for x in flows if not used.isdisjoint(x.consumers())]
+        run = self._extract_backward(joining) if joining else self._backward
+        return self._partial_backwards.put(unused, run)
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> tuple[Any, VjpFunction]:
         results = self._forward(inputs)
@@ -204,14 +225,18 @@ class TrainingGraph(TracedPass):
             _roots: Sequence[Any], gradients: Sequence[Any], loss_scale: float, _retain_graph: bool
         ) -> Gradients:
             given = [*gradients, *[loss_scale for _ in roots[self._count :]]]
-            seeds, reached = [], set()
-            for index, reach in zip(self._wanted, self._reach, strict=True):
+            seeds, reached, unused = [], set(), []
+            for position, index in enumerate(self._wanted):
                 seeds.append(seed_for(roots[index], given[index]))
-                reached |= set() if given[index] is None else reach
+                if given[index] is None:
+                    unused.append(position)
+                else:
+                    reached |= self._reach[position]
             size = count + len(self._handles)
             found: list[Any] = [None] * (size + len(self._slices))
             if reached:
-                flat, *others = self._backward([*seeds, *residuals])
+                backward = self._backward_without(tuple(unused)) if unused else self._backward
+                flat, *others = backward([*seeds, *residuals])
                 small = self._packing.views(to_array(flat)) if self._packing.packed else ()
                 for position, gradient in enumerate(self._packing.merged(small, others)):
                     index = self._present[position]

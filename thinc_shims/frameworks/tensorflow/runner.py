@@ -18,7 +18,7 @@ from thinc_shims.backend.effects import is_state, undone
 from thinc_shims.backend.exchange import Exchange
 from thinc_shims.backend.tensors import forms_of
 from thinc_shims.backend.trace_cache import BoundedCache, EagerWarning, structure_key
-from thinc_shims.errors import ShimError
+from thinc_shims.errors import no_such_gpu
 from thinc_shims.framework import passes_through
 from thinc_shims.row_gradient import RowGradient
 
@@ -154,7 +154,8 @@ class OnTensorFlow(BuiltinBackend):
     def forget_graphs(self) -> None:
         # For each state of the model and structure of the inputs, this holds the outcome of each
         # trace by the types and ranks that it was for, and which of those serves a shape.
-        self._graphs: BoundedCache[tuple[dict[Any, list], BoundedCache]] = BoundedCache(16)
+        # It also keeps the variables alive, so that no others get the ids in its key.
+        self._graphs: BoundedCache[tuple[dict[Any, list], BoundedCache, Any]] = BoundedCache(16)
 
     def reseed(self, generator: numpy.random.Generator) -> None:
         self.forget_graphs()  # They have the seeds of TensorFlow's stateful operations built in.
@@ -197,7 +198,9 @@ class OnTensorFlow(BuiltinBackend):
             self._listed = (listed, tuple([(id(handle), role) for _, handle, role in listed]))
         state = (self._listed[1], self.settings(), self.jit_compile, self._sparse)
         key, self.is_checked = (records, mode, structure, state), False
-        traces, by_form = self._graphs.get(key) or self._graphs.put(key, ({}, BoundedCache(1024)))
+        if (entry := self._graphs.get(key)) is None:
+            entry = self._graphs.put(key, ({}, BoundedCache(1024), tuple(self.variables())))
+        traces, by_form, _ = entry
         if (graph := by_form.get(forms := forms_of(self, inputs))) is None:
             known = traces.setdefault(tuple([(x.dtype, len(x.shape)) for x in flat]), [])
             graph = by_form.put(forms, self._find(known, inputs, flat, mode, records))
@@ -301,13 +304,13 @@ def _signatures(
         shape = list(tensor.shape)
         declared = fixed.get(id(tensor))
         if declared is not None and len(declared) == len(shape):
-            open_axes = {axis for axis, size in enumerate(declared) if size is None}
+            free = {axis for axis, size in enumerate(declared) if size is None}
         else:
             # The last axis of floats is a width, until it is seen to vary.
             has_width = tensor.dtype.is_floating and len(shape) > 1
             seen = {graph.specs[index].shape[-1] for graph in traced} if has_width else set()
-            open_axes = set(range(len(shape) - (has_width and seen <= {shape[-1]})))
-        general.append([None if axis in open_axes else size for axis, size in enumerate(shape)])
+            free = set(range(len(shape) - (has_width and seen <= {shape[-1]})))
+        general.append([None if axis in free else size for axis, size in enumerate(shape)])
         batched.append([None, *shape[1:]] if shape else [])
     tried = []
     for shapes in (general, batched, [list(tensor.shape) for tensor in flat]):
@@ -328,7 +331,5 @@ def device_name(gpu_id: int | None) -> str:
         return "CPU:0"
     count = tensors.gpu_count()
     if gpu_id >= count:
-        raise ShimError(
-            f"There is no GPU {gpu_id}: TensorFlow finds {count}. The model stays where it is."
-        )
+        raise no_such_gpu(gpu_id, "TensorFlow", count)
     return f"GPU:{gpu_id}"

@@ -30,6 +30,17 @@ def ancestors(
     return found
 
 
+def descendants(tensors: Iterable[tf.Tensor]) -> set[tf.Operation]:
+    """Find the operations that read these tensors' values, at any remove. Shapes don't count."""
+    found: set[tf.Operation] = set()
+    pending = list(tensors)
+    while pending:
+        fresh = set(pending.pop().consumers()) - found
+        found |= fresh
+        pending.extend(x for op in fresh for x in op.outputs if not x.dtype.is_integer)
+    return found
+
+
 def extract(
     graph: tf.Graph,
     ops: Collection[tf.Operation],
@@ -37,10 +48,12 @@ def extract(
     fetches: Sequence[tf.Tensor],
     captured: Mapping[str, Any],
     xla: bool = False,
+    zeroed: Iterable[tf.Tensor] = (),
 ) -> Run:
     """Make a function from `feeds` to `fetches` that runs `ops`.
 
     `captured` gives, by tensor name, the variable handles and constants that the graph closed over.
+    Zeros take the place of the tensors in `zeroed`.
     """
     whole = graph.as_graph_def()
     part = tf.compat.v1.GraphDef(library=whole.library, versions=whole.versions)
@@ -53,6 +66,10 @@ def extract(
         node = part.node.add(name=f"thinc_shims_feed_{index}", op="Placeholder")
         node.attr["dtype"].type = tensor.dtype.as_datatype_enum
         node.attr["shape"].shape.CopyFrom(tensor.shape.as_proto())
+        renamed[tensor.name] = f"{node.name}:0"
+    for index, tensor in enumerate(zeroed):
+        node = part.node.add(name=f"thinc_shims_zeros_{index}", op="ZerosLike", input=[tensor.name])
+        node.attr["T"].type = tensor.dtype.as_datatype_enum
         renamed[tensor.name] = f"{node.name}:0"
     kept = {op.name: op for op in ops}
     for node in whole.node:

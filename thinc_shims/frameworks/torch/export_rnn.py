@@ -30,7 +30,7 @@ _RECURRENT = (nn.LSTM, nn.GRU, nn.RNN)
 _lock = threading.RLock()
 
 
-class Packing:
+class PackedSequences:
     has_unpacked = False
     """Whether the model unpacked a sequence, which then has its input's length."""
 
@@ -40,9 +40,9 @@ class Packing:
 
 
 @contextlib.contextmanager
-def as_operators(module: nn.Module) -> Iterator[Packing]:
+def as_operators(module: nn.Module) -> Iterator[PackedSequences]:
     """Make the recurrent layers of `module`, and packing in this thread, trace as operators."""
-    packing = Packing()
+    packing = PackedSequences()
     with _lock, contextlib.ExitStack() as stack:
         for layer in _recurrent_layers(module):
             stack.callback(setattr, layer, "__class__", type(layer))

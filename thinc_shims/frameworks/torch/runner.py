@@ -17,7 +17,7 @@ from thinc_shims.arrays import Array, Location
 from thinc_shims.backend.builtin import EagerBackend, Mode, VjpFunction
 from thinc_shims.backend.contract import Gradients
 from thinc_shims.backend.modes import UNCHANGED_MODES
-from thinc_shims.errors import ShimError
+from thinc_shims.errors import ShimError, no_such_gpu
 from thinc_shims.packing import read_together
 from thinc_shims.pytree import FlatInputs
 from thinc_shims.row_gradient import RowGradient
@@ -271,10 +271,7 @@ def torch_device(gpu_id: int | None) -> torch.device:
     if gpu_id < torch.cuda.device_count():
         devices.cupy()
         return torch.device("cuda", gpu_id)
-    raise ShimError(
-        f"There is no GPU {gpu_id}: torch finds {torch.cuda.device_count()} CUDA devices. "
-        "The model stays where it is."
-    )
+    raise no_such_gpu(gpu_id, "torch", torch.cuda.device_count())
 
 
 class Autocasting(OnTorch):

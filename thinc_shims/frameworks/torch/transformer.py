@@ -39,8 +39,14 @@ class TransformerEncoder(nn.Module):
         self.config = config
         self.transformer = _unloaded(config)
         hidden = self.transformer.config.hidden_size
-        if width * hidden > MAX_WEIGHTS or (lora and lora["rank"] > hidden):
-            raise ShimError(f"The width or the LoRA rank is too large for a model {hidden} wide.")
+        if width * hidden > MAX_WEIGHTS:
+            raise ShimError(
+                f"A width of {width:,} is too large: the limit is {MAX_WEIGHTS // hidden:,}."
+            )
+        if lora and lora["rank"] > hidden:
+            raise ShimError(
+                f"A LoRA rank of {lora['rank']:,} is too large: the model is {hidden} wide."
+            )
         self.projection = nn.Identity() if width == hidden else nn.Linear(hidden, width)
         if lora is not None:
             self._add_adapters(**lora)
