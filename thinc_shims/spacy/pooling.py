@@ -47,7 +47,8 @@ class Pooling:
         tokens = self.ops.asarray1i(self.tokens[pieces])
         if self.is_max:
             is_max = (rows == self.vectors[tokens]).astype("float32")
-            ties = self.ops.scatter_add(self.ops.xp.zeros_like(self.vectors), tokens, is_max)
+            ties = self.ops.xp.zeros_like(self.vectors)
+            self.ops.scatter_add(ties, tokens, is_max)
             shares = is_max / self.ops.xp.maximum(ties[tokens], 1)
         else:
             shares = self.ops.asarray1f(self.shares[pieces])[:, None]
