@@ -122,9 +122,9 @@ def operations(model: Model, folder: Path) -> dict[str, Callable[[], object]]:
 
 
 def seconds(run: Callable[[], object], before: Callable[[], object]) -> float:
-    """Return the least time of up to five runs, each after `before`. Slow ones run fewer times."""
+    """Return the least time of two to five runs, each after `before`. The first may compile."""
     taken: list[float] = []
-    while len(taken) < 5 and sum(taken) < 1:
+    while len(taken) < 2 or (len(taken) < 5 and sum(taken[1:]) < 1):
         _held = before()
         gc.collect()
         gc.freeze()  # A collection takes time for every object in the process.
