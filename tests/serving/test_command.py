@@ -98,7 +98,7 @@ def test_our_transformer_with_lora_in_mixed_precision(bert, paths, tmp_path, cap
     assert b"lora" not in (out / "tok2vec" / "model").read_bytes()
 
 
-def test_the_tutorial_from_its_config_to_its_code(bert, paths, tmp_path, monkeypatch):
+def test_the_tutorial_from_its_config_to_its_code(bert, paths, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     model = {"name": bert, "width": 24, "lr_scale": 0.3}
     overrides = {f"components.textcat.model.tok2vec.{key}": x for key, x in model.items()}
@@ -107,6 +107,7 @@ def test_the_tutorial_from_its_config_to_its_code(bert, paths, tmp_path, monkeyp
     flags = [f"--{key}={x}" for key, x in overrides.items()]
     assert cli.main(["train", str(config), "-o", "out", *flags]) == 0
     assert export("out/model-last", "served", "--int8") == 0
+    assert "It no longer lists torch, transformers." in capsys.readouterr().out
     nlp = run_code("docs/tutorial.md").nlp
     assert nlp("Ada likes tea").cats["likes"] > 0.9 and nlp("Bo hates rain").cats["hates"] > 0.9
 

@@ -28,13 +28,20 @@ def kept_requirements(nlp: Any) -> list[str]:
     names = {*_FRAMEWORKS, "thinc_shims", *(x for each in packages for x in distributions_of(each))}
     gone = set(map(canonicalize_name, names))
     listed = nlp.meta.get("requirements", ())
-    return [text for text in listed if canonicalize_name(Requirement(text).name) not in gone]
+    return [text for text in listed if _name_of(text) not in gone]
 
 
-def dropped_requirements(nlp: Any, kept: list[str]) -> list[str]:
-    """Name the requirements of a live pipeline that its export won't have."""
-    names = [Requirement(x).name for x in nlp.meta.get("requirements", ()) if x not in kept]
-    return [name for name in names if canonicalize_name(name) != "thinc-shims"]
+def describe_requirements(live: Iterable[str], served: Iterable[str]) -> str:
+    """Say what an export requires, and which requirements of the live pipeline it has lost."""
+    before, after = ({_name_of(text): text for text in each} for each in (live, served))
+    text = f"It needs {', '.join(after.values())}."
+    if dropped := [name for name in before if name not in after]:
+        text += f" It no longer lists {', '.join(dropped)}. Add any that your own code uses."
+    return text
+
+
+def _name_of(requirement: str) -> str:
+    return canonicalize_name(Requirement(requirement).name)
 
 
 def served_meta(

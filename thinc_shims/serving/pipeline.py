@@ -21,7 +21,7 @@ from thinc_shims.tree import foreign_shims, wrapped_models
 from .configs import float32_overrides, served_config
 from .converting import Converter, Say
 from .foreign import is_foreign
-from .meta import MARK, dropped_requirements, kept_requirements, served_meta
+from .meta import MARK, describe_requirements, kept_requirements, served_meta
 from .plan import Plan, make_plan, naming
 
 # Each model is traced, checked and quantized on what these texts bring to it.
@@ -75,13 +75,10 @@ def export_pipeline(source: str, target: Path, int8: bool, texts: Sequence[str],
     if not (any(plan) or any(any(wrapped_models(x)) for x in models_of(nlp).values())):
         raise ShimError("The pipeline holds no framework's model, so it can be served as it is.")
     notes = list(_notes(nlp, plan))
-    if dropped := dropped_requirements(nlp, kept):
-        notes.append(
-            f"It no longer requires {', '.join(dropped)}. Add any that your own code uses."
-        )
     converter = Converter(nlp, (*SAMPLES, LONG_SAMPLE) if any(plan) else SAMPLES, int8, say, texts)
     encoders = converter.convert(plan)
     meta = served_meta(nlp, plan, kept, converter.packages, int8)
+    notes.append(describe_requirements(nlp.meta.get("requirements", ()), meta["requirements"]))
     with staged_folder(target) as folder:
         with interruptible():
             nlp.to_disk(folder, exclude=[*plan.shared, *plan.dropped])
@@ -97,7 +94,6 @@ def export_pipeline(source: str, target: Path, int8: bool, texts: Sequence[str],
         check_target(target)  # A file may have been put there meanwhile.
     for note in notes:
         say(note)
-    say(f"It needs {', '.join(meta['requirements'])}.")
 
 
 def _check_slots(config: Config) -> None:
