@@ -17,8 +17,8 @@ from thinc_shims.signatures.describe import signature as describe
 from thinc_shims.signatures.signature import Signature
 
 from .atomic import target_of
+from .input_specs import resolved
 from .progress import reporting
-from .samples import resolved
 
 SAVED_MODEL, ONNX = FORMATS = ("saved_model", "onnx")
 TOLERANCE = 1e-4

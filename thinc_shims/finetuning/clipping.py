@@ -11,7 +11,7 @@ from thinc_shims import tree
 from thinc_shims.arrays import Array, are_finite
 from thinc_shims.distributed.parallel import average_gradients
 from thinc_shims.errors import UNCHANGED, ShimError
-from thinc_shims.hosting.ownership import refuse_hosted
+from thinc_shims.hosting.checks import refuse_hosted
 from thinc_shims.interrupts import uninterrupted
 from thinc_shims.optimizers.step import squared_norm
 from thinc_shims.tree import Weight

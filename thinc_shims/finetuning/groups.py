@@ -9,7 +9,7 @@ from thinc.model import Model
 from thinc_shims import tree
 from thinc_shims.arrays import is_float
 from thinc_shims.errors import UNCHANGED, ShimError
-from thinc_shims.hosting.ownership import refuse_hosted
+from thinc_shims.hosting.checks import refuse_hosted
 from thinc_shims.interrupts import uninterrupted
 from thinc_shims.optimizers.groups import checked_settings
 from thinc_shims.shims.slots import Slot

@@ -4,15 +4,15 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy
 from thinc.backends import use_ops
 from thinc.model import Model
-from thinc.types import ArgsKwargs, Padded, Ragged
+from thinc.types import ArgsKwargs
 from thinc.util import is_xp_array
 
-from thinc_shims import _thinc, pytree
+from thinc_shims import _thinc
 from thinc_shims.arrays import (
     FLOAT32,
     Array,
@@ -28,64 +28,28 @@ from thinc_shims.errors import ShimError
 from thinc_shims.framework import passes_through
 from thinc_shims.interrupts import guarded, interruptible, uninterrupted
 from thinc_shims.layers import converters, wrapper
-from thinc_shims.optimizers.groups import DEFAULT_GROUP
 from thinc_shims.pytree import TreeDef
-from thinc_shims.shims.shim import EVALUATING, FrameworkShim, active_loss_scale
+from thinc_shims.shims.shim import EVALUATING, FrameworkShim
 from thinc_shims.tree import (
     NativeWeight,
     Weight,
-    has_params,
     nodes,
     wrapped_in,
     wrapped_models,
 )
 
-from .ownership import Ownership, Store, check_free, constraint_of, hosted_weights
+from .calls import HostCall, flatten_outputs
+from .checks import check_free, check_ready
+from .ownership import Ownership, Store, constraint_of, hosted_weights
 from .replay import PassId, ReplayLog
 from .shapes import ArraySpec, OutputShapes, OutputSpecs, describe_arrays
 
 WeightsOwner = Literal["host", "thinc"]
 
-SECOND_DERIVATIVE = (
-    "A hosted model has no second derivative: Thinc's backprop is Python code, which the host "
-    "can't differentiate. Keep the model out of gradient penalties and Hessians."
-)
-NOT_EXPORTABLE = (
-    "A hosted model is a Python callback, which can't be exported or put in a static graph. "
-    "Save the host's weights, or export the Thinc model itself with thinc_shims.export."
-)
-NOT_BATCHABLE = (
-    "A hosted model can't run under vmap or another function transform: it is a Python callback "
-    "that takes one whole batch. Pass the batch itself, or loop over the mapped axis."
-)
-
-
 _AS_IT_IS = contextlib.nullcontext()
 
-
-class HostCall(NamedTuple):
-    """The description of a host's call, without its arrays."""
-
-    treedef: TreeDef
-    size: int  # The number of inputs. The host's weights come after them.
-    training: bool
-
-    @classmethod
-    def of(
-        cls, args: tuple, kwargs: dict[str, Any], is_tensor: Callable[[Any], bool], training: bool
-    ) -> tuple["HostCall", list[Any]]:
-        """Split the arguments of a call into its description and its tensors."""
-        if kwargs:
-            X: Any = ArgsKwargs(args, kwargs) if args else kwargs
-        else:
-            X = args[0] if len(args) == 1 else args
-        refuse_sequences(X, "takes")
-        tensors, treedef = pytree.flatten(X, is_tensor)
-        return cls(treedef, len(tensors), bool(training)), tensors
-
-    def unflatten(self, arrays: Sequence[Array], xp: Any) -> Any:
-        """Make the model's input of copies, which its layers may change and keep."""
-        return self.treedef.unflatten([for_thinc(array, xp) for array in arrays[: self.size]])
+# A compiler may fold a small gradient into a constant of its program, which a host must not change.
+_MAX_FOLDED_BYTES = 2**17
 
 
 class Guest:
@@ -102,7 +66,7 @@ class Guest:
     def __init__(self, model: Model, owner: str, output_shape: Any = None) -> None:
         if owner not in ("host", "thinc"):
             raise ShimError(f'owner must be "host" or "thinc", not {owner!r}.')
-        _check_ready(model, owner == "host")
+        check_ready(model, owner == "host")
         self.shapes = OutputShapes(output_shape)
         check_free(model)
         self.model, self.host_owns = model, owner == "host"
@@ -274,55 +238,6 @@ class Guest:
 def _interruptibly(function: Callable[..., Any], *args: Any) -> Any:
     with interruptible():
         return function(*args)
-
-
-def _check_ready(model: Any, host_owns: bool) -> None:
-    if not isinstance(model, Model):
-        raise ShimError(
-            f"Can't host a {type(model).__name__}: it is not a Thinc Model. "
-            "Pass another framework's model through wrap first."
-        )
-    for node in model.walk():  # Unlike our own walk, this meets the shim of a DataParallel.
-        shims = [shim for shim in node.shims if isinstance(shim, FrameworkShim)]
-        if host_owns and len(shims) < len(node.shims):
-            raise ShimError(
-                f"Layer {node.name!r} has a shim whose weights a host can't reach. Make it with "
-                'thinc_shims.wrap, or pass owner="thinc".'
-            )
-        if host_owns and any(map(active_loss_scale, shims)):
-            raise ShimError(
-                f"Layer {node.name!r} scales its loss, and only finish_update adjusts that scale. "
-                'Pass owner="thinc", or use bfloat16 without a grad_scaler.'
-            )
-        if not has_params(node) or any(shim.backend.is_lazy() for shim in shims):
-            raise ShimError(
-                f"Layer {node.name!r} has no weights yet. Call model.initialize(X) before hosting."
-            )
-    for weight in hosted_weights(model) if host_owns else ():
-        if weight.kind == "trainable" and weight.param_group != DEFAULT_GROUP:
-            raise ShimError(
-                f"{weight.path!r} has settings from param_group or lr_scale, which the host's "
-                'optimizer would ignore. Pass owner="thinc", or make the group in that optimizer.'
-            )
-
-
-# A compiler may fold a small gradient into a constant of its program, which a host must not change.
-_MAX_FOLDED_BYTES = 2**17
-
-
-def refuse_sequences(obj: Any, verb: str) -> None:
-    for leaf in pytree.leaves(obj, lambda x: isinstance(x, Ragged | Padded)):
-        raise ShimError(
-            f"A hosted model {verb} arrays, not a {type(leaf).__name__}. Chain it with a layer "
-            "that converts, such as list2ragged, ragged2list or padded2list."
-        )
-
-
-def flatten_outputs(Y: Any) -> tuple[list[Array], TreeDef]:
-    """Split a model's outputs into arrays and their structure."""
-    refuse_sequences(Y, "returns")
-    Y = pytree.map_leaves(lambda x: numpy.asarray(x) if isinstance(x, numpy.number) else x, Y)
-    return pytree.flatten(Y, is_xp_array)
 
 
 class GuestPass:

@@ -6,7 +6,6 @@ The model borrows the host's memory, with no copy. Each way into the model's wei
 
 import contextlib
 import functools
-import gc
 import threading
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -389,45 +388,6 @@ def _fitted(weight: Weight, value: Array, now: Array, temporary: bool) -> Array 
     if value.dtype == now.dtype and is_equal(value, now):
         return None
     return aligned_copy(value, now.dtype)
-
-
-def check_free(model: Model) -> None:
-    """Refuse a model any of whose weights has a host that is still in use."""
-    for weight in hosted_weights(model):
-        if (owner := _live_owner(weight)) is not None:
-            raise ShimError(
-                f"{weight.path!r} already belongs to a {owner.host_name}, and a weight can't have "
-                "two owners. Use that one again, call its release(), or host model.copy()."
-            )
-
-
-def refuse_hosted(weights: Iterable[Weight], remedy: str) -> None:
-    """Refuse an operation that only `finish_update` would carry out, if a host trains a weight."""
-    for weight in weights:
-        if (owner := _live_owner(weight)) is not None:
-            raise ShimError(
-                f"{weight.path!r} belongs to a {owner.host_name}, whose optimizer trains it. "
-                f'{remedy}, host the model with owner="thinc", or call release() on the host.'
-            )
-
-
-def _live_owner(weight: Weight) -> Any:
-    """Return the claim of a weight's host. One whose host is gone is released."""
-    if (owner := _owner_of(weight)) is None:
-        return None
-    if owner.host() is not None:
-        gc.collect()  # Keras's layers are freed no other way.
-    if owner.host() is not None:
-        return owner
-    owner.release()
-    return None
-
-
-def _owner_of(weight: Weight) -> Any:
-    if isinstance(weight, WrappedWeight):
-        return weight.slot.host
-    server = _thinc.param_server(weight.holder)
-    return server.owner if isinstance(server, HostedParamServer) else None
 
 
 class HostedParamServer(ParamServer):

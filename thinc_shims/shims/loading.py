@@ -23,10 +23,10 @@ from thinc_shims.errors import UNCHANGED, LoadError, listed
 from thinc_shims.framework import FRAMEWORK_NAMES, get_framework, passes_through
 from thinc_shims.registry import recipes
 
-from .base_weights import check_base
+from .base_weights import check_base, digest_of
 from .building import try_copy
 from .rollback import Rollback
-from .serialization import SavedShim, digest
+from .serialization import SavedShim
 from .slots import Slot
 from .weights import Weights
 
@@ -434,16 +434,16 @@ def _outcome(
     spare: dict[str, list[str]] = {}
     for source in saved.tensors:
         if source not in taken:
-            spare.setdefault(digest(saved.read(source)), []).append(source)
+            spare.setdefault(digest_of(saved.read(source)), []).append(source)
     for path, slot in paths.items() if spare else ():
         is_new = slot not in sources and path not in missing
-        if is_new and (equal := spare.get(digest(weights.read(slot)))):
+        if is_new and (equal := spare.get(digest_of(weights.read(slot)))):
             sources[slot] = equal.pop(0)
     return sources, rounded
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    return digest(first) == digest(second)
+    return digest_of(first) == digest_of(second)
 
 
 def _tie_equal(aliases: Mapping[str, str], weights: Weights) -> tuple[str, ...]:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from thinc_shims.framework import get_framework
 from thinc_shims.storage import container, legacy
 from thinc_shims.storage.manifest import TensorInfo
 
+from .base_weights import digest_of
 from .slots import Slot
 from .weights import Weights
 
@@ -159,20 +159,15 @@ def _attach_object(weights: Any, store: Callable[[numpy.ndarray], str], value: A
     return {values.TAG: "object", "kind": reduced[0], "parts": parts}
 
 
-def digest(array: Any) -> str:
-    """Return text that is equal for arrays of the same type, shape and bits."""
-    return f"{array.dtype}{array.shape}{hashlib.sha256(on(numpy, array).tobytes()).hexdigest()}"
-
-
 def holds(weights: Weights, saved: "SavedShim") -> bool:
     """Tell whether a model has the very variables and extra state that were saved."""
 
     def encoded(extra: Any) -> Any:
-        return values.encode(extra, _EXTRA, functools.partial(_attach_object, weights, digest))
+        return values.encode(extra, _EXTRA, functools.partial(_attach_object, weights, digest_of))
 
     paths = weights.saved_paths()
     if paths.keys() != {*saved.tensors, *saved.aliases} or any(
-        digest(weights.read(slot)) != digest(saved.read(saved.aliases.get(path, path)))
+        digest_of(weights.read(slot)) != digest_of(saved.read(saved.aliases.get(path, path)))
         for path, slot in paths.items()
     ):
         return False

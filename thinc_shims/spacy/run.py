@@ -1,10 +1,9 @@
 """spaCy's training loop, with checkpoints and ranks around it."""
 
 import argparse
-import itertools
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +12,24 @@ import thinc.api
 from spacy.schemas import ConfigSchemaTraining
 from spacy.training import loop
 from spacy.util import registry, resolve_dot_names
-from tqdm import tqdm
 
 from thinc_shims.checkpoint.checkpoint import Checkpoint
 from thinc_shims.checkpoint.frozen import UNTRAINED
 from thinc_shims.checkpoint.manager import CheckpointManager
-from thinc_shims.checkpoint.optimizers import OptimizerTables
 from thinc_shims.checkpoint.pipelines import models_of
-from thinc_shims.errors import UNCHANGED, LoadError, ShimError
+from thinc_shims.errors import ShimError
 from thinc_shims.interrupts import deferred_signals
 from thinc_shims.rng import fix_random_seed
 
 from .batches import Batches, Marks, first_marks
-from .changes import changes, keep_component_settings, with_frequency
+from .changes import changes
 from .checks import check_dev_corpus, check_settings
 from .log_files import LogFile, take_log_files
 from .output import Output
 from .progress import Progress, settings
 from .ranks import Ranks
+from .resuming import Info, Resumer, Steps
 from .trainee import Trainee
-
-Info = dict[str, Any]
-Steps = Iterator[tuple[Any, Info, bool | None]]
 
 
 class Run:
@@ -190,13 +185,15 @@ class Run:
 
     def _resume(self, path: Path) -> Steps:
         progress = Progress.read(path)
-        scores, progress = progress.scores, self._under_this_config(progress, path)
+        scores = progress.scores
+        resumer = Resumer(path, self.nlp, self.say, self.args.allow_changes)
+        progress = resumer.fit_to_config(progress, self.settings, self.T["eval_frequency"])
         self.say.info(f"Resuming after step {progress.step}")
         steps = self._steps(progress.marks, progress.scores)
-        info = self._replay(steps, progress)
+        info = resumer.replay(steps, self.batches, progress, quiet=self.ranks.rank > 0)
         for name, label in progress.added_labels:
             self.trainee.add_label(name, label)
-        self._restore(path, progress.step)
+        resumer.restore(self.checkpoint, self.optimizer, progress.step)
         self._rewind_logs(progress.step, scores)
         if 0 < self.ranks.rank <= len(progress.streams):
             self.trainee.set_rng_state(progress.streams[self.ranks.rank - 1])
@@ -214,58 +211,6 @@ class Run:
             for each in earlier:
                 each.unlink()
         return steps
-
-    def _under_this_config(self, progress: Progress, path: Path) -> Progress:
-        """Refuse a changed config, or say what has changed and fit the progress to it."""
-        found = changes(progress.settings, self.settings, self.nlp.config)
-        if found and not self.args.allow_changes:
-            raise LoadError(
-                "{} was {} when the checkpoint was saved, but now is {}. Resume with the config "
-                "and the overrides that the run had, or add --allow-changes. Nothing was "
-                "changed.".format(*found[0])
-            )
-        frequency = self.T["eval_frequency"]
-        progress.check(path, old := progress.eval_frequency() or frequency)
-        for change in found:
-            self.say.warn("{} was {}, and now is {}".format(*change))
-        return progress if old == frequency else with_frequency(progress, old, frequency)
-
-    def _restore(self, path: Path, step: int) -> None:
-        if not self.args.allow_changes:
-            self.checkpoint.progress = {}
-            self.checkpoint.restore(path)
-            return
-        # The checkpoint gives what was learned, and the config gives the settings.
-        put_back = keep_component_settings(self.nlp)
-        given = self.nlp.config["training"]["optimizer"]
-        optimizer = OptimizerTables(self.optimizer, "optimizer", given)
-        Checkpoint(nlp=self.nlp, optimizer=optimizer, progress={}).restore(path)
-        put_back()
-        for _ in range(step + 1):
-            self.optimizer.step_schedules()
-
-    def _replay(self, steps: Steps, progress: Progress) -> Info:
-        """Draw the batches of the steps that were taken, without training on them."""
-        is_hidden = self.ranks.rank > 0 or not sys.stderr.isatty()
-        skipped = itertools.islice(steps, progress.step)
-        for _ in tqdm(skipped, "Skipping batches", progress.step, leave=False, disable=is_hidden):
-            pass
-        info = next(steps, (None, None))[1]
-        if info is None:
-            raise LoadError(
-                f"The run now ends before step {progress.step}, at which the checkpoint was saved. "
-                f"Check the training data, max_steps, max_epochs and patience. {UNCHANGED}"
-            )
-        if self.batches.digest() != progress.digest:
-            change = "The training data, or its order, has changed since the checkpoint was saved"
-            if not self.args.allow_changes:
-                raise LoadError(
-                    f"{change}. Resume with the same files, and a reader that shuffles only with "
-                    "Python's or NumPy's global random state, or add --allow-changes. Nothing was "
-                    "changed."
-                )
-            self.say.warn(change)
-        return info
 
     def _claim_output(self) -> None:
         self.output.set_finished(False)

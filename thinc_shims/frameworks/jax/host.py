@@ -21,14 +21,8 @@ from thinc_shims.arrays import (
     on,
 )
 from thinc_shims.errors import UNCHANGED, ShimError
-from thinc_shims.hosting.guest import (
-    NOT_BATCHABLE,
-    NOT_EXPORTABLE,
-    SECOND_DERIVATIVE,
-    Guest,
-    GuestPass,
-    HostCall,
-)
+from thinc_shims.hosting.calls import NOT_BATCHABLE, NOT_EXPORTABLE, SECOND_DERIVATIVE, HostCall
+from thinc_shims.hosting.guest import Guest, GuestPass
 from thinc_shims.hosting.host import Host
 from thinc_shims.hosting.ownership import constraint_of
 from thinc_shims.hosting.residuals import ResidualStore

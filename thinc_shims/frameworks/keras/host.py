@@ -10,7 +10,8 @@ import numpy
 
 from thinc_shims.arrays import Array, aligned_copy, on
 from thinc_shims.errors import ShimError
-from thinc_shims.hosting.guest import Guest, HostCall
+from thinc_shims.hosting.calls import HostCall
+from thinc_shims.hosting.guest import Guest
 from thinc_shims.hosting.host import Host, HostedCall, make_host
 from thinc_shims.hosting.ownership import constraint_of
 from thinc_shims.hosting.shapes import ArraySpec

@@ -15,8 +15,9 @@ from typing import Any
 import keras
 import numpy
 
-from thinc_shims.backend import hooks
-from thinc_shims.backend.hooks import Differences, Found, Record, SavedState
+from thinc_shims.backend import flat_hooks, hooks
+from thinc_shims.backend.hooks import Differences, Record, SavedState
+from thinc_shims.backend.layerwise_hooks import Found, LayerwiseHooks
 from thinc_shims.errors import LoadError
 
 from . import _compat
@@ -30,7 +31,7 @@ _STOCK = ("keras.", "thinc_shims.frameworks.")
 _OWN_NAME = re.compile(r"[^.]+(\.\d+)*$")
 
 
-class KerasHooks(hooks.LayerwiseHooks):
+class KerasHooks(LayerwiseHooks):
     """Saving and loading layer by layer, each before its sublayers, as Keras does."""
 
     def has_code(self) -> bool:
@@ -110,7 +111,7 @@ class KerasHooks(hooks.LayerwiseHooks):
     ) -> None:
         handles = {prefix + name: variable for name, variable in _variables(layer).items()}
         paths = {key: prefix + name for key, name in entry["paths"].items()}
-        hooks.assign_left_out(self.backend, saved, handles, set(paths.values()))
+        flat_hooks.assign_left_out(self.backend, saved, handles, set(paths.values()))
         absent = {prefix + name for name in entry["variables"]}.difference(saved.shapes)
         store = {
             key: keras.ops.convert_to_numpy(handles[path]) if path in absent else saved.read(path)

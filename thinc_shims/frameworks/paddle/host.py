@@ -8,7 +8,8 @@ import paddle
 from thinc_shims.arrays import aligned_copy
 from thinc_shims.devices import moved
 from thinc_shims.errors import ShimError
-from thinc_shims.hosting.guest import NOT_EXPORTABLE, SECOND_DERIVATIVE, Guest, GuestPass, HostCall
+from thinc_shims.hosting.calls import NOT_EXPORTABLE, SECOND_DERIVATIVE, HostCall
+from thinc_shims.hosting.guest import Guest, GuestPass
 from thinc_shims.hosting.host import TableStore, free_name
 from thinc_shims.hosting.replay import PassId
 from thinc_shims.interrupts import uninterrupted

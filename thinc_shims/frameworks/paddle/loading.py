@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 
 from thinc_shims.arrays import aligned_copy, is_float
-from thinc_shims.backend import hooks
+from thinc_shims.backend import flat_hooks, hooks
 from thinc_shims.backend.hooks import Differences, Record, SavedState, Undo
 from thinc_shims.errors import LoadError
 
@@ -39,23 +39,23 @@ class PaddleHooks(hooks.StateHooks):
         state = self.backend.module.state_dict()
         # An RNN's state dict has a tensor that is given a value only on a GPU.
         state = {key: x for key, x in state.items() if not _is_unset(x)}
-        extra, keys = hooks.split_state(state, self.handles(), id)
+        extra, keys = flat_hooks.split_state(state, self.handles(), id)
         return extra or None, {"keys": keys}
 
     def load(self, saved: SavedState) -> Differences:
         handles = self.handles()
         if saved.is_plain:
-            saved = hooks.completed(self, saved)
+            saved = flat_hooks.completed(self, saved)
         elif saved.record is None and saved.shapes.keys() == handles.keys():
             # The data lacks what the layer's saving code adds, so that code supplies it now.
-            hooks.assign_left_out(self.backend, saved, handles, ())
+            flat_hooks.assign_left_out(self.backend, saved, handles, ())
             extra, record = self.save()
             saved = saved._replace(extra=(extra or {}) | saved.extra, record=record)
         keys = (saved.record or {}).get("keys")
-        state = hooks.joined_state(saved, keys, lambda path: self._tensor(saved, path))
+        state = flat_hooks.joined_state(saved, keys, lambda path: self._tensor(saved, path))
         for key in state.keys() & handles.keys():
             state[key] = _cast(state[key], handles[key])
-        assigned = hooks.assign_left_out(self.backend, saved, handles, state)
+        assigned = flat_hooks.assign_left_out(self.backend, saved, handles, state)
         # Paddle lets a state dict hold anything else, so only variables can be left over.
         given = list(saved.shapes)
         if keys is not None:

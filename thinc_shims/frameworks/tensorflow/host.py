@@ -11,7 +11,8 @@ import tensorflow as tf
 from thinc_shims.arrays import Array
 from thinc_shims.errors import ShimError
 from thinc_shims.framework import is_out_of_memory
-from thinc_shims.hosting.guest import NOT_EXPORTABLE, SECOND_DERIVATIVE, Guest, GuestPass, HostCall
+from thinc_shims.hosting.calls import NOT_EXPORTABLE, SECOND_DERIVATIVE, HostCall
+from thinc_shims.hosting.guest import Guest, GuestPass
 from thinc_shims.hosting.replay import PassId
 from thinc_shims.hosting.residuals import ResidualStore
 from thinc_shims.hosting.shapes import ArraySpec

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from thinc_shims.backend import hooks
-from thinc_shims.backend.hooks import Differences, Found, Record, SavedState
+from thinc_shims.backend.hooks import Differences, Record, SavedState
+from thinc_shims.backend.layerwise_hooks import Found, LayerwiseHooks
 
 from .members import is_keras, members, nodes
 
 
-class ModuleHooks(hooks.LayerwiseHooks):
+class ModuleHooks(LayerwiseHooks):
     """A module has no such code itself, and leaves each Keras layer to that layer's backend."""
 
     def _inner(self) -> Iterator[tuple[str, Any]]:

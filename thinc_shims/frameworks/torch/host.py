@@ -12,14 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from thinc_shims.arrays import Array, aligned_copy
 from thinc_shims.devices import device_of
 from thinc_shims.errors import ShimError
-from thinc_shims.hosting.guest import (
-    NOT_BATCHABLE,
-    NOT_EXPORTABLE,
-    SECOND_DERIVATIVE,
-    Guest,
-    GuestPass,
-    HostCall,
-)
+from thinc_shims.hosting.calls import NOT_BATCHABLE, NOT_EXPORTABLE, SECOND_DERIVATIVE, HostCall
+from thinc_shims.hosting.guest import Guest, GuestPass
 from thinc_shims.hosting.host import TableStore, free_name
 from thinc_shims.hosting.ownership import constraint_of
 from thinc_shims.hosting.replay import PassId

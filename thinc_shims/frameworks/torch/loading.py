@@ -10,7 +10,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from thinc_shims.arrays import aligned_copy
-from thinc_shims.backend import hooks
+from thinc_shims.backend import flat_hooks, hooks
 from thinc_shims.backend.hooks import Differences, Record, SavedState, Undo
 
 from . import _compat, state_values
@@ -56,17 +56,21 @@ class TorchHooks(hooks.StateHooks):
             # Without an address to compare, an entry under a variable's path is that variable.
             if _identity(handle) == id(handle) and _is_like(state.get(path), handle):
                 state[path] = handle
-        return hooks.split_state(state, handles, _identity)
+        return flat_hooks.split_state(state, handles, _identity)
 
     def load(self, saved: SavedState) -> Differences:
         module, handles = _compat.uncompiled(self.backend.module), self.handles()
         saved = saved._replace(extra={_compat.plain_path(k): x for k, x in saved.extra.items()})
         if saved.record is None:
-            saved = hooks.completed(self, saved) if saved.is_plain else self._with_record(saved)
+            saved = (
+                flat_hooks.completed(self, saved) if saved.is_plain else self._with_record(saved)
+            )
         record = saved.record or {}
         keys = record.get("keys")
-        state = hooks.joined_state(saved, keys, lambda path: self._tensor(saved, path, handles))
-        assigned = hooks.assign_left_out(self.backend, saved, handles, state)
+        state = flat_hooks.joined_state(
+            saved, keys, lambda path: self._tensor(saved, path, handles)
+        )
+        assigned = flat_hooks.assign_left_out(self.backend, saved, handles, state)
         for path, handle in handles.items():
             if saved.shapes.get(path, handle.shape) != handle.shape:
                 handle.data = handle.data.clone()  # torch can't resize what NumPy has seen.
