@@ -2,13 +2,17 @@
 
 import copyreg
 import itertools
+import linecache
+import re
 import signal
 import sys
 from pathlib import Path
 
 import thinc_shims
+from thinc_shims import interrupts
 
 PACKAGE = Path(thinc_shims.__file__).parent
+_BARE_LOCK = re.compile(r" *with [\w.]*lock\b")
 
 
 def _traced(action, on_line):
@@ -26,9 +30,21 @@ def _traced(action, on_line):
 
 
 def lines_of(action):
-    """Run `action`, and list the lines of Python that it ran, in any library."""
-    lines = []
-    _traced(action, lines.append)
+    """Run `action`, and list the lines of Python that it ran, in any library.
+
+    None may take one of our locks where Ctrl-C can come out, which could leave the lock held.
+    """
+    lines, exposed = [], set()
+
+    def on_line(line):
+        lines.append(line)
+        if interrupts._state.handler is None or interrupts._state.is_open:
+            exposed.add(line)
+
+    _traced(action, on_line)
+    ours = [line for line in exposed if line[0].startswith(str(PACKAGE))]
+    bare = [line for line in ours if _BARE_LOCK.match(linecache.getline(*line))]
+    assert not bare, bare
     return lines
 
 

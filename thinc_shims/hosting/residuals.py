@@ -8,6 +8,7 @@ import numpy
 
 from thinc_shims.arrays import aligned_copy
 from thinc_shims.errors import ShimError
+from thinc_shims.interrupts import guarded
 
 from .guest import GuestPass
 
@@ -40,7 +41,7 @@ class ResidualStore:
 
     def put(self, done: GuestPass) -> int:
         """Keep a pass until it is taken or has clearly been abandoned, and return its key."""
-        with self._lock:
+        with guarded(), self._lock:
             self._round += self._is_backward
             self._is_backward = False
             while self._waiting:
@@ -54,7 +55,7 @@ class ResidualStore:
             return number
 
     def get(self, number: int, keep: bool) -> GuestPass:
-        with self._lock:
+        with guarded(), self._lock:
             self._is_backward = True
             found = self._waiting.get(number) if keep else self._waiting.pop(number, None)
         if found is None:

@@ -13,6 +13,7 @@ from thinc.model import Model
 from thinc_shims.arrays import FLOAT32, Array, aligned_copy, module_of
 from thinc_shims.backend.contract import Backend
 from thinc_shims.devices import device_of, moved
+from thinc_shims.interrupts import guarded
 from thinc_shims.optimizers.table import Key
 from thinc_shims.row_gradient import RowGradient
 
@@ -39,7 +40,7 @@ class KeyId(int):
 
     @classmethod
     def new(cls) -> "KeyId":
-        with Model.global_id_lock:
+        with guarded(), Model.global_id_lock:
             Model.global_id += 1
             key_id = cls(Model.global_id)
         key_id.uid = uuid.uuid4().hex

@@ -15,6 +15,8 @@ from typing import Any
 
 import jax
 
+from thinc_shims.interrupts import guarded
+
 from .passes import Pass
 
 MAX_PROGRAMS = 256
@@ -41,7 +43,7 @@ class ProgramCache:
 
     def __init__(self) -> None:
         self._programs: dict[Hashable, Program] = {}
-        with _room.lock:
+        with guarded(), _room.lock:
             _room.caches.add(self)
 
     def get(self, key: Hashable) -> Program | None:
@@ -50,7 +52,7 @@ class ProgramCache:
         return program
 
     def put(self, key: Hashable, program: Program) -> Program:
-        with _room.lock:
+        with guarded(), _room.lock:
             program.last_used = next(_clock)
             self._programs[key] = program
             if len(self._programs) > MAX_PROGRAMS:
@@ -104,7 +106,7 @@ def make_room() -> None:
     Call it before anything that may compile. It does nothing unless JAX has compiled meanwhile.
     """
     if _room.has_compiled:
-        with _room.lock:
+        with guarded(), _room.lock:
             _room.has_compiled = False
             _room.make()
 

@@ -9,6 +9,7 @@ from weakref import WeakSet
 import onnxruntime
 
 from thinc_shims.errors import ShimError
+from thinc_shims.interrupts import guarded
 from thinc_shims.optimizers import threads
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -46,7 +47,7 @@ class Session:
         return session
 
     def run(self, feed: dict[str, Any]) -> list[Any]:
-        with self._lock:
+        with guarded(), self._lock:
             if self._session is None:  # Workers that were forked share the cores.
                 self._session = self._open(1)
         return self._session.run(None, feed)

@@ -19,7 +19,7 @@ from thinc_shims.backend.contract import Gradients
 from thinc_shims.backend.pickling import Picklable
 from thinc_shims.backend.runtime import refuse_fork
 from thinc_shims.errors import ShimError, no_such_gpu
-from thinc_shims.interrupts import interruptible
+from thinc_shims.interrupts import guarded, interruptible
 from thinc_shims.pytree import FlatInputs
 
 from . import _compat, tensors
@@ -55,8 +55,11 @@ class PaddleBackend(EagerBackend):
 
     @property
     def contents(self) -> Contents:
-        with PassLock.lock:  # A pass in another thread may have unfrozen or cast some tensors.
-            if self._contents is None or not (self.is_checked or self._contents.is_current()):
+        if (found := self._contents) is not None and (self.is_checked or found.is_current()):
+            return found
+        # A pass in another thread may have unfrozen or cast some tensors, and will undo that.
+        with guarded(), PassLock.lock:
+            if self._contents is None or not self._contents.is_current():
                 self._contents = Contents(self.module)
             return self._contents
 
@@ -96,11 +99,11 @@ class PaddleBackend(EagerBackend):
             return tensors.locate(handles)
 
     def read(self, handle: paddle.Tensor) -> Array:
-        with PassLock.lock:
+        with guarded(), PassLock.lock:
             return tensors.value_of(handle)
 
     def write(self, handle: paddle.Tensor, array: Array) -> None:
-        with PassLock.lock:
+        with guarded(), PassLock.lock:
             tensors.assign(handle, array)
 
     def tie(self, path: str, handle: paddle.Tensor) -> bool:
@@ -108,7 +111,7 @@ class PaddleBackend(EagerBackend):
         return True
 
     def set_frozen(self, handles: Collection[paddle.Tensor], frozen: bool) -> None:
-        with PassLock.lock:
+        with guarded(), PassLock.lock:
             for handle in handles:
                 handle.stop_gradient = frozen
 
@@ -217,7 +220,7 @@ class PaddleBackend(EagerBackend):
         count = tensors.gpu_count()
         if gpu_id is not None and gpu_id >= count:
             raise no_such_gpu(gpu_id, "Paddle", count)
-        with PassLock.lock:
+        with guarded(), PassLock.lock:
             for _, tensor, _ in self.variables():
                 if tensors.gpu_id_of(tensor) != gpu_id:
                     tensors.point(tensor, devices.moved(tensors.value_of(tensor), gpu_id))

@@ -13,6 +13,8 @@ from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
+from thinc_shims.interrupts import guarded
+
 from . import _compat
 
 _numbers = itertools.count()
@@ -40,7 +42,7 @@ def call_number(guest: Any) -> Any:
     found = _compat.recomputed_segments()
     if not found:
         return None
-    with _lock:
+    with guarded(), _lock:
         known = _segments[guest] = {
             key: segment for key, segment in _segments.get(guest, {}).items() if segment.is_alive()
         }

@@ -25,6 +25,7 @@ from thinc_shims.frameworks.paddle._compat import (
 )
 from thinc_shims.frameworks.paddle.calling import MODES, PassLock, in_float32
 from thinc_shims.frameworks.paddle.variables import named_tensors
+from thinc_shims.interrupts import guarded, interruptible
 
 from .builder import RULES, Builder
 
@@ -39,7 +40,7 @@ def to_onnx(layer: paddle.nn.Layer, inputs: Sequence[Input]) -> onnx.ModelProto:
 
     `inputs` has the name, dtype and shape of each argument, with a string for a dynamic size.
     """
-    with PassLock.lock:
+    with guarded(), PassLock.lock, interruptible():
         named = list(named_tensors(layer))
         with MODES.for_pass(layer.sublayers(include_self=True), False), in_float32(named):
             traced = _trace(layer, inputs)
