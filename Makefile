@@ -11,13 +11,16 @@ GPU_PYTEST := $(PYTHON) -m pytest --device gpu --frameworks installed --continue
 CORE_TESTS := tests/conformance tests/optimizers tests/registry tests/storage tests/hosting/test_fidelity.py \
 	tests/hosting/test_recomputing.py tests/frameworks/jax/test_function.py
 
-.PHONY: demo test test-slow test-install test-gpu test-versions lint docs bench
+.PHONY: demo test test-processes test-slow test-install test-gpu test-versions lint docs bench
 
 demo: $(VENV)/.demo
 	$(BIN)/thinc-shims demo
 
 test: $(VENV)/.dev $(VENV)/peers
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not (slow or install or processes)"
+
+test-processes: $(VENV)/.dev $(VENV)/peers
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "processes and not slow"
 
 test-slow: $(VENV)/.dev $(VENV)/peers
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m slow

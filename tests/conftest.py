@@ -10,6 +10,7 @@ from thinc_shims import MissingFrameworkError, fix_random_seed
 
 # The tests' models are tiny, so their time goes to compiling.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+gc.set_threshold(50_000)  # Imports and tracing make many objects, and little garbage.
 
 settings.register_profile(
     "seeded",
@@ -68,7 +69,6 @@ def pytest_collection_modifyitems(items):
     # The slowest files go first, so that the workers finish together.
     slow = ("test_configs.py", "test_other_backends.py", "test_pipelines.py")
     items[:] = sorted(filter(is_wanted, items), key=lambda item: item.path.name not in slow)
-    gc.freeze()  # Four frameworks' objects make each full collection take a second.
 
 
 @pytest.hookimpl(wrapper=True)
@@ -89,6 +89,13 @@ def kit(request):
         if reason := getattr(kit, "LACKS", {}).get(capability):
             pytest.skip(reason)
     return kit
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _earlier_objects_frozen():
+    """Keep collections short. With all that earlier files have left, each would take seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

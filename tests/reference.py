@@ -81,9 +81,13 @@ def same(first, second):
     return first.keys() == second.keys() and all((first[k] == second[k]).all() for k in first)
 
 
+# Collecting a framework's objects, while it is imported and at exit, takes a third of a short run.
+FEWER_COLLECTIONS = "import atexit, gc; gc.set_threshold(50_000); atexit.register(gc.freeze)\n"
+
+
 def in_new_process(code, *args, env=None):
     result = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code), *map(str, args)],
+        [sys.executable, "-c", FEWER_COLLECTIONS + textwrap.dedent(code), *map(str, args)],
         cwd=Path(__file__).parents[1],
         env=env,
         capture_output=True,

@@ -54,6 +54,9 @@ def defined_names(tree):
             yield from [node.attr] * is_self(node.value)
 
 
+DEFINED = {path: set(defined_names(tree)) for path, tree in TREES.items()}
+
+
 def imported_names(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -83,8 +86,8 @@ def private_uses(path, own, ours):
 @pytest.mark.parametrize("package", sorted({str(package_of(path)) for path in TREES}))
 def test_private_names_are_used_only_at_home_or_through_a_door(package):
     paths = [path for path in TREES if package_of(path) == Path(package)]
-    own = {name for path in paths for name in defined_names(TREES[path])}
-    ours = {name for tree in TREES.values() for name in defined_names(tree)}
+    own = {name for path in paths for name in DEFINED[path]}
+    ours = set().union(*DEFINED.values())
     found = [
         f"{path}:{node.lineno} {name}"
         for path in paths

@@ -1,6 +1,7 @@
 """All four frameworks and a native layer in one chain."""
 
 import numpy
+import pytest
 from thinc.api import Adam, chain
 
 import thinc_shims as ts
@@ -20,6 +21,7 @@ def mixed(seed):
     return chain(*layers, native(last))
 
 
+@pytest.mark.processes
 def test_the_chain_matches_its_native_twin_and_reloads_in_a_new_process(tmp_path):
     model, twin = mixed(0), chain(*map(native, weights(0)))
     start = twin.predict(X)

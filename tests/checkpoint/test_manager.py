@@ -157,6 +157,7 @@ def test_a_full_disk_keeps_the_last_good_file(when, background, tmp_path, monkey
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="each victim is forked, to start it quickly")
+@pytest.mark.processes
 def test_fifty_kills_at_random_moments_never_lose_the_last_good_file(tmp_path):
     code = """
         import os, random, signal, sys, time

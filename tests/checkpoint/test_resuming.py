@@ -30,6 +30,7 @@ def file(tmp_path):
     return tmp_path / "run.h5"
 
 
+@pytest.mark.processes
 def test_four_frameworks_resume_exactly_in_a_new_process(tmp_path):
     run = train(make(FRAMEWORKS), 4)
     run.save(tmp_path / "run.h5")

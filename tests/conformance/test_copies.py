@@ -80,6 +80,7 @@ def test_training_goes_on_through_a_move(kit):
 
 
 @pytest.mark.costly
+@pytest.mark.processes
 def test_a_new_process_loads_unpickles_predicts_without_numba_and_forks(kit, tmp_path):
     optimizer = Adam(0.1)
     model = train(wrap(kit.Net(width=5, squash=True)), optimizer, 3)
@@ -89,7 +90,8 @@ def test_a_new_process_loads_unpickles_predicts_without_numba_and_forks(kit, tmp
     parts.append(train(model, optimizer).begin_update(X)[0])
     (tmp_path / "parts").write_bytes(pickle.dumps(parts))
     code = """
-        import importlib, multiprocessing, pathlib, pickle, sys
+        import atexit, gc, importlib, multiprocessing, pathlib, pickle, sys
+        atexit.unregister(gc.freeze)  # This process must also survive its last collection.
         from tests.conformance.models import X
         from tests.reference import close, train
         from tests.conformance.device import ON_GPU, wrap

@@ -20,6 +20,7 @@ def job():
 
 
 @pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.processes
 def test_two_ranks(job, check):
     for code, output in job:
         assert f"passed {check}\n" in output and code == 0, output[-4000:]

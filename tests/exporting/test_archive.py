@@ -66,6 +66,7 @@ def test_a_chain_of_four_frameworks_is_one_onnx_file(mixed, tmp_path):
     assert b"site-packages" not in path.read_bytes()
 
 
+@pytest.mark.processes
 def test_a_chain_of_four_frameworks_fine_tunes_with_tensorflow_alone(mixed, tmp_path):
     path, X = assert_exports(mixed, rows, tmp_path, "saved_model"), rows(5, 0)
     assert json.loads((path / "assets.extra/serve.signature.json").read_text())

@@ -63,6 +63,7 @@ def test_a_model_that_fills_no_empty_slot_must_be_given(inner, tmp_path):
     close(loaded.predict(X, verbose=0), model.predict(X, verbose=0))
 
 
+@pytest.mark.processes
 def test_a_new_process_opens_the_golden_file_with_keras_itself():
     code = f"""
         import keras, numpy, thinc_shims

@@ -51,5 +51,6 @@ CODE = """
 
 
 @pytest.mark.parametrize("backend", ["torch", "jax"])
+@pytest.mark.processes
 def test_fit_on_keras_other_backends_matches_thincs_own_training(backend):
     in_new_process(CODE, env={**os.environ, "KERAS_BACKEND": backend})

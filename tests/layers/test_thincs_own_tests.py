@@ -1,10 +1,13 @@
 import re
 
+import pytest
+
 from tests.reference import in_new_process
 
 MODULES = ["test_tensorflow_wrapper", "test_pytorch_wrapper", "test_torchscriptwrapper"]
 
 
+@pytest.mark.processes
 def test_thincs_installed_tests_pass_on_our_names():
     # The four left out read Thinc's internals, or demand that a plain subclass be refused.
     output = in_new_process(

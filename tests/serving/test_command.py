@@ -187,6 +187,7 @@ class Served(torch.nn.Linear):
 """
 
 
+@pytest.mark.processes
 def test_code_is_needed_to_export_and_not_to_serve_and_an_export_is_replaced(tmp_path):
     (tmp_path / "code.py").write_text(CODE)
     spacy.util.import_file("code", tmp_path / "code.py")

@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from tests.reference import in_new_process
 
 CODE = """
@@ -51,6 +53,7 @@ CODE = """
 """
 
 
+@pytest.mark.processes
 def test_training_goes_on_through_moves_between_host_devices():
     flags = "--xla_force_host_platform_device_count=2"
     in_new_process(CODE, env={**os.environ, "XLA_FLAGS": flags})

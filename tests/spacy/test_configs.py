@@ -134,6 +134,7 @@ def test_a_model_that_initialize_puts_into_a_slot_is_among_the_requirements():
     ]
 
 
+@pytest.mark.processes
 def test_a_new_process_loads_each_pipeline_with_no_import_of_ours(trained):
     code = f"""
         import json, sys, spacy
@@ -169,6 +170,7 @@ def test_a_doc_is_annotated_alike_alone_in_a_batch_and_inside_a_very_long_doc(tr
         close(last.tensor[9:-12], last.tensor[12:-9], 1e-3)
 
 
+@pytest.mark.processes
 def test_forked_workers_annotate_alike_or_say_to_use_spawn(trained):
     code = f"""
         import multiprocessing, sys, spacy
@@ -241,6 +243,7 @@ def test_the_csv_converter_writes_a_textcat_corpus(tmp_path, monkeypatch):
     assert (first.text, first.cats) == ("good tea", {"no": 0.0, "yes": 1.0})
 
 
+@pytest.mark.processes
 def test_a_seed_gives_the_same_weights_whether_or_not_flax_was_imported():
     code = """
         from thinc.api import fix_random_seed

@@ -370,6 +370,7 @@ def job(command, tmp_path_factory):
     return folder, dict(zip(runs, outputs, strict=False))
 
 
+@pytest.mark.processes
 def test_two_ranks_stop_together_and_resume_exactly_from_the_files_of_the_first(job):
     folder, outputs = job
     assert all("exit code 143" in output for output in outputs["stopped"])

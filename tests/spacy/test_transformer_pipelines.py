@@ -71,6 +71,7 @@ def test_the_example_learns_and_lists_what_it_needs(trained, paths, tmp_path):
     debug_config(tmp_path / "full.cfg", overrides=paths)
 
 
+@pytest.mark.processes
 def test_it_loads_offline_with_no_import_of_ours(trained, tmp_path):
     code = f"""
         import json, multiprocessing, sys, spacy
@@ -222,6 +223,7 @@ def test_spacy_transformers_counts_in_parameters_groups_and_checkpoints(paths, b
 
 
 @pytest.mark.parametrize("is_ours", [False, True])
+@pytest.mark.processes
 def test_two_ranks_learn_what_one_does(paths, tmp_path, is_ours):
     import_peer("spacy_transformers")
     name = write_model("bert", tmp_path / "bert", **NO_DROPOUT)

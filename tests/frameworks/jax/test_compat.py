@@ -118,6 +118,7 @@ def test_the_patch_of_onnx_shapes_is_undone_after_an_error():
     assert onnx_ir.Shape.__init__ is init
 
 
+@pytest.mark.processes
 def test_the_backend_runs_when_the_names_are_really_deleted():
     in_new_process("""
         import sys

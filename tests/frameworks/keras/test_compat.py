@@ -373,6 +373,7 @@ def test_a_tracked_container_is_still_tracked_after_pickling():
     assert added in Contents(copied).layers
 
 
+@pytest.mark.processes
 def test_a_new_process_works_without_the_names_that_keras_can_spare():
     code = """
         import importlib, sys, keras, pytest

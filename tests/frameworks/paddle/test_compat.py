@@ -220,6 +220,7 @@ def test_a_feature_is_refused_without(name):
         REFUSED[name]()
 
 
+@pytest.mark.processes
 def test_the_folder_imports_and_trains_after_the_names_are_really_deleted():
     code = """
         import importlib, sys

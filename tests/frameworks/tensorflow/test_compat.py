@@ -167,6 +167,7 @@ def test_the_installed_version_lacks_no_name(tmp_path_factory):
         feature(tmp_path_factory.mktemp("feature"))
 
 
+@pytest.mark.processes
 def test_the_backend_runs_when_the_names_are_really_deleted():
     in_new_process("""
         import sys

@@ -222,6 +222,7 @@ def test_a_recurrent_layer_that_packs_nothing_exports_without_the_packing_kernel
         export(ts.wrap(nn.GRU(4, 3, batch_first=True)), random(2, 3, 4))
 
 
+@pytest.mark.processes
 def test_the_folder_imports_and_trains_after_the_names_are_really_deleted():
     code = """
         import importlib, sys
