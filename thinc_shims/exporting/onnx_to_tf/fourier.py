@@ -1,8 +1,10 @@
 """Fourier transforms. ONNX keeps a complex number as a last axis of two."""
 
+import math
 from typing import Any
 
 import tensorflow as tf
+from onnx import TensorProto, helper
 
 from . import values
 from .rules import rule
@@ -57,3 +59,21 @@ def stft(
     frames = tf.gather(signal, starts[:, None] + tf.range(size, dtype=tf.int64), axis=1)
     frames = frames if window is None else frames * window[:, None]
     return _transform(_complex(frames), False, bool(onesided), None)
+
+
+def _add_window(name: str, *weights: float) -> None:
+    """Add the rule for a window that is a sum of cosines with these weights."""
+
+    @rule(name)
+    def window(
+        size: Tensor, *, periodic: int = 1, output_datatype: int = TensorProto.FLOAT
+    ) -> Tensor:
+        count = tf.cast(tf.reshape(size, []), tf.float64)
+        angles = 2 * math.pi * tf.range(count) / (count if periodic else count - 1)
+        total = tf.add_n([weight * tf.cos(k * angles) for k, weight in enumerate(weights)])
+        return tf.cast(total, helper.tensor_dtype_to_np_dtype(output_datatype))
+
+
+# ONNX's own test cases disagree on the weights of HammingWindow, so that is refused.
+_add_window("HannWindow", 0.5, -0.5)
+_add_window("BlackmanWindow", 0.42, -0.5, 0.08)

@@ -23,6 +23,7 @@ def frozen(function: Any, inputs: list[str], outputs: list[str]) -> tuple[Any, d
         # Keras has XLA compile a grouped convolution, and such a call is not inlined.
         for name in _compat.KEEP_CALL:
             holder.attr.pop(name, None)
+    _widen(graph)
     handles = {inner.op.name: outer for outer, inner in function.graph.captures}
     tables = {}
     for node in graph.node:
@@ -36,6 +37,23 @@ def _nodes(graph: Any) -> Iterator[Any]:
     yield from graph.node
     for function in graph.library.function:
         yield from function.node_def
+
+
+def _widen(graph: Any) -> None:
+    """Turn bfloat16 into float32. tf2onnx would make float16 of it, whose range is far smaller."""
+    narrow, wide = tf.bfloat16.as_datatype_enum, tf.float32.as_datatype_enum
+    for attribute in (each for node in _nodes(graph) for each in node.attr.values()):
+        if attribute.type == narrow:
+            attribute.type = wide
+        elif attribute.tensor.dtype == narrow:
+            array = tf.make_ndarray(attribute.tensor).astype("float32")
+            attribute.tensor.CopyFrom(tf.make_tensor_proto(array))
+        elif narrow in attribute.list.type:
+            attribute.list.type[:] = [wide if x == narrow else x for x in attribute.list.type]
+    for function in graph.library.function:
+        for argument in (*function.signature.input_arg, *function.signature.output_arg):
+            if argument.type == narrow:
+                argument.type = wide
 
 
 def _as_table_node(node: Any, table: Any) -> Table:
