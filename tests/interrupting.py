@@ -64,12 +64,16 @@ def interrupt(action, position):
             signal.raise_signal(signal.SIGINT)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Python itself drops an error in a finalizer, or in the callback of a weak reference.
+    dropped = []
+    hook, sys.unraisablehook = sys.unraisablehook, lambda each: dropped.append(each.exc_type)
     try:
         _traced(action, on_line)
     except KeyboardInterrupt:
         pass
     else:
-        assert not reached, f"Ctrl-C at {reached[0]} was lost"
+        assert not reached or KeyboardInterrupt in dropped, f"Ctrl-C at {reached[0]} was lost"
     finally:
+        sys.unraisablehook = hook
         assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler, reached
     return reached[0] if reached else None

@@ -49,7 +49,7 @@ def test_a_registered_class_is_rebuilt_with_its_arguments(kit):
     model = chain(wrap(kit.Net(5, squash=True)), Linear(2)).initialize(X)
     data = train(model, Adam(0.1), 2).to_bytes()
     loaded = chain(wrap(None), Linear()).from_bytes(data)
-    assert type(loaded.layers[0].shims[0].module) is kit.Net
+    assert type(loaded.layers[0].shims[0].module) is type(kit.Net())
     close(loaded.predict(X), model.predict(X), 1e-6)
     assert loaded.to_bytes() == data
     close(train(loaded, Adam(0.1)).predict(X), train(model, Adam(0.1)).predict(X), 1e-5)
@@ -62,9 +62,9 @@ def test_other_arguments_than_the_saved_ones_give_a_warning(kit):
 
 
 def test_an_empty_slot_says_how_to_register_and_how_to_fill_it(kit):
-    slot = wrap(None)
-    with pytest.raises(LoadError, match=r"Unregistered.*@thinc_shims\.register"):
-        slot.from_bytes(trained(kit.Unregistered()).to_bytes())
+    slot, net = wrap(None), kit.Unregistered()
+    with pytest.raises(LoadError, match=rf"{type(net).__name__}.*@thinc_shims\.register"):
+        slot.from_bytes(trained(net).to_bytes())
     with pytest.raises(ShimError, match="from_bytes"):
         slot.predict(X)
 

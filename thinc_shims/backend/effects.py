@@ -40,19 +40,34 @@ def snapshot(backend: Backend, select: Selector) -> Snapshot:
     }
 
 
-def restore(backend: Backend, saved: Snapshot, only_non_finite: bool = False) -> list[str]:
-    """Put back the variables that changed, or only the non-finite ones, and name them."""
+def restore(backend: Backend, saved: Snapshot) -> list[str]:
+    """Put back the variables that changed, and name them."""
     handles = {path: handle for path, handle, _ in backend.variables()} if saved else {}
     restored = []
     for path in filter(handles.__contains__, saved):
         now, before = backend.read(handles[path]), saved[path]
         xp, has_floats = module_of(now), is_float(now.dtype)
-        if only_non_finite and not (has_floats and _became_non_finite(now, before)):
-            continue
         if not xp.array_equal(now, on(xp, before), equal_nan=has_floats):
             backend.write(handles[path], aligned_copy(before))
             restored.append(path)
     return restored
+
+
+def restore_if_spoiled(backend: Backend, saved: Snapshot) -> list[str]:
+    """Put back all the variables if any has become non-finite, and name those that had.
+
+    A running mean belongs with its count of batches, which stays finite.
+    """
+    spoiled = [
+        path
+        for path, handle, _ in backend.variables()
+        if path in saved
+        and is_float(saved[path].dtype)
+        and _became_non_finite(backend.read(handle), saved[path])
+    ]
+    if spoiled:
+        restore(backend, saved)
+    return spoiled
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from thinc.types import ArgsKwargs
 from thinc_shims import _thinc, devices
 from thinc_shims.arrays import Array, all_finite
 from thinc_shims.backend.contract import Backend
-from thinc_shims.backend.effects import Snapshot, restore, undone
+from thinc_shims.backend.effects import Snapshot, restore, restore_if_spoiled, undone
 from thinc_shims.backend.lookup import backend_for, backend_in_place, framework_of, internals_of
 from thinc_shims.backend.tensors import describe_tensors, input_spec
 from thinc_shims.errors import LoadError, ShimError
@@ -271,7 +271,7 @@ class FrameworkShim(Shim):
                     if not internals.adapts_to(error):
                         raise
             if statistics and has_empty(backend, inputs):
-                restore(self.weights.backend, statistics, only_non_finite=True)
+                restore_if_spoiled(self.weights.backend, statistics)
             if self._clean_statistics is None:
                 self._clean_statistics = statistics
         if needs_spec or weights.needs_fence:
@@ -354,7 +354,7 @@ class FrameworkShim(Shim):
                 refused = [] if is_overflow else refused
             self._clean_statistics = None
             if statistics and is_sound and not is_sound.read():
-                non_finite = restore(weights.backend, statistics, only_non_finite=True)
+                non_finite = restore_if_spoiled(weights.backend, statistics)
         if refused or non_finite:
             what = (
                 f"skipped a step, because the gradient of {refused[0]!r}"

@@ -139,3 +139,12 @@ def test_a_mixed_precision_config_trains_on_the_cpu(scale):
     close(ts.gradients(model)["weight"], DY.T @ X, 0.03)
     assert abs(train(model, Adam(0.05), 150).predict(X) - 1).max() < 0.1
     assert module.weight.dtype == torch.float32
+
+
+def test_a_skipped_step_does_not_count_in_a_cumulative_average():
+    norm, X = nn.BatchNorm1d(4, momentum=None), random(8, 4)
+    model = train(ts.wrap(norm), Adam(), 1, X=X)
+    with pytest.warns(RuntimeWarning, match="skipped a step"):
+        train(model, Adam(), 1, X=X * numpy.nan)
+    train(model, Adam(), 1, X=X + 2)
+    close(norm.running_mean.numpy(), X.mean(0) + 1)
