@@ -5,6 +5,7 @@ The weights are random, so it needs no network.
 
 import argparse
 import contextlib
+from typing import Any
 
 import numpy
 import thinc.api
@@ -39,13 +40,18 @@ class Encoder(nn.Module):
             return self.layers(self.words(ids) + positions).float()
 
 
+def convert_ids(_model: Any, ids: Any, _is_train: bool) -> tuple[Any, Any]:
+    """Stand in for Thinc's default converter, which asks for a gradient of integers, and fails."""
+    return thinc.api.ArgsKwargs((thinc.api.xp2torch(ids),), {}), lambda _: None
+
+
 def contenders(dtype: torch.dtype, depth: int, shape: tuple[int, int]) -> dict[str, Step]:
     ops = thinc.api.get_current_ops()
     ids = ops.asarray(numpy.random.randint(VOCABULARY, size=shape))
     steps = {
         "ours": thinc_step(thinc_shims.wrap(Encoder(dtype, depth)), ids),
         "torch": native_step(Encoder(dtype, depth), ids),
-        "Thinc": thinc_step(thinc.api.PyTorchWrapper(Encoder(dtype, depth)), ids),
+        "Thinc": thinc_step(thinc.api.PyTorchWrapper(Encoder(dtype, depth), convert_ids), ids),
     }
     wait = ops.xp.cuda.Device().synchronize if ops.name == "cupy" else lambda: None
     return {name: lambda step=step: (step(), wait()) for name, step in steps.items()}
